@@ -1,0 +1,1 @@
+"""Pure decisions: which device, which rows, which trial goes where."""

@@ -1,0 +1,1 @@
+"""Checks on what users pass: options, architectures, compile parameters. Standard library only."""
