@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+
+def fits(load: float, fraction: float) -> bool:
+    """Whether a GPU has room for one more share. Ten tenths must fit, whatever the rounding."""
+    return load + fraction <= 1 + 1e-9
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Gpu:
     simulated: bool = False
     # Why it is unusable, or what is special about it.
     reason: str = ""
+    # The part of memory_mb that the driver keeps for itself.
+    reserved_mb: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,3 +48,17 @@ class Host:
     reserve_cores: int = 0
     # Why the host lists no GPU.
     reason: str = ""
+    # The NVIDIA driver's version, if one answered.
+    driver: str = ""
+
+    def with_loads(self, loads: Mapping[str, float]) -> Host:
+        """The same inventory under other leases, given by GPU UUID."""
+        gpus = tuple(replace(gpu, load=loads.get(gpu.uuid, 0.0)) for gpu in self.gpus)
+        return replace(self, gpus=gpus)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "gpus": [asdict(gpu) for gpu in self.gpus]}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Host:
+        return cls(**{**fields, "gpus": tuple(Gpu(**gpu) for gpu in fields["gpus"])})

@@ -1,0 +1,238 @@
+"""From topology, inventory and options to a device for each segment, with reasons."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from madgpu.errors import NO_RESOURCES, MadgpuError
+from madgpu.placement import shares
+from madgpu.placement.cluster import Gpu, Host, Segment
+from madgpu.placement.options import Placement
+
+_HOSTS_IN_AN_ERROR = 4
+
+
+@dataclass(frozen=True)
+class Assignment:
+    segment: Segment
+    local_rank: int
+    segments_on_host: int
+    # Usable ones only.
+    gpus_on_host: int
+    device: str
+    gpu: Gpu | None
+    gpu_fraction: float | None
+    memory_limit_mb: int | None
+    cpu_threads: int
+    reason: str
+    # Other jobs leave no room on the GPU now.
+    waits: bool
+
+    def row(self) -> dict[str, Any]:
+        """The columns of device_map."""
+        return {
+            "segment_id": self.segment.content,
+            "hostname": self.segment.hostname,
+            "local_rank": self.local_rank,
+            "segments_on_host": self.segments_on_host,
+            "gpus_on_host": self.gpus_on_host,
+            "device": self.device,
+            "gpu_index": self.gpu.index if self.gpu else None,
+            "gpu_uuid": self.gpu.uuid if self.gpu else None,
+            "gpu_name": self.gpu.name if self.gpu else None,
+            "gpu_fraction": self.gpu_fraction,
+            "cpu_threads": self.cpu_threads,
+            "reason": self.reason,
+        }
+
+
+class _Pick(NamedTuple):
+    gpu: Gpu
+    fraction: float
+    memory_limit_mb: int
+    waits: bool
+
+
+class _Allotment:
+    """The GPUs that segments get, by content id, when they choose in the order given."""
+
+    def __init__(
+        self, order: Sequence[Segment], offered: Mapping[str, Sequence[Gpu]], placement: Placement
+    ) -> None:
+        self.offered = offered
+        self.picks: dict[int, _Pick] = {}
+        # This job's own fractions, by UUID because two hostnames may see one GPU.
+        self.taken: dict[str, float] = {}
+        self._placement = placement
+        for segment in order:
+            pick = self._best(offered[segment.hostname])
+            if pick:
+                self.picks[segment.content] = pick
+                self.taken[pick.gpu.uuid] = self.taken.get(pick.gpu.uuid, 0.0) + pick.fraction
+
+    def at_cap(self) -> bool:
+        return self._placement.max_gpus is not None and len(self.taken) >= self._placement.max_gpus
+
+    def merit(self) -> tuple[int, int, bool]:
+        picks = self.picks.values()
+        memory = min((pick.gpu.memory_mb for pick in picks), default=0)
+        return len(picks), memory, not any(pick.waits for pick in picks)
+
+    def _best(self, gpus: Sequence[Gpu]) -> _Pick | None:
+        wanted = self._placement.gpu_fraction
+        if self.at_cap():
+            gpus = [gpu for gpu in gpus if gpu.uuid in self.taken]
+        picks = []
+        for gpu in gpus:
+            own = self.taken.get(gpu.uuid, 0.0)
+            alone = shares.memory_limit(gpu, wanted, own)
+            if alone is not None:
+                now = shares.memory_limit(gpu, wanted, own + gpu.load) if gpu.load else alone
+                fraction = shares.leased_fraction(gpu, wanted)
+                picks.append(_Pick(gpu, fraction, now or alone, waits=now is None))
+        return min(picks, key=self._preference, default=None)
+
+    def _preference(self, pick: _Pick) -> tuple[bool, bool, float, int]:
+        load = round(pick.gpu.load + self.taken.get(pick.gpu.uuid, 0.0), 9)
+        return pick.waits, shares.used_outside(pick.gpu), load, pick.gpu.index
+
+
+def eligible_gpus(host: Host, placement: Placement) -> list[Gpu]:
+    """The GPUs of a host that could hold one of this job's workers if no other job held them."""
+    if placement.device == "cpu":
+        return []
+    return [gpu for gpu in host.gpus if not shares.obstacle(gpu, placement.gpu_fraction)]
+
+
+def plan(
+    segments: Sequence[Segment],
+    hosts: Mapping[str, Host],
+    placement: Placement,
+    idle: Collection[int] = (),
+) -> list[Assignment]:
+    """One assignment a segment, by content id. `idle` segments have no rows and take nothing."""
+    idle = frozenset(idle)
+    segments = sorted(segments, key=lambda segment: segment.content)
+    segment_counts: Counter[str] = Counter()
+    ranks = {}
+    for segment in segments:
+        ranks[segment.content] = segment_counts[segment.hostname]
+        segment_counts[segment.hostname] += 1
+    order = sorted((s for s in segments if s.content not in idle), key=lambda s: ranks[s.content])
+    allotment = _allot(order, hosts, placement)
+    picks = allotment.picks
+    without_gpu = {s.hostname for s in order if s.content not in picks}
+    shortage = {name: _shortage(name, hosts[name], allotment, placement) for name in without_gpu}
+    gpu_only = placement.device == "gpu"
+    if gpu_only and order and not picks:
+        raise _no_gpu_error(shortage)
+    worker_counts = Counter(s.hostname for s in order if s.content in picks or not gpu_only)
+
+    assignments = []
+    for segment in segments:
+        name, pick = segment.hostname, picks.get(segment.content)
+        host = hosts[name]
+        if pick:
+            device, reason = "gpu", _gpu_reason(pick, placement)
+        elif segment.content in idle:
+            device, reason = "none", "the segment has no rows"
+        elif gpu_only:
+            device, reason = "none", f"sends its rows to a segment with a GPU: {shortage[name]}"
+        else:
+            device, reason = "cpu", shortage[name]
+        cores = host.cores - host.reserve_cores
+        assignments.append(
+            Assignment(
+                segment=segment,
+                local_rank=ranks[segment.content],
+                segments_on_host=segment_counts[name],
+                gpus_on_host=sum(gpu.usable for gpu in host.gpus),
+                device=device,
+                gpu=pick.gpu if pick else None,
+                gpu_fraction=pick.fraction if pick else None,
+                memory_limit_mb=pick.memory_limit_mb if pick else None,
+                cpu_threads=0 if device == "none" else max(1, cores // worker_counts[name]),
+                reason=reason,
+                waits=pick.waits if pick else False,
+            )
+        )
+    return assignments
+
+
+def _allot(order: Sequence[Segment], hosts: Mapping[str, Host], placement: Placement) -> _Allotment:
+    names = dict.fromkeys(segment.hostname for segment in order)
+    offered = {name: eligible_gpus(hosts[name], placement) for name in names}
+    if not (placement.same_gpu_model and any(offered.values())):
+        return _Allotment(order, offered, placement)
+
+    offers_by_model: dict[str, dict[str, list[Gpu]]] = defaultdict(dict)
+    for name, gpus in offered.items():
+        for gpu in gpus:
+            offers_by_model[gpu.name].setdefault(name, []).append(gpu)
+    models_on = {name: {gpu.name for gpu in gpus} for name, gpus in offered.items()}
+    order_by_model = defaultdict(list)
+    for segment in order:
+        for model in models_on[segment.hostname]:
+            order_by_model[model].append(segment)
+    allotments = (
+        _Allotment(order_by_model[model], offers, placement)
+        for model, offers in offers_by_model.items()
+    )
+    return max(allotments, key=_Allotment.merit)
+
+
+def _gpu_reason(pick: _Pick, placement: Placement) -> str:
+    gpu = pick.gpu
+    name = f"simulated GPU {gpu.index}" if gpu.simulated else f"GPU {gpu.index}"
+    if pick.waits:
+        notes = [f"waits for {name}, which other jobs hold (load {gpu.load:g})"]
+    elif pick.fraction == 1:
+        notes = [f"has {name} to itself"]
+    elif gpu.load:
+        notes = [f"takes {pick.fraction:g} of {name}, beside other jobs (load {gpu.load:g})"]
+    else:
+        notes = [f"takes {pick.fraction:g} of {name}"]
+    if pick.fraction != placement.gpu_fraction:
+        notes.append("a GPU in exclusive compute mode is never shared")
+    if shares.used_outside(gpu):
+        notes.append(f"programs outside the database hold {gpu.outside_mb} MB of it")
+    if gpu.simulated:
+        notes.append("the arithmetic runs on the CPU")
+    return "; ".join(notes)
+
+
+def _shortage(name: str, host: Host, allotment: _Allotment, placement: Placement) -> str:
+    """Why a segment of this host got no GPU."""
+    if placement.device == "cpu":
+        return 'device is "cpu"'
+    if not host.gpus:
+        return f"{name} has no GPU" + (f": {host.reason}" if host.reason else "")
+    wanted = placement.gpu_fraction
+    offered = allotment.offered.get(name, ())
+    notes = []
+    if any(shares.memory_limit(g, wanted, allotment.taken.get(g.uuid, 0.0)) for g in offered):
+        notes.append(f"the job has reached max_gpus ({placement.max_gpus})")
+    elif offered:
+        count = "the 1 GPU" if len(offered) == 1 else f"the {len(offered)} GPUs"
+        notes.append(f"other segments of this job fill {count} that it can use on {name}")
+        if not all(gpu.exclusive for gpu in offered):
+            notes.append("a lower gpu_fraction lets more segments share a GPU")
+    obstacles = [text for gpu in host.gpus if (text := shares.obstacle(gpu, wanted))]
+    if len(offered) + len(obstacles) < len(host.gpus):
+        model = next(iter(allotment.picks.values())).gpu.name
+        notes.append(f"same_gpu_model leaves out the GPUs of {name} that are not {model}")
+    return "; ".join(notes + obstacles)
+
+
+def _no_gpu_error(shortage: Mapping[str, str]) -> MadgpuError:
+    lines = [f"\n  {name}: {shortage[name]}" for name in sorted(shortage)[:_HOSTS_IN_AN_ERROR]]
+    if len(shortage) > len(lines):
+        lines.append(f"\n  and {len(shortage) - len(lines)} more")
+    return MadgpuError(
+        'device is "gpu", but no segment can have a GPU; run madgpu.doctor() to check the hosts,'
+        ' or set device to "auto" to use the CPU' + "".join(lines),
+        NO_RESOURCES,
+    )

@@ -1,0 +1,57 @@
+"""What one worker can have of one GPU: its fraction and its memory."""
+
+from __future__ import annotations
+
+import math
+
+from madgpu.placement.cluster import Gpu, fits
+
+# A memory cap covers the framework's allocator only. Each process's CUDA context comes on top.
+CONTEXT_MB = 600
+SMALLEST_LIMIT_MB = 128
+# Less than this is a display server or a monitor, not a program that computes.
+NOTABLE_OUTSIDE_MB = 256
+
+
+def leased_fraction(gpu: Gpu, wanted: float) -> float:
+    return 1.0 if gpu.exclusive else wanted
+
+
+def used_outside(gpu: Gpu) -> bool:
+    return gpu.outside_mb >= NOTABLE_OUTSIDE_MB
+
+
+def memory_limit(gpu: Gpu, wanted: float, load: float) -> int | None:
+    """A worker's cap in MB beside leases that add up to `load`; None if there is no room."""
+    fraction = leased_fraction(gpu, wanted)
+    if not fits(load, fraction) or (gpu.exclusive and used_outside(gpu)):
+        return None
+    total = gpu.memory_mb - gpu.reserved_mb
+    share = fraction * total
+    granted = round(min(share, total * (1 - load) - gpu.outside_mb), 3)
+    limit = int(granted) - CONTEXT_MB
+    return limit if granted >= share / 2 and limit >= SMALLEST_LIMIT_MB else None
+
+
+def obstacle(gpu: Gpu, wanted: float) -> str:
+    """Why a worker could not use this GPU even if no job held it; empty if it could."""
+    if not gpu.usable:
+        return f"GPU {gpu.index} is unusable" + (f" ({gpu.reason})" if gpu.reason else "")
+    if memory_limit(gpu, wanted, 0.0) is not None:
+        return ""
+    total = gpu.memory_mb - gpu.reserved_mb
+    share = leased_fraction(gpu, wanted) * total
+    needed = CONTEXT_MB + SMALLEST_LIMIT_MB
+    if total < needed:
+        return f"GPU {gpu.index} has {total} MB, and a worker needs {needed} MB"
+    if share < needed:
+        return (
+            f"gpu_fraction {wanted:g} is {share:.0f} MB of GPU {gpu.index}, too little for a CUDA"
+            f" context; raise it to {math.ceil(1000 * needed / total) / 1000:g} or more"
+        )
+    if gpu.exclusive and used_outside(gpu):
+        return f"GPU {gpu.index} is in exclusive mode and a program outside the database holds it"
+    return (
+        f"programs outside the database hold {gpu.outside_mb} of the {gpu.memory_mb} MB of"
+        f" GPU {gpu.index}, which leaves too little; stop them or lower gpu_fraction"
+    )
