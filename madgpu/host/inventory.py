@@ -1,0 +1,64 @@
+"""This host as the planner sees it: its cores, and its GPUs with their states."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Callable
+
+from madgpu.host.allow_lists import allowed_by_setting, allowed_by_variable
+from madgpu.host.cores import usable_cores
+from madgpu.host.discovery import Card, Discovery, discover
+from madgpu.host.installation import Installation
+from madgpu.host.settings import HostSettings
+from madgpu.placement.cluster import Gpu, Host
+
+SIMULATED_MEMORY_MB = 16_384
+
+
+def take_inventory(
+    installation: Installation,
+    hostname: str,
+    settings: HostSettings,
+    loads: Mapping[str, float],
+    pause: Callable[[], None],
+) -> Host:
+    """`loads` holds the leased fractions by UUID. `pause` is called often, and raises to cancel."""
+    if settings.simulated_gpus is None:
+        found = discover(installation, hostname, pause)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    else:
+        found, visible = _simulate(hostname, settings.simulated_gpus), None
+    gpus = [_loaded(gpu, loads.get(gpu.uuid, 0.0)) for card in found.cards for gpu in card.devices]
+    if visible is not None:
+        reason = f"left out by the server's CUDA_VISIBLE_DEVICES={visible!a}"
+        gpus = _only(allowed_by_variable(visible, found.cards), gpus, reason)
+    if settings.gpus is not None:
+        reason = 'left out by the host\'s "gpus" setting; see madgpu.configure_host'
+        gpus = _only(allowed_by_setting(settings.gpus, found.cards), gpus, reason)
+    return Host(usable_cores(), tuple(gpus), settings.reserve_cores, found.reason, found.driver)
+
+
+def _simulate(hostname: str, wanted: int | tuple[str, ...]) -> Discovery:
+    names = ("Simulated GPU",) * wanted if isinstance(wanted, int) else wanted
+    reason = "simulated: the arithmetic runs on the CPU"
+    cards = []
+    for index, name in enumerate(names):
+        uuid = f"GPU-simulated-{hostname}-{index}"
+        gpu = Gpu(index, uuid, name, SIMULATED_MEMORY_MB, simulated=True, reason=reason)
+        cards.append(Card(index, uuid, (gpu,)))
+    return Discovery(cards, reason="" if cards else 'its "simulated_gpus" setting is 0')
+
+
+def _loaded(gpu: Gpu, load: float) -> Gpu:
+    # In a container NVML reports the host's process ids, so memory cannot be traced to workers.
+    leased_mb = round(load * (gpu.memory_mb - gpu.reserved_mb))
+    return replace(gpu, load=load, outside_mb=max(0, gpu.memory_used_mb - leased_mb))
+
+
+def _only(allowed: set[str], gpus: list[Gpu], reason: str) -> list[Gpu]:
+    return [
+        replace(gpu, usable=False, reason=reason) if gpu.usable and gpu.uuid not in allowed else gpu
+        for gpu in gpus
+    ]

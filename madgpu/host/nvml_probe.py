@@ -1,0 +1,160 @@
+"""A child process that asks NVML about each GPU, from the index given as its argument.
+
+It writes one JSON object a line as it goes, so that the parent knows which GPU it hung or died on:
+
+    {"failure": reason}                  NVML did not start; nothing follows
+    {"count": n, "driver": version}
+    {"identity": {uuid, name}}           the GPU now being read
+    {"devices": [fields, ...]}           that GPU, or its MIG instances
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import sys
+import threading
+from typing import Any, Callable
+
+import pynvml
+
+_MB = 2**20
+_START_FAILURES = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)"
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "the NVIDIA driver is not loaded; load its kernel module, and check with nvidia-smi"
+    ),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "version mismatch between the loaded NVIDIA driver and its library, as after an upgrade;"
+        " reload the driver or reboot"
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: (
+        "the server's user has no permission to use the NVIDIA driver; check /dev/nvidia*"
+    ),
+}
+_DEVICE_FAILURES = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "lost: the driver cannot reach it; reset it or reboot",
+    pynvml.NVML_ERROR_NO_PERMISSION: (
+        "the server's user has no permission to use it; check /dev/nvidia* and the device cgroup"
+    ),
+}
+_NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+def main(first_index: int) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        driver = _text(pynvml.nvmlSystemGetDriverVersion())
+    except pynvml.NVMLError as error:
+        _report(failure=_START_FAILURES.get(error.value, f"NVML failed ({error}); run nvidia-smi"))
+        return
+    _report(count=count, driver=driver)
+    for index in range(first_index, count):
+        try:
+            devices = _devices(pynvml.nvmlDeviceGetHandleByIndex(index))
+        except pynvml.NVMLError as error:
+            devices = [_failed(error)]
+        _report(devices=devices)
+
+
+def _devices(handle: Any) -> list[dict[str, Any]]:
+    identity = _identity(handle)
+    _report(identity=identity)
+    mode = _if_offered(pynvml.nvmlDeviceGetComputeMode, handle)
+    mig = _if_offered(pynvml.nvmlDeviceGetMigMode, handle)
+    if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+        devices = _instances(handle, identity["uuid"])
+        if not devices:
+            return [_unusable("MIG mode is on but it has no instance; create one or turn MIG off")]
+    else:
+        rates = _if_offered(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        devices = [{**_memory(handle), "utilization": rates.gpu if rates else None}]
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        state = _unusable("its compute mode is prohibited; change it with nvidia-smi -c DEFAULT")
+    elif mode in (None, pynvml.NVML_COMPUTEMODE_DEFAULT):
+        state = {}
+    else:
+        state = {"exclusive": True, "reason": "exclusive compute mode: it is never shared"}
+    return [{**device, **state} if device.get("usable", True) else device for device in devices]
+
+
+def _instances(parent: Any, parent_uuid: str) -> list[dict[str, Any]]:
+    instances = []
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        try:
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, slot)
+            instance = {**_identity(handle), **_memory(handle)}
+        except pynvml.NVMLError as error:
+            # An empty slot, or an instance that belongs to another container.
+            if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION):
+                continue
+            raise
+        instances.append({**instance, "reason": f"MIG instance {slot} of {parent_uuid}"})
+    return instances
+
+
+def _identity(handle: Any) -> dict[str, Any]:
+    return {
+        "uuid": _text(pynvml.nvmlDeviceGetUUID(handle)),
+        "name": _text(pynvml.nvmlDeviceGetName(handle)),
+    }
+
+
+def _memory(handle: Any) -> dict[str, Any]:
+    # Only the second version tells the driver's reservation from what programs use.
+    memory = _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    if memory is None:
+        return _unusable("the driver does not report its memory, so a worker cannot be capped")
+    reserved = getattr(memory, "reserved", 0)
+    return {
+        "memory_mb": memory.total // _MB,
+        "memory_used_mb": max(0, memory.total - memory.free - reserved) // _MB,
+        "reserved_mb": reserved // _MB,
+    }
+
+
+def _if_offered(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NOT_OFFERED:
+            return None
+        raise
+
+
+def _failed(error: Any) -> dict[str, Any]:
+    otherwise = f"lost: NVML cannot read it ({error}); check it with nvidia-smi"
+    return _unusable(_DEVICE_FAILURES.get(error.value, otherwise))
+
+
+def _unusable(reason: str) -> dict[str, Any]:
+    return {"usable": False, "reason": reason}
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _report(**message: Any) -> None:
+    try:
+        # The first newline ends whatever the library may have printed.
+        print("\n" + json.dumps(message), flush=True)
+    except BrokenPipeError:
+        os._exit(0)
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    # Where the postmaster is process 1, an orphan that fails would restart the server.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,54 @@
+"""What configure_host can set for a host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from madgpu.spec import limits
+from madgpu.spec.options import Rule, bad_value, integer, number, parse_options, short_text
+
+
+def _allow_list(key: str, value: Any) -> tuple[int | str, ...]:
+    expected = 'a list of GPU indexes, or of UUIDs that start with "GPU-" or "MIG-"'
+    if not isinstance(value, list):
+        raise bad_value(key, expected, value)
+    for entry in value:
+        is_index = type(entry) is int and entry >= 0
+        if not (is_index or (isinstance(entry, str) and entry.startswith(("GPU-", "MIG-")))):
+            raise bad_value(key, expected, entry)
+    return tuple(value)
+
+
+def _simulated(key: str, value: Any) -> int | tuple[str, ...]:
+    if isinstance(value, list) and len(value) <= limits.SIMULATED_GPUS:
+        return tuple(short_text(f"{key}[{i}]", name) for i, name in enumerate(value))
+    if type(value) is int and 0 <= value <= limits.SIMULATED_GPUS:
+        return value
+    expected = f"a count or a list of model names, for 0 to {limits.SIMULATED_GPUS} GPUs"
+    raise bad_value(key, expected, value)
+
+
+_RULES: dict[str, Rule] = {
+    "gpus": _allow_list,
+    "reserve_cores": integer(0, 1_000_000),
+    "cache_mb": integer(0, 10**9),
+    "simulated_gpus": _simulated,
+    "idle_seconds": number(0, 86_400),
+}
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    # Indexes and UUIDs. None allows every GPU.
+    gpus: tuple[int | str, ...] | None = None
+    reserve_cores: int = 0
+    cache_mb: int = 4096
+    # A count or model names. Anything but None, even 0, hides the real GPUs.
+    simulated_gpus: int | tuple[str, ...] | None = None
+    # How long an idle CPU worker is kept; 0 keeps none.
+    idle_seconds: float = 60
+
+    @classmethod
+    def parse(cls, json_text: str | None) -> HostSettings:
+        return cls(**parse_options(json_text, _RULES, "setting"))
