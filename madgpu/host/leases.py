@@ -1,0 +1,60 @@
+"""Shares of this host's GPUs, by UUID, across connections and databases."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from madgpu.host.ledger import Ledger
+from madgpu.placement.cluster import fits
+
+
+class Lease:
+    """Lasts until the last copy of its descriptor closes. Pass one to the worker."""
+
+    def __init__(self, record: io.FileIO) -> None:
+        self._record = record
+
+    def fileno(self) -> int:
+        return self._record.fileno()
+
+    def close(self) -> None:
+        # No unlock: the worker's copy is the same open file, and would lose the lock too.
+        self._record.close()
+
+
+class Leases:
+    def __init__(self, run_dir: str) -> None:
+        self._ledger = Ledger(run_dir, "lease")
+
+    def take(self, uuid: str, fraction: float, job_id: int) -> Lease | None:
+        """A share of a GPU, or None if it has no room."""
+        with self._ledger.locked() as ledger:
+            if not fits(_loads(ledger.read()).get(uuid, 0.0), fraction):
+                return None
+            return Lease(ledger.add({"uuid": uuid, "fraction": fraction, "job_id": job_id}))
+
+    def loads(self) -> dict[str, float]:
+        """The sum of the leased fractions of each GPU that has any."""
+        return _loads(self._ledger.read())
+
+    def holders(self) -> dict[str, list[int]]:
+        """The ids of the jobs on each GPU that has any."""
+        job_ids = defaultdict(set)
+        for record in self._ledger.read():
+            job_ids[record["uuid"]].add(record["job_id"])
+        return {uuid: sorted(ids) for uuid, ids in job_ids.items()}
+
+    def sweep(self) -> None:
+        """Removes the files of leases that have ended."""
+        self._ledger.read()
+
+
+def _loads(records: Iterable[dict[str, Any]]) -> dict[str, float]:
+    fractions = defaultdict(list)
+    for record in records:
+        fractions[record["uuid"]].append(record["fraction"])
+    return {uuid: round(math.fsum(shares), 12) for uuid, shares in fractions.items()}

@@ -1,0 +1,169 @@
+"""Records that live exactly as long as a kernel lock.
+
+A record is a file that its owner keeps flock-ed, so it dies with the last process that has it open,
+however that process ends. Every read and write happens under a brief lock on the directory, so
+nobody sees a record that is half written, or sweeps one that is not locked yet.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import io
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from madgpu.errors import DISK_FULL, LOCK_NOT_AVAILABLE, NOT_READY, MadgpuError
+from madgpu.host.installation import Installation
+
+# The directory's lock is held for microseconds. Only a stopped process makes anyone wait this long.
+LOCK_SECONDS = 10.0
+
+
+def run_directory(installation: Installation) -> str:
+    """The private directory that all the databases of this operating-system user share."""
+    path = os.path.normpath(installation.run_dir or f"/tmp/madgpu-{os.geteuid()}")
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(path, mode=0o700)
+        status = os.lstat(path)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    if stat.S_ISLNK(status.st_mode):
+        fault = "is a symbolic link; remove it"
+    elif not stat.S_ISDIR(status.st_mode):
+        fault = "is not a directory; remove it"
+    elif status.st_uid != os.geteuid():
+        fault = f"belongs to user {status.st_uid}, not to the server's user; remove it"
+    elif status.st_mode & 0o077:
+        fault = f"is open to other users (mode {status.st_mode & 0o777:o}); set its mode to 700"
+    else:
+        return path
+    raise MadgpuError(f"madgpu's run directory {path} {fault}", NOT_READY)
+
+
+class Ledger:
+    """The records of one kind in a run directory."""
+
+    def __init__(self, directory: str, kind: str) -> None:
+        self._directory = directory
+        self._kind = kind
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[LockedLedger]:
+        try:
+            descriptor = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                self._lock(descriptor)
+                yield LockedLedger(self._directory, self._kind)
+            finally:
+                # Closing is not enough while a child between fork and exec has a copy.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+                os.close(descriptor)
+        except OSError as error:
+            raise _unwritable(self._directory, error) from None
+
+    def read(self) -> list[dict[str, Any]]:
+        with self.locked() as ledger:
+            return ledger.read()
+
+    def _lock(self, descriptor: int) -> None:
+        # A blocking flock would ignore a cancel and have no time limit.
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise MadgpuError(
+                    f"another process has kept {self._directory} locked for {LOCK_SECONDS:g} s;"
+                    " look for a stopped database process",
+                    LOCK_NOT_AVAILABLE,
+                )
+            time.sleep(0.002)
+
+
+class LockedLedger:
+    """What may be done with a ledger while its directory is locked."""
+
+    def __init__(self, directory: str, kind: str) -> None:
+        self._directory = directory
+        self._kind = kind
+
+    def read(self) -> list[dict[str, Any]]:
+        """The live records. Removes the dead ones."""
+        records = []
+        for name in os.listdir(self._directory):
+            if not (name.startswith(f"{self._kind}-") and name.endswith(".record")):
+                continue
+            path = os.path.join(self._directory, name)
+            # An owner may remove its record at any time.
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                if _try_lock(file.fileno()):
+                    os.unlink(path)
+                else:
+                    records.append(json.loads(file.readline()))
+        return records
+
+    def add(self, fields: Mapping[str, Any]) -> io.FileIO:
+        """A new record, which lives until every copy of the returned file is closed."""
+        path = os.path.join(self._directory, f"{self._kind}-{os.urandom(12).hex()}.record")
+        record = io.FileIO(path, "x", opener=_open_private)
+        try:
+            fcntl.flock(record, fcntl.LOCK_EX)
+            self.write(record, fields)
+        except BaseException:
+            remove(record)
+            raise
+        return record
+
+    def write(self, record: io.FileIO, fields: Mapping[str, Any]) -> None:
+        _write_line(record.fileno(), json.dumps(fields))
+
+    def next_number(self, above: int) -> int:
+        """A number higher than `above` and than any that this ledger gave before."""
+        descriptor = _open_private(
+            os.path.join(self._directory, f"{self._kind}.counter"), os.O_RDWR | os.O_CREAT
+        )
+        with open(descriptor, "rb") as file:
+            last = file.readline().strip()
+            number = max(above, int(last) if last.isdigit() else 0) + 1
+            _write_line(descriptor, str(number))
+        return number
+
+
+def remove(record: io.FileIO) -> None:
+    """Ends a record that no other process shares."""
+    with record, contextlib.suppress(FileNotFoundError):
+        os.unlink(record.name)
+
+
+def _write_line(descriptor: int, text: str) -> None:
+    # Readers take the first line, so one write replaces the content. Claiming the space first
+    # keeps the old content whole on a full disk.
+    line = text.encode() + b"\n"
+    os.posix_fallocate(descriptor, 0, len(line))
+    os.pwrite(descriptor, line, 0)
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _unwritable(path: str, error: OSError) -> MadgpuError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "free some space there" if full else "let the server's user write there"
+    return MadgpuError(
+        f"cannot use madgpu's run directory {path}: {error.strerror}; {remedy}",
+        DISK_FULL if full else NOT_READY,
+    )
