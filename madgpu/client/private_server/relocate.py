@@ -14,6 +14,7 @@ from pathlib import Path
 from madgpu.client.pg_config import PgConfig
 from madgpu.client.private_server.layout import Layout
 from madgpu.client.programs import write_launcher
+from madgpu.errors import NOT_SUPPORTED, MadgpuError
 
 _PROGRAMS = (
     "initdb",
@@ -48,7 +49,10 @@ def copy_postgresql(layout: Layout, origin: PgConfig, variables: Mapping[str, st
         directory.mkdir(parents=True)
     for name in _PROGRAMS:
         if (origin.bin_dir / name).exists():
-            shutil.copyfile(origin.bin_dir / name, bin_dir / name)
+            program = (origin.bin_dir / name).read_bytes()
+            if (origin.bin_dir.parent / "conda-meta").is_dir():
+                program = _with_path_replaced(program, origin.share_dir, share_dir)
+            (bin_dir / name).write_bytes(program)
             (bin_dir / name).chmod(0o755)
             write_launcher(layout.bin / name, bin_dir / name, variables)
 
@@ -64,3 +68,17 @@ def copy_postgresql(layout: Layout, origin: PgConfig, variables: Mapping[str, st
         if not os.path.lexists(link) and link.resolve() == link:
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(library_dir)
+
+    if PgConfig.read(layout.bin / "pg_config").share_dir != share_dir:
+        raise MadgpuError(
+            f"a copy of the PostgreSQL in {origin.bin_dir} does not work in {layout.root}; choose "
+            "a shorter directory, or name another PostgreSQL with MADGPU_PG_CONFIG",
+            NOT_SUPPORTED,
+        )
+
+
+def _with_path_replaced(program: bytes, old: Path, new: Path) -> bytes:
+    """Conda writes absolute paths into its programs, with padding that leaves room for others."""
+    before, after = os.fsencode(old), os.fsencode(new)
+    width = max(len(before), len(after)) + 1
+    return program.replace(before.ljust(width, b"\0"), after.ljust(width, b"\0"))
