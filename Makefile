@@ -1,0 +1,52 @@
+# VENV: the virtual environment. PYTHON: the interpreter that makes it, or that runs gpu-check.
+# ARGS: further arguments for pytest, the benchmarks or gpu-check. GPU=1: real GPUs in the cluster.
+VENV ?= .venv
+export MADGPU_CLUSTER_PORT ?= 15432
+
+RUN = "$(VENV)/bin/python" -m
+COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
+
+.PHONY: demo test lint bench soak gpu-check venv cluster cluster-down test-cluster clean
+
+demo:
+	@scripts/prepare-venv "$(VENV)"
+	"$(VENV)/bin/madgpu" demo
+
+test: venv
+	$(RUN) pytest $(ARGS)
+
+lint: venv
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+bench: venv
+	$(RUN) benchmarks $(ARGS)
+
+soak: venv
+	$(RUN) pytest tests/soak.py $(ARGS)
+
+# A GPU machine usually has its framework already, so this installs nothing.
+gpu-check:
+	@python="$${PYTHON:-$$(scripts/python-with-backend "$(VENV)/bin/python")}" && \
+		"$$python" -m madgpu.gpu_check $(ARGS)
+
+venv:
+	@scripts/prepare-venv "$(VENV)" dev,jax
+
+cluster:
+	docker/make-secrets
+	$(COMPOSE) up --build --wait
+
+cluster-down:
+	$(COMPOSE) down --volumes
+
+test-cluster: venv cluster
+	PGPASSWORD="$$(cat docker/secrets/password)" \
+	MADGPU_TEST_DSN="host=127.0.0.1 port=$(MADGPU_CLUSTER_PORT) user=gpadmin dbname=demo" \
+		$(RUN) pytest $(ARGS)
+
+# Only the default environment: one named with VENV may be shared.
+clean:
+	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find benchmarks madgpu tests -name __pycache__ -prune -exec rm -rf {} +
