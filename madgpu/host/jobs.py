@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import time
 from typing import Any
@@ -34,7 +35,7 @@ class Job:
     def update(self, **fields: Any) -> None:
         if unknown := fields.keys() - _UPDATABLE:
             raise TypeError(f"a job cannot update {', '.join(sorted(unknown))}")
-        updated = {**self._fields, **fields}
+        updated = {**self._fields, **copy.deepcopy(fields)}
         if updated == self._fields:
             return
         with self._ledger.locked() as ledger:
