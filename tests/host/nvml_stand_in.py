@@ -1,0 +1,67 @@
+"""Builds the stand-in NVML library, and writes the scenarios that it plays."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+SCENARIO_VARIABLE = "NVML_STAND_IN_SCENARIO"
+COMPUTE_MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
+
+
+@dataclass
+class Device:
+    uuid: str
+    name: str = "Tesla T4"
+    memory_mb: int = 16000
+    used_mb: int = 0
+    reserved_mb: int = 0
+    # Negative: not supported.
+    utilization: int = 0
+    mode: str = "default"
+    # lost, denied, unknown, hang, crash or chatter; with "late-" before it, after the UUID is
+    # read. Or old-driver, which lacks the second version of the memory call.
+    fault: str = "none"
+    # MIG instances by slot. None: MIG is off.
+    mig: dict[int, Device] | None = None
+
+    def line(self, slot=-1):
+        return (
+            f"{slot} {self.uuid} {self.fault} {self.memory_mb} {self.used_mb} {self.reserved_mb}"
+            f" {self.utilization} {COMPUTE_MODES[self.mode]} {int(self.mig is not None)}"
+            f" {self.name}\n"
+        )
+
+
+def build(directory) -> Path:
+    """Compiles libnvidia-ml.so.1 in `directory`, and returns the library's path."""
+    library = Path(directory) / "libnvidia-ml.so.1"
+    source = Path(__file__).with_suffix(".c")
+    subprocess.run(["cc", "-std=c11", "-shared", "-fPIC", "-o", library, source], check=True)
+    return library
+
+
+def environment(library, scenario):
+    """The variables that make a process use the library. No scenario file means no driver."""
+    paths = [str(Path(library).parent), os.environ.get("LD_LIBRARY_PATH")]
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths)),
+        SCENARIO_VARIABLE: str(scenario),
+    }
+
+
+def write_scenario(path, *gpus, init="none"):
+    """`init` is the fault of nvmlInit: mismatch, denied, unknown, hang or crash."""
+    lines = [f"{init}\n"]
+    for gpu in gpus:
+        lines.append(gpu.line())
+        lines.extend(instance.line(slot) for slot, instance in (gpu.mig or {}).items())
+    Path(path).write_text("".join(lines))
+
+
+def hung_processes(scenario):
+    """The ids of the processes that a hang in this scenario has caught."""
+    path = Path(f"{scenario}.hung")
+    return [int(pid) for pid in path.read_text().split()] if path.exists() else []
