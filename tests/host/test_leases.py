@@ -1,9 +1,11 @@
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from madgpu.host.leases import Leases
+from madgpu.placement.cluster import fits
 
 
 @pytest.fixture
@@ -12,7 +14,13 @@ def leases(tmp_path):
 
 
 @pytest.mark.parametrize(("fraction", "room"), [(1, 1), (0.6, 1), (0.5, 2), (1 / 3, 3), (0.1, 10)])
-def test_capacity_holds_when_many_ask_at_once(leases, fraction, room):
+def test_capacity_holds_when_many_ask_at_once(leases, monkeypatch, fraction, room):
+    def slow_fits(*arguments):
+        # Widens the gap between reading the load and adding to it.
+        time.sleep(0.003)
+        return fits(*arguments)
+
+    monkeypatch.setattr("madgpu.host.leases.fits", slow_fits)
     with ThreadPoolExecutor(8) as pool:
         taken = list(filter(None, pool.map(lambda n: leases.take("GPU-a", fraction, n), range(24))))
     assert len(taken) == room
