@@ -105,7 +105,7 @@ def _warn_if_private(installation: Installation) -> None:
         obstacle = next(filter(None, map(_closed_to_others, paths)), None)
         if obstacle:
             _logger.warning(
-                f"warning: other users cannot read madgpu's {what}, because {obstacle} is "
+                f"other users cannot read madgpu's {what}, because {obstacle} is "
                 "private; unless the server's user can, install madgpu in a place such as /opt"
             )
 
