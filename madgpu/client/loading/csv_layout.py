@@ -1,0 +1,176 @@
+"""Where the table is in a CSV file: its delimiter, its header and what stands above it."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from madgpu.client.loading.csv_options import CsvOptions
+from madgpu.client.loading.csv_survey import MISSING_WORDS, looks_like_value
+from madgpu.client.loading.dataset import Note, bad_data
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_LINES = 300
+_LONGEST_FIELD = 2**28
+_EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
+_CODE_FENCE = re.compile(r"```\w*\s*")
+_NUMBER_LINE = re.compile(r'\s*"?(-?[\d.]+(,\d+)?)?"?\s*')
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    header: list[str]
+    # The first line of the table, which is its header if it has one.
+    first_line: int
+
+
+def read_records(
+    lines: Iterable[str],
+    delimiter: str,
+    options: CsvOptions,
+    *,
+    start: int = 1,
+    strict: bool = True,
+) -> Iterator[Record]:
+    """The records from a line on, each with the number of the line where it begins."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
+    skipped = frozenset(options.skip_line)
+    kept = ("\n" if n < start or n in skipped else text for n, text in enumerate(lines, 1))
+    reader = csv.reader(kept, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            is_fence = len(cells) == 1 and _CODE_FENCE.fullmatch(cells[0])
+            yield Record(line, [] if is_fence else list(map(str.strip, cells)))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise bad_data(
+            f"the row that starts on line {line} has a stray or unclosed quote ({error}); write a "
+            f'quote inside a field as "", or leave the line out with --skip-line {line}'
+        ) from error
+
+
+def detect_layout(lines: Iterable[str], options: CsvOptions, note: Note) -> Layout:
+    start = options.header_line or 1
+    sample = list(islice(lines, start + _SAMPLE_LINES))
+    delimiter = options.delimiter
+    if sample and (declared := _EXCEL_SEPARATOR.fullmatch(sample[0])):
+        delimiter, start = delimiter or declared[1], max(start, 2)
+    delimiter = delimiter or _detect_delimiter(sample, start, options)
+    records = _sample_records(sample, delimiter, start, options)
+    if not records:
+        where = f" from line {start} on" if options.header_line else ""
+        raise bad_data(f"the file is empty{where}; check the export that made it")
+    if options.no_header:
+        return Layout(delimiter, [""] * len(records[0].cells), records[0].line)
+    position = 0 if options.header_line else _header_position(records)
+    header = records[position]
+    if not options.header_line:
+        _require_names(records[position:])
+    if position:
+        note(f"took line {header.line} as the header and skipped what is above it (--header-line)")
+    return Layout(delimiter, header.cells, header.line)
+
+
+def _sample_records(
+    sample: Sequence[str], delimiter: str, start: int, options: CsvOptions
+) -> list[Record]:
+    records = read_records(sample, delimiter, options, start=start, strict=False)
+    return [record for record in records if record.filled]
+
+
+def _table_width(records: Sequence[Record]) -> tuple[int, int]:
+    """The number of fields that holds most of the cells, and how many records have it."""
+    widths = Counter(len(record.cells) for record in records)
+    return max(widths.items(), key=lambda pair: (pair[0] * pair[1], pair[0]), default=(1, 0))
+
+
+def _detect_delimiter(sample: Sequence[str], start: int, options: CsvOptions) -> str:
+    agreement = {}
+    for delimiter in _DELIMITERS:
+        records = _sample_records(sample, delimiter, start, options)
+        width, agreeing = _table_width(records)
+        if width > 1 and (len(records[0].cells) > 1 or agreeing > 1):
+            agreement[delimiter] = agreeing
+    first, *rest = sample[start - 1 :] or [""]
+    is_one_name = not any(delimiter in first for delimiter in _DELIMITERS)
+    if is_one_name and "," in agreement and all(map(_NUMBER_LINE.fullmatch, rest)):
+        return ";"  # A single column with decimal commas.
+    if not agreement:
+        words = _sample_records(sample, " ", start, options)
+        width, agreeing = _table_width(words)
+        if width > 1 and agreeing == len(words) and any(map(looks_like_value, words[-1].cells)):
+            raise bad_data(
+                "the fields seem to be separated by spaces; confirm it with --delimiter ' ', "
+                "or load one column with --delimiter ,"
+            )
+        return ","
+    best = [delimiter for delimiter in agreement if agreement[delimiter] == max(agreement.values())]
+    if len(best) > 1:
+        listed = " or ".join("tab" if delimiter == "\t" else f"'{delimiter}'" for delimiter in best)
+        raise bad_data(f"the fields may be separated by {listed}; choose with --delimiter")
+    return best[0]
+
+
+def _header_position(records: Sequence[Record]) -> int:
+    """Pass over titles, comments, export details and a row of group names."""
+    width, _ = _table_width(records)
+    if width == 1:
+        return 0
+    first = 0
+    while first < len(records) - 1 and _is_title(records[first], width):
+        first += 1
+    for position in range(first + 1, len(records) - 1):
+        candidate, above = records[position], records[first:position]
+        if any(map(looks_like_value, candidate.cells)) or candidate.filled < width - 1:
+            if candidate.filled >= width:
+                break
+            continue
+        is_set_apart = candidate.line > above[-1].line + 1
+        most = candidate.filled - 1 if is_set_apart else candidate.filled // 2
+        if all(record.filled <= most and not _is_indexed_header(record, width) for record in above):
+            return position
+    return first
+
+
+def _is_title(record: Record, width: int) -> bool:
+    is_comment = record.cells[0].startswith("#") and len(record.cells) != width
+    # "name," heads one column and a trailing delimiter rather than a table.
+    return is_comment or (
+        record.filled == 1 and bool(record.cells[0]) and (width > 2 or len(record.cells) == 1)
+    )
+
+
+def _is_indexed_header(record: Record, width: int) -> bool:
+    """Whether it names every column but the first, as pandas and R write."""
+    return not record.cells[0] and record.filled == width - 1
+
+
+def _require_names(records: Sequence[Record]) -> None:
+    header = records[0]
+    below = records[1] if len(records) > 1 else header
+    above_values = [
+        name
+        for name, cell in zip(header.cells, below.cells)
+        if looks_like_value(cell) and name and name.lower() not in MISSING_WORDS
+    ]
+    if above_values and all(map(looks_like_value, above_values)):
+        raise bad_data(
+            f'line {header.line} looks like data rather than column names ("{above_values[0]}"); '
+            f"use --no-header if it is data, or --header-line {header.line} if these are names"
+        )

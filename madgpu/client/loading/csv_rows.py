@@ -1,0 +1,101 @@
+"""The data rows of a CSV file, without what people put between and below them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from madgpu.client.loading.csv_layout import Layout, Record, read_records
+from madgpu.client.loading.csv_options import CsvOptions
+from madgpu.client.loading.dataset import Note, bad_data
+
+_TOTAL_LABEL = re.compile(
+    r"((grand|sub)[ -]?)?total(s|e|es|t| général| general)?:?"
+    r"|(sum|summe|gesamt|totaal|итого|合計|合计):?",
+    re.IGNORECASE,
+)
+
+
+def data_records(
+    lines: Iterable[str], layout: Layout, options: CsvOptions, note: Note
+) -> Iterator[Record]:
+    records = read_records(lines, layout.delimiter, options, start=layout.first_line)
+    width = len(layout.header)
+    # A delimiter at the end of the header, or of every row, adds a field that holds nothing.
+    named = max((n for n, name in enumerate(layout.header, 1) if name), default=width)
+    fields_per_row = None
+    for record in _without_footnotes(records, named, note):
+        line, cells = record
+        if not options.no_header and line == layout.first_line:
+            continue
+        if not options.no_header and cells == layout.header:
+            note("skipped lines that repeat the header")
+            continue
+        if options.totals != "keep" and _TOTAL_LABEL.fullmatch(next(filter(None, cells))):
+            if options.totals == "skip":
+                continue
+            raise bad_data(
+                f"line {line} looks like a row of totals; leave such rows out with --totals skip, "
+                "or load them as data with --totals keep"
+            )
+        fields_per_row = fields_per_row or len(cells)
+        if len(cells) != width:
+            if not named <= len(cells) <= max(width, fields_per_row) or any(cells[width:]):
+                raise bad_data(
+                    f"line {line} has {len(cells)} fields but line {layout.first_line} has "
+                    f"{width}; put quotes around values that contain {layout.delimiter!r}, add "
+                    f"the missing fields, or leave the line out with --skip-line {line}"
+                )
+            record = Record(line, (cells + [""] * width)[:width])
+        yield record
+
+
+def _without_footnotes(records: Iterable[Record], width: int, note: Note) -> Iterator[Record]:
+    """Drop empty rows, and lone cells that an empty row sets apart at the end of the file."""
+    held: list[Record] = []
+    follows_gap = has_begun = False
+    for record in records:
+        if not any(record.cells):
+            follows_gap = has_begun
+        elif follows_gap and width > 1 and record.cells[0] and record.filled == 1:
+            held.append(record)
+        else:
+            yield from held
+            yield record
+            held, follows_gap, has_begun = [], False, True
+    if held:
+        note(f"skipped the text below the table, from line {held[0].line} on")
+
+
+class TotalsCheck:
+    """Notices a last row that sums the others, whatever its label says."""
+
+    def __init__(self, number_columns: Sequence[int]) -> None:
+        self.sums = dict.fromkeys(number_columns, 0.0)
+        self.rows = 0
+        self.last_row: Sequence[Any] = ()
+        self.last_line = 0
+
+    def add(self, batch: Sequence[Sequence[Any]], last_line: int) -> None:
+        for position in self.sums:
+            self.sums[position] += sum(filter(None, batch[position]))
+        self.rows += len(batch[0])
+        self.last_row = [values[-1] for values in batch]
+        self.last_line = last_line
+
+    def finish(self) -> None:
+        # In a short table, or in one column of a complete row, a match may well be chance.
+        if self.rows < 4:
+            return
+        matches = [
+            math.isfinite(total) and math.isclose(2 * self.last_row[position], total, rel_tol=1e-6)
+            for position, total in self.sums.items()
+            if self.last_row[position]
+        ]
+        if matches and all(matches) and (len(matches) > 1 or None in self.last_row):
+            raise bad_data(
+                f"the numbers on line {self.last_line} are the sums of those above; leave it out "
+                f"with --skip-line {self.last_line}, or load it as data with --totals keep"
+            )

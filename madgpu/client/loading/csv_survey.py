@@ -1,0 +1,144 @@
+"""The first pass over a CSV column: what kinds of value it holds, with an example of each."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from madgpu.client.loading.csv_dates import ORDERS, date_type, read_moment
+from madgpu.client.loading.csv_numbers import is_accounting_negative, plain_number, unit_of
+from madgpu.client.loading.csv_options import CsvOptions
+
+# They mean "no value" among numbers, dates and booleans. Among words, NA may be Namibia.
+MISSING_WORDS = frozenset(
+    ("na", "n/a", "n.a.", "<na>", "#n/a", "nan", "-nan", "nat", "null", "none", r"\n")
+) | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "."}
+BOOLEANS = {"true": True, "false": False}
+# More different words than this are a column's nature rather than slips in it.
+FEW_WORDS = 5
+
+_INTEGER = r"-?(?:0|[1-9][0-9]{0,17})"
+_DECIMAL = {mark: rf"{_INTEGER}(?:[{mark}][0-9]+)?(?:[eE][+-]?[0-9][0-9]?)?" for mark in ".,"}
+_INTEGER_LINES = re.compile(rf"(?:{_INTEGER}\0)*")
+_DECIMAL_LINES = {mark: re.compile(rf"(?:{number}\0)*") for mark, number in _DECIMAL.items()}
+_PLAIN = {mark: re.compile(number) for mark, number in _DECIMAL.items()}
+_WHOLE = re.compile(r"[+-]?[0-9]+")
+_CODE = re.compile(r"0[0-9]+|\+[0-9]{7,}")
+_HAS_DIGIT = re.compile(r"\d|^[+-]?inf", re.IGNORECASE)
+
+
+class Example(NamedTuple):
+    line: int
+    cell: str
+
+    def __str__(self) -> str:
+        shown = self.cell if len(self.cell) <= 40 else self.cell[:37] + "..."
+        return f'"{shown}" on line {self.line}'
+
+    @property
+    def as_argument(self) -> str:
+        return shlex.quote(self.cell if len(self.cell) <= 40 else "VALUE")
+
+
+def looks_like_value(cell: str) -> bool:
+    """Whether a cell is something that a column is unlikely to be named."""
+    is_number = any(plain_number(cell, mark, ()) for mark in ".,")
+    return is_number or cell.lower() in BOOLEANS or date_type(cell) is not None
+
+
+class ColumnSurvey:
+    def __init__(self, name: str, options: CsvOptions) -> None:
+        self.name = name
+        self.options = options
+        self.is_text = name in options.text or name.lower() in options.text_in_table
+        # Cells by kind: number, date, boolean, word or missing.
+        self.counts: Counter[str] = Counter()
+        # The first cell of each kind, and the first with each trait. For a decimal mark M, a
+        # number is "only M" if no other mark reads it, "either M" if its M may also group
+        # thousands, "fraction M" if it is not whole, and "formatted M" if float() cannot take it.
+        # A date is "not ORDER" if that order cannot read it, or "ORDER or ORDER" if they differ.
+        self.examples: dict[str, Example] = {}
+        self.words: set[str] = set()
+        self.units: Counter[str] = Counter()
+
+    def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
+        if self.is_text or self._add_plain_numbers(cells):
+            return
+        first_lines = dict(zip(reversed(cells), reversed(lines)))
+        for cell, count in Counter(cells).items():
+            if cell and cell not in self.options.null:
+                example = Example(first_lines[cell], cell)
+                kind, traits = self._classify(cell)
+                self.counts[kind] += count
+                for trait in (kind, *traits):
+                    self.examples.setdefault(trait, example)
+                if kind == "word":
+                    self._add_word(cell, count)
+
+    def _add_plain_numbers(self, cells: Sequence[str]) -> bool:
+        """Take a whole batch in one match, when it can tell nothing new. Most batches are so."""
+        if "number" not in self.examples:
+            return False
+        proven = [m for m in ".," if {f"only {m}", f"fraction {m}"} <= self.examples.keys()]
+        pattern = _DECIMAL_LINES[proven[0]] if proven else _INTEGER_LINES
+        missing = self.examples.get("missing")
+        ignored = {"", *self.options.null, missing.cell if missing else ""}
+        filled = [cell for cell in cells if cell not in ignored]
+        if not pattern.fullmatch("\0".join([*filled, ""])):
+            return False
+        self.counts["number"] += len(filled)
+        return True
+
+    def _add_word(self, cell: str, count: int) -> None:
+        if len(self.words) <= FEW_WORDS:
+            self.words.add(cell)
+        if len(self.units) <= FEW_WORDS and (unit := unit_of(cell)):
+            self.units[unit] += count
+
+    def _classify(self, cell: str) -> tuple[str, list[str]]:
+        lowered = cell.lower()
+        if lowered in MISSING_WORDS:
+            return "missing", []
+        if lowered in BOOLEANS:
+            return "boolean", []
+        if not _HAS_DIGIT.search(cell):
+            return "word", []
+        numbers = {mark: plain_number(cell, mark, self.options.unit) for mark in ".,"}
+        if readings := {mark: plain for mark, plain in numbers.items() if plain}:
+            return "number", _number_traits(cell, readings)
+        if sql_type := date_type(cell):
+            return "date", [f"type {sql_type}", *_date_traits(cell)]
+        return "word", []
+
+
+def _number_traits(cell: str, readings: Mapping[str, str]) -> list[str]:
+    traits = [f"formatted {mark}" for mark in ".," if not _PLAIN[mark].fullmatch(cell)]
+    if len(readings) == 1:
+        traits.append(f"only {next(iter(readings))}")
+    elif readings["."] != readings[","]:
+        traits.append("either ." if "." in readings["."] else "either ,")
+    for mark, plain in readings.items():
+        if not _WHOLE.fullmatch(plain):
+            traits.append(f"fraction {mark}")
+        elif not -(2**63) <= int(plain) < 2**63:
+            traits.append("huge")
+    if _CODE.fullmatch(cell):
+        traits.append("code")
+    if is_accounting_negative(cell):
+        traits.append("accounting")
+    return traits
+
+
+def _date_traits(cell: str) -> list[str]:
+    readings = {order: read_moment(cell, order) for order in ORDERS}
+    traits = [f"not {order}" for order, moment in readings.items() if moment is None]
+    for order, moment in readings.items():
+        traits += [
+            f"{order} or {other}"
+            for other in ORDERS
+            if moment and readings[other] and moment != readings[other]
+        ]
+    return traits

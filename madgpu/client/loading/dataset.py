@@ -1,0 +1,49 @@
+"""What every reader produces and the table writer consumes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from madgpu.errors import BAD_DATA, UNDEFINED_COLUMN, MadgpuError, suggestion
+
+# Tells the user of a choice that was made for them.
+Note = Callable[[str], None]
+
+# Some rows, as one sequence of values for each column. Arrays are already in binary form.
+Batch = Sequence[Sequence[Any]]
+
+VALUES_PER_BATCH = 250_000
+
+# The columns that arrays without names become.
+FEATURES_COLUMN = "x"
+LABEL_COLUMN = "y"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    sql_type: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    columns: Sequence[Column]
+    batches: Iterable[Batch]
+
+
+def rows_per_batch(values_per_row: int) -> int:
+    return max(1, VALUES_PER_BATCH // max(1, values_per_row))
+
+
+def bad_data(message: str) -> MadgpuError:
+    return MadgpuError(message, BAD_DATA)
+
+
+def require_columns(wanted: Iterable[str], present: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in present:
+            raise MadgpuError(
+                f'the data has no column "{name}"{suggestion(name, present)}', UNDEFINED_COLUMN
+            )

@@ -1,0 +1,48 @@
+"""Table names as users write them, turned into identifiers that are safe in a statement."""
+
+from __future__ import annotations
+
+import re
+import string
+from typing import Any
+
+import psycopg
+from psycopg import sql
+from psycopg.rows import tuple_row
+
+from madgpu.errors import MadgpuError
+
+_PART = r'\s*("(?:[^"\0]|"")+"|[^\W\d][\w$]*)\s*'
+_TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
+# The server folds only ASCII letters.
+_FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def table_identifier(name: str) -> sql.Identifier:
+    """Read a name by SQL's rules. Greenplum 6 has no parse_ident() to do it."""
+    match = _TABLE_NAME.fullmatch(name)
+    if not match:
+        raise MadgpuError(
+            f"{name!r} is not a table name; write name or schema.name, with double quotes "
+            "around a part that has spaces or punctuation"
+        )
+    return sql.Identifier(*(_unquoted(part) for part in match.groups() if part))
+
+
+def existing_table(connection: psycopg.Connection[Any], name: str) -> sql.Identifier | None:
+    """The relation that a name refers to on the search path, with its schema."""
+    with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
+        found = cursor.execute(
+            "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+            " WHERE c.oid = (SELECT to_regclass(%s))",
+            [table_identifier(name).as_string(connection)],
+        ).fetchone()
+    return sql.Identifier(*found) if found else None
+
+
+def _unquoted(part: str) -> str:
+    return part[1:-1].replace('""', '"') if part.startswith('"') else part.translate(_FOLD)
