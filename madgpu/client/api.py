@@ -1,0 +1,360 @@
+"""The Python client. Each method is one of the extension's SQL functions or views."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg import sql
+
+from madgpu.client import checkpoints, keras_objects, sources
+from madgpu.client.loading.csv_options import CsvOptions
+from madgpu.client.loading.dataset import LABEL_COLUMN
+from madgpu.client.loading.load import load
+from madgpu.client.names import quoted, table_identifier
+from madgpu.client.progress import Reporter
+from madgpu.client.session import Result, Row, Session, open_connection
+from madgpu.client.sources import ROW_NUMBER, Source
+from madgpu.errors import UNDEFINED_TABLE, MadgpuError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# A table's name, or what `Client.load` takes, with a file given as a Path.
+Data = Any
+# A DataFrame when pandas is installed, else a list of dicts.
+Rows = Any
+# Comma-separated as in SQL, or a list of exact names.
+Columns = str | Sequence[str]
+
+
+def connect(
+    dsn_or_connection: str | psycopg.Connection[Any] = "",
+    *,
+    progress: bool = True,
+    dataframes: bool = True,
+) -> Client:
+    """Connect by a connection string or the PG* variables, or use an open psycopg connection.
+
+    A connection of your own stays yours: the client never commits, rolls back or closes it.
+    """
+    if isinstance(dsn_or_connection, str):
+        connection = open_connection(dsn_or_connection)
+    elif isinstance(dsn_or_connection, psycopg.Connection):
+        connection = dsn_or_connection
+    else:
+        kind = type(dsn_or_connection)
+        raise MadgpuError(
+            f"cannot connect with a {kind.__module__}.{kind.__name__}; pass a connection string "
+            "or a psycopg 3 Connection"
+        )
+    owned = connection is not dsn_or_connection
+    return Client(connection, owns_connection=owned, progress=progress, dataframes=dataframes)
+
+
+class Client:
+    """Made by `connect`. Further keyword arguments of a method are its SQL function's options."""
+
+    def __init__(
+        self,
+        connection: psycopg.Connection[Any],
+        *,
+        owns_connection: bool = False,
+        progress: bool = True,
+        dataframes: bool = True,
+    ) -> None:
+        self.connection = connection
+        self._owns_connection = owns_connection
+        self._session = Session(connection)
+        self._reporter = Reporter(show_progress=progress)
+        self._dataframes = dataframes and importlib.util.find_spec("pandas") is not None
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._owns_connection:
+            self.connection.close()
+
+    def query(self, statement: str, *parameters: Any) -> Rows:
+        """Run any SQL, with %s for each parameter."""
+        with self._reporter.listening(self.connection):
+            return self._rows(self._session.query(statement, parameters or None))
+
+    def load(
+        self,
+        data: Any,
+        table: str,
+        *,
+        replace: bool = False,
+        append: bool = False,
+        key: str | None = None,
+        columns: Sequence[str] | None = None,
+        **csv_options: Any,
+    ) -> Row:
+        """Copy data into a table, all or nothing. Returns `table`, `rows` and `columns`.
+
+        `data` is the path of a CSV, Parquet or .npz file, a DataFrame, an Arrow table, a NumPy
+        array, an (x, y) pair, a dict of columns or a list of dicts.
+        """
+        options = CsvOptions.from_keywords(csv_options)
+        with self._reporter.listening(self.connection), self._session.atomic():
+            return load(
+                self.connection,
+                data,
+                table,
+                replace=replace,
+                append=append,
+                key=key,
+                columns=[columns] if isinstance(columns, str) else columns,
+                options=options,
+                note=self._reporter.note,
+            )
+
+    def fit(
+        self,
+        model: str,
+        source: Data,
+        label: Columns | None = None,
+        *,
+        features: Columns | None = None,
+        architecture: Any = None,
+        compile_params: str | Mapping[str, Any] | None = None,
+        epochs: int = 10,
+        batch_size: int | None = None,
+        validation: Data = None,
+        checkpoint_every: int | None = None,
+        **options: Any,
+    ) -> Row:
+        """Train a model and store it as the table `model`. Returns fit's row.
+
+        `architecture` is a keras.Model, whose layers and compile settings are used but not its
+        weights, or Keras JSON. `checkpoint_every` commits after so many epochs, and the same
+        call then resumes an interrupted fit.
+        """
+        if checkpoint_every is not None:
+            checkpoints.require_stages_possible(self._session, checkpoint_every, epochs, options)
+        arguments = _training_arguments(source, label, features, architecture, compile_params)
+        arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
+        with self._training_tables(source, validation) as tables:
+            arguments.update({name: source.table for name, source in tables.items()})
+            if checkpoint_every is None:
+                return self._session.call("fit", **arguments).rows[0]
+            return checkpoints.fit_in_stages(
+                self._session, self._reporter, arguments, tables, checkpoint_every
+            )
+
+    def tune(
+        self,
+        model: str,
+        source: Data,
+        label: Columns | None = None,
+        space: Mapping[str, Any] | None = None,
+        *,
+        features: Columns | None = None,
+        architecture: Any = None,
+        compile_params: str | Mapping[str, Any] | None = None,
+        epochs: int = 10,
+        batch_size: int | None = None,
+        validation: Data = None,
+        **options: Any,
+    ) -> Rows:
+        """Search `space`, store the best trial as `model`, and return one row a trial."""
+        if not isinstance(space, Mapping):
+            raise MadgpuError('tune needs a space, such as space={"learning_rate": [0.01, 0.001]}')
+        arguments = _training_arguments(source, label, features, architecture, compile_params)
+        arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
+        with self._training_tables(source, validation) as tables:
+            arguments.update({name: source.table for name, source in tables.items()})
+            trials = self._session.call("tune", space=keras_objects.plain_space(space), **arguments)
+        return self._rows(trials)
+
+    def predict(
+        self,
+        model: str,
+        source: Data,
+        output: str | None = None,
+        *,
+        keep: Columns | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return the predictions, or with `output` store them there and return their number.
+
+        For data from memory they are in the order of its rows.
+        """
+        with self._scoring_table(model, source, numbered=True) as table:
+            kept = _column_list(keep)
+            if table.is_temporary and kept is not None:
+                kept = f"{ROW_NUMBER}, {kept}" if kept else ROW_NUMBER
+            arguments = {"model": model, "source": table.table, "keep": kept, "options": options}
+            if output is not None:
+                return self._session.call("predict", output=output, **arguments).rows[0]["predict"]
+            with sources.temporary_table(self._session) as output:
+                self._session.call("predict", output=output, **arguments)
+                predictions = self._rows(self._read_predictions(output, table.is_temporary))
+        if self._dataframes and sources.is_dataframe(source) and len(predictions) == len(source):
+            predictions.index = source.index
+        return predictions
+
+    def evaluate(self, model: str, source: Data, **options: Any) -> Row:
+        """The model's `loss` and `metrics` over all `rows` of labelled data."""
+        with self._scoring_table(model, source, numbered=False) as table:
+            result = self._session.call(
+                "evaluate", model=model, source=table.table, options=options
+            )
+        return result.rows[0]
+
+    def history(self, model: str) -> Rows:
+        """One row an epoch."""
+        return self._rows(self._call("history", model=model))
+
+    def trials(self, model: str) -> Rows:
+        """One row a trial of the search that made the model; none if it was not tuned."""
+        return self._rows(self._call("trials", model=model))
+
+    def plot(self, model: str, path: str | os.PathLike[str] | None = None) -> Figure:
+        """Learning curves and, for a search, which trial ran where and when. Saved to `path`."""
+        from madgpu.client import plot
+
+        history = self._call("history", model=model).rows
+        trials = self._call("trials", model=model).rows
+        gpus = self._session.query("SELECT * FROM madgpu.gpus").rows if trials else []
+        figure = plot.draw(model, history, trials, gpus)
+        if path is not None:
+            plot.save(figure, Path(path).expanduser())
+        return figure
+
+    def devices_used(self, model: str) -> Rows:
+        """Where the model was trained, as each worker reported it."""
+        return self._rows(self._call("devices_used", model=model))
+
+    def device_map(self, **options: Any) -> Rows:
+        """Where a job with these placement options would run, and why."""
+        return self._rows(self._call("device_map", options=options))
+
+    def doctor(self) -> Rows:
+        """One row a check of each host's installation and GPUs."""
+        return self._rows(self._call("doctor"))
+
+    def models(self) -> Rows:
+        return self.query("SELECT * FROM madgpu.models ORDER BY model")
+
+    def gpus(self) -> Rows:
+        return self.query("SELECT * FROM madgpu.gpus ORDER BY hostname, gpu_index")
+
+    def hosts(self) -> Rows:
+        return self.query("SELECT * FROM madgpu.hosts ORDER BY hostname")
+
+    def jobs(self) -> Rows:
+        return self.query("SELECT * FROM madgpu.jobs ORDER BY started_at")
+
+    def export_model(self, model: str, path: str | os.PathLike[str] | None = None) -> bytes:
+        """The model as a .keras file, which is also written to `path` if that is given."""
+        with self._reporter.listening(self.connection):
+            # As text, a bytea would cross at twice its size.
+            result = self._session.query("SELECT madgpu.export_model(%s)", [model], binary=True)
+        content = bytes(result.rows[0]["export_model"])
+        if path is not None:
+            Path(path).expanduser().write_bytes(content)
+        return content
+
+    def keras_model(self, model: str) -> Any:
+        """The model as a keras.Model, with the scaling of its numeric features."""
+        return keras_objects.load_model(self.export_model(model))
+
+    def import_model(
+        self,
+        model: str,
+        keras_file: Any,
+        features: Columns,
+        label: Columns,
+        classes: Sequence[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """Store a keras.Model, or a .keras file's path or bytes. `classes` are in output order."""
+        self._call(
+            "import_model",
+            model=model,
+            keras_file=keras_objects.keras_file(keras_file),
+            features=_column_list(features),
+            label=_column_list(label),
+            classes=None if classes is None else [str(name) for name in classes],
+            options=options,
+        )
+
+    def _call(self, function: str, **arguments: Any) -> Result:
+        with self._reporter.listening(self.connection):
+            return self._session.call(function, **arguments)
+
+    def _rows(self, result: Result) -> Rows:
+        if not self._dataframes:
+            return result.rows
+        import pandas
+
+        return pandas.DataFrame(result.rows, columns=result.columns)
+
+    @contextmanager
+    def _training_tables(self, source: Data, validation: Data) -> Iterator[dict[str, Source]]:
+        given = {"source": source} | ({} if validation is None else {"validation": validation})
+        with self._reporter.listening(self.connection), ExitStack() as stack:
+            yield {
+                name: stack.enter_context(
+                    sources.as_table(self._session, data, self._reporter.note)
+                )
+                for name, data in given.items()
+            }
+
+    @contextmanager
+    def _scoring_table(self, model: str, data: Data, *, numbered: bool) -> Iterator[Source]:
+        if sources.is_unnamed(data) or isinstance(data, tuple):
+            stored = self._session.stored_model(model)
+            if stored is None:
+                raise MadgpuError(f"there is no model {model}; see models()", UNDEFINED_TABLE)
+            data = sources.named_for_model(data, stored["features"], stored["label"])
+        with (
+            self._reporter.listening(self.connection),
+            sources.as_table(self._session, data, self._reporter.note, numbered=numbered) as table,
+        ):
+            yield table
+
+    def _read_predictions(self, output: str, is_numbered: bool) -> Result:
+        order = sql.SQL(f"ORDER BY {ROW_NUMBER}" if is_numbered else "")
+        result = self._session.query(
+            sql.SQL("SELECT * FROM {} {}").format(table_identifier(output), order)
+        )
+        if is_numbered:
+            result.columns.remove(ROW_NUMBER)
+            for row in result.rows:
+                del row[ROW_NUMBER]
+        return result
+
+
+def _column_list(columns: Columns | None) -> str | None:
+    if columns is None or isinstance(columns, str):
+        return columns
+    return ", ".join(quoted(str(name)) for name in columns)
+
+
+def _training_arguments(
+    source: Data,
+    label: Columns | None,
+    features: Columns | None,
+    architecture: Any,
+    compile_params: str | Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    if label is None and not isinstance(source, tuple):
+        raise MadgpuError("name the column to predict with label=, or pass an (x, y) pair")
+    return {
+        "label": LABEL_COLUMN if label is None else _column_list(label),
+        "features": _column_list(features),
+        "architecture": keras_objects.architecture_json(architecture),
+        "compile_params": keras_objects.compile_text(compile_params, architecture),
+    }

@@ -1,0 +1,90 @@
+"""Keras objects to and from what SQL takes. Only `load_model` imports Keras."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from madgpu.client.session import to_json
+from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.spec.limits import KERAS_FILE_BYTES
+
+
+def architecture_json(architecture: Any) -> str | None:
+    if architecture is None or isinstance(architecture, str):
+        return architecture
+    if isinstance(architecture, Mapping):
+        return to_json(architecture)
+    if isinstance(architecture, os.PathLike):
+        return Path(architecture).read_text(encoding="utf-8-sig")
+    if hasattr(architecture, "to_json") and hasattr(architecture, "layers"):
+        return str(architecture.to_json())
+    raise MadgpuError(
+        f"the architecture is a {type(architecture).__name__}; pass a keras.Model, or its JSON "
+        "as text, a dict or a Path"
+    )
+
+
+def compile_text(compile_params: str | Mapping[str, Any] | None, architecture: Any) -> str | None:
+    """The given parameters, or else those that a keras.Model was compiled with."""
+    if compile_params is None and getattr(architecture, "compiled", False):
+        config = architecture.get_compile_config()
+        wanted = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
+        compile_params = {name: config[name] for name in wanted if config.get(name) is not None}
+    if compile_params is None or isinstance(compile_params, str):
+        return compile_params
+    return to_json({name: _serialized(value) for name, value in compile_params.items()})
+
+
+def plain_space(space: Mapping[str, Any]) -> dict[str, Any]:
+    """A search space whose choices may be Keras models, optimizers or losses."""
+    plain = {name: _serialized(choices) for name, choices in space.items()}
+    if isinstance(space.get("architecture"), (list, tuple)):
+        plain["architecture"] = [
+            choice if isinstance(choice, str) else json.loads(architecture_json(choice) or "null")
+            for choice in space["architecture"]
+        ]
+    return plain
+
+
+def keras_file(model: Any) -> bytes:
+    """The content of a .keras file, from its path, its bytes or a keras.Model."""
+    if isinstance(model, (bytes, bytearray, memoryview)):
+        return bytes(model)
+    if isinstance(model, (str, os.PathLike)):
+        path = Path(model).expanduser()
+        if path.stat().st_size > KERAS_FILE_BYTES:
+            raise MadgpuError(
+                f"{path} has {path.stat().st_size // 2**20} MB, and a model may have at most "
+                f"{KERAS_FILE_BYTES // 2**20} MB; save it without its optimizer",
+                LIMIT_EXCEEDED,
+            )
+        return path.read_bytes()
+    if not hasattr(model, "save"):
+        raise MadgpuError(
+            f"cannot import a {type(model).__name__}; pass a keras.Model, or a .keras file's "
+            "path or bytes"
+        )
+    with tempfile.TemporaryDirectory() as directory:
+        model.save(Path(directory, "model.keras"))
+        return Path(directory, "model.keras").read_bytes()
+
+
+def load_model(content: bytes) -> Any:
+    import keras
+
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "model.keras").write_bytes(content)
+        return keras.saving.load_model(Path(directory, "model.keras"), safe_mode=True)
+
+
+def _serialized(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_serialized(item) for item in value]
+    if hasattr(value, "get_config"):
+        return {"class_name": type(value).__name__, "config": value.get_config()}
+    return value

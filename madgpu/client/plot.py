@@ -1,0 +1,165 @@
+"""Pictures of a model's training: learning curves, and the timeline of a search."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from madgpu.client.session import Row
+from madgpu.client.terminal import short_uuid
+from madgpu.errors import MadgpuError
+
+_CURVES_PER_ROW = 3
+_CURVE_INCHES = 3.3
+_LANE_INCHES = 0.32
+_MOST_TIMELINE_INCHES = 30
+# A label needs about this share of the time axis.
+_LABEL_SHARE = 0.018
+
+
+class _Stay(NamedTuple):
+    """A stretch of time that a trial spent on one device."""
+
+    start: float
+    end: float
+    trial: Row
+
+
+def draw(model: str, history: Sequence[Row], trials: Sequence[Row], gpus: Sequence[Row]) -> Figure:
+    if not history:
+        raise MadgpuError(f"model {model} has no training history to plot; fit or tune makes one")
+    measures = ["loss", *dict.fromkeys(name for row in history for name in row["metrics"] or {})]
+    lanes = _lanes(trials, gpus)
+    heights = [_CURVE_INCHES * math.ceil(len(measures) / _CURVES_PER_ROW)]
+    if lanes:
+        count = sum(map(len, lanes.values()))
+        heights.append(min(1.5 + _LANE_INCHES * count, _MOST_TIMELINE_INCHES))
+    # Made without pyplot, which would need a display and keep the figure alive.
+    figure = Figure(figsize=(10, sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    best = next((trial for trial in trials if trial["best"]), None)
+    title = f"{model}: trial {best['trial']}, the best of {len(trials)}" if best else model
+    _draw_curves(figure.add_subfigure(grid[0]), title, history, measures)
+    if lanes:
+        _draw_timeline(figure.add_subfigure(grid[1]).subplots(), lanes)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise MadgpuError(f"cannot tell the picture format of {path}; end it in .png, .svg or .pdf")
+    figure.savefig(path, dpi=130)
+
+
+def _draw_curves(
+    figure: SubFigure, title: str, history: Sequence[Row], measures: Sequence[str]
+) -> None:
+    figure.suptitle(title, fontweight="bold", parse_math=False)
+    columns = min(len(measures), _CURVES_PER_ROW)
+    for position, measure in enumerate(measures, 1):
+        axes = figure.add_subplot(math.ceil(len(measures) / columns), columns, position)
+        for prefix, label in (("", "training"), ("val_", "validation")):
+            points = [
+                (row["epoch"], value)
+                for row in history
+                if (value := _measured(row, prefix, measure)) is not None
+            ]
+            if points:
+                marker = "o" if len(points) <= 40 else ""
+                axes.plot(*zip(*points), label=label, marker=marker, markersize=3)
+        axes.set_ylabel(measure, parse_math=False)
+        axes.set_xlabel("epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+        if position == 1:
+            axes.legend(frameon=False)
+
+
+def _measured(row: Row, prefix: str, measure: str) -> float | None:
+    if measure == "loss":
+        value = row[prefix + "loss"]
+    else:
+        value = (row[prefix + "metrics"] or {}).get(measure)
+    return value if isinstance(value, (int, float)) else None
+
+
+def _lanes(trials: Sequence[Row], gpus: Sequence[Row]) -> dict[str, list[list[_Stay]]]:
+    """For each device, its stays in as many lanes as it had trials at once."""
+    names = {gpu["gpu_uuid"]: f"{gpu['hostname']} GPU {gpu['gpu_index']}" for gpu in gpus}
+    stays = defaultdict(list)
+    for trial in trials:
+        for placement in trial["placements"] or ():
+            device = placement["device"]
+            if device == "cpu":
+                name = f"segment {placement['segment_id']} CPU"
+            else:
+                name = names.get(device) or short_uuid(device)
+            stays[name].append(_Stay(placement["start"], placement["end"], trial))
+    lanes: dict[str, list[list[_Stay]]] = {}
+    for name in sorted(stays, key=lambda name: (name.endswith("CPU"), len(name), name)):
+        lanes[name] = []
+        for stay in sorted(stays[name], key=lambda stay: stay.start):
+            free = [lane for lane in lanes[name] if lane[-1].end <= stay.start]
+            same = [lane for lane in free if lane[-1].trial is stay.trial]
+            if same:
+                same[0][-1] = same[0][-1]._replace(end=stay.end)
+            elif free:
+                free[0].append(stay)
+            else:
+                lanes[name].append([stay])
+    return lanes
+
+
+def _draw_timeline(axes: Axes, lanes: dict[str, list[list[_Stay]]]) -> None:
+    duration = max(lane[-1].end for device in lanes.values() for lane in device)
+    centres, row = [], 0.0
+    for device in lanes.values():
+        centres.append(row + (len(device) - 1) / 2)
+        for lane in device:
+            for stay in lane:
+                _draw_stay(
+                    axes, stay, row, labelled=stay.end - stay.start > _LABEL_SHARE * duration
+                )
+            row += 1
+        row += 0.4
+    axes.set_yticks(centres, list(lanes), parse_math=False)
+    axes.tick_params(axis="y", length=0)
+    axes.invert_yaxis()
+    axes.set_xlim(left=0)
+    axes.set_xlabel("seconds since the search began")
+    axes.set_title("Which trial ran where", loc="left", fontweight="bold")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    key = [
+        Patch(facecolor="white", edgecolor="black", linewidth=1.8, label="best"),
+        Patch(facecolor="white", edgecolor="grey", hatch="///", label="failed or pruned"),
+    ]
+    axes.legend(handles=key, ncols=2, frameon=False, loc="lower right", bbox_to_anchor=(1, 0.98))
+
+
+def _draw_stay(axes: Axes, stay: _Stay, row: float, *, labelled: bool) -> None:
+    trial, palette = stay.trial, colormaps["Set3"]
+    axes.barh(
+        row,
+        stay.end - stay.start,
+        left=stay.start,
+        height=0.85,
+        color=palette(trial["trial"] % palette.N),
+        edgecolor="black" if trial["best"] else "grey",
+        linewidth=1.8 if trial["best"] else 0.4,
+        hatch=None if trial["state"] == "complete" else "///",
+        zorder=2 if trial["best"] else 1,
+    )
+    if labelled:
+        middle = (stay.start + stay.end) / 2
+        axes.text(middle, row, str(trial["trial"]), ha="center", va="center", fontsize=8)

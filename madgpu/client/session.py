@@ -1,0 +1,145 @@
+"""One connection: its transactions, its errors and calls of the extension's functions."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import sql
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
+
+from madgpu.client.names import existing_table
+from madgpu.errors import NOT_READY, MadgpuError
+
+Row = dict[str, Any]
+
+CONNECTION_FAILURE = "08006"
+_PYTHON_EXCEPTION_NAME = re.compile(r"^(plpy|spiexceptions)\.\w+: ")
+_NO_EXTENSION = re.compile(
+    r'(schema "madgpu"|relation "madgpu\.(gpus|hosts|jobs|models)") does not'
+)
+
+
+class Result(NamedTuple):
+    columns: list[str]
+    rows: list[Row]
+
+
+def open_connection(dsn: str) -> psycopg.Connection[Any]:
+    try:
+        return psycopg.connect(
+            dsn, autocommit=True, client_encoding="utf8", fallback_application_name="madgpu"
+        )
+    except psycopg.Error as error:
+        raise MadgpuError(
+            f"cannot connect: {str(error).strip()}\nGive a connection string (--dsn) or set "
+            "PGHOST and the other PG variables; madgpu up starts a private server",
+            CONNECTION_FAILURE,
+        ) from error
+
+
+def to_json(value: Any) -> str:
+    try:
+        return json.dumps(_plain(value), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise MadgpuError(
+            f"an argument cannot be sent as JSON ({error}); "
+            "use text, finite numbers, lists and dicts"
+        ) from error
+
+
+class Session:
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self.connection = connection
+
+    @property
+    def commits_each_call(self) -> bool:
+        is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
+        return self.connection.autocommit and is_idle
+
+    @contextmanager
+    def atomic(self) -> Iterator[None]:
+        """All or nothing. Inside the caller's transaction it is a savepoint and commits nothing."""
+        with _explained_errors(self.connection):
+            is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
+            if is_idle and not self.connection.autocommit:
+                # Begin the caller's transaction, or psycopg would make the block one and commit it.
+                self.connection.execute("SELECT 1")
+            with self.connection.transaction():
+                yield
+
+    def query(
+        self,
+        statement: str | sql.Composed,
+        parameters: Sequence[Any] | None = None,
+        *,
+        binary: bool = False,
+    ) -> Result:
+        with self.atomic(), psycopg.Cursor(self.connection, row_factory=dict_row) as cursor:
+            cursor.execute(statement, parameters, prepare=False, binary=binary)
+            if cursor.description is None:
+                return Result([], [])
+            return Result([column.name for column in cursor.description], cursor.fetchall())
+
+    def call(self, function: str, **arguments: Any) -> Result:
+        """Call madgpu.<function>, leaving the arguments that are None to their defaults."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        # Greenplum 6 has no "=>".
+        named = sql.SQL(", ").join(sql.SQL("{} := %s").format(sql.Identifier(n)) for n in given)
+        statement = sql.SQL("SELECT * FROM {}({})").format(
+            sql.Identifier("madgpu", function), named
+        )
+        values = [to_json(v) if isinstance(v, Mapping) else v for v in given.values()]
+        return self.query(statement, values)
+
+    def stored_model(self, model: str) -> Row | None:
+        """The model's row of the `models` view, if there is such a model."""
+        with self.atomic():
+            table = existing_table(self.connection, model)
+        if table is None:
+            return None
+        # Compared as text, because another connection may drop one of the other models meanwhile.
+        rows = self.query(
+            "SELECT m.* FROM madgpu.models m,"
+            " pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+            " WHERE c.oid = %s::regclass"
+            " AND m.model = quote_ident(nspname) || '.' || quote_ident(relname)",
+            [table.as_string(self.connection)],
+        ).rows
+        return rows[0] if rows else None
+
+
+def _plain(value: Any) -> Any:
+    """NumPy values and ranges as the Python values that JSON knows."""
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@contextmanager
+def _explained_errors(connection: psycopg.Connection[Any]) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise MadgpuError(
+            f"cannot send {error.object[error.start : error.end]!r} to the server as "
+            f"{error.encoding}; remove it, or use a database and a locale with UTF-8"
+        ) from error
+    except psycopg.Error as error:
+        message = _PYTHON_EXCEPTION_NAME.sub("", error.diag.message_primary or str(error)).strip()
+        if _NO_EXTENSION.match(message):
+            raise MadgpuError(
+                f'database "{connection.info.dbname}" does not have madgpu; connect to one that '
+                "does, or run madgpu install and then CREATE EXTENSION madgpu CASCADE",
+                NOT_READY,
+            ) from error
+        parts = (message, error.diag.message_detail, error.diag.message_hint)
+        sqlstate = error.sqlstate or (CONNECTION_FAILURE if connection.closed else "22000")
+        raise MadgpuError("\n".join(filter(None, parts)), sqlstate) from error

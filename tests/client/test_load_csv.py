@@ -1,0 +1,257 @@
+import csv
+import gzip
+import io
+from datetime import date, datetime, timezone
+from decimal import Decimal
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from madgpu import MadgpuError
+
+CLEAN = "Id,City,Price\n1,Köln,1234.5\n2,New York,-0.25\n3,Rome,\n"
+ROWS = [
+    {"Id": 1, "City": "Köln", "Price": 1234.5},
+    {"Id": 2, "City": "New York", "Price": -0.25},
+    {"Id": 3, "City": "Rome", "Price": None},
+]
+SEMICOLONS = CLEAN.replace(",", ";")
+GERMAN = SEMICOLONS.replace(".", ",")
+
+
+@pytest.fixture
+def load(client, table, tmp_path):
+    def load(content, **options):
+        path = tmp_path / "data.csv"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        client.load(path, table, replace=True, **options)
+        return client.query(f"SELECT * FROM {table} ORDER BY 1")
+
+    return load
+
+
+@pytest.fixture
+def column(load):
+    """Loads cells as the second column of a file, and returns their values."""
+
+    def column(cells, separator=",", **options):
+        text = io.StringIO()
+        csv.writer(text, delimiter=separator).writerows([("n", "value"), *enumerate(cells)])
+        return [row["value"] for row in load(text.getvalue(), **options)]
+
+    return column
+
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "decimal commas": GERMAN,
+    "thousands points": GERMAN.replace("1234,5", "1.234,5"),
+    "thousands spaces": GERMAN.replace("1234,5", "1\u202f234,5"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "thousands apostrophes": CLEAN.replace("1234.5", "1'234.5"),
+    "typographic minus": CLEAN.replace("-", "\u2212"),
+    "accounting negative": CLEAN.replace("-0.25", "(0.25)"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "german excel": GERMAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "separate accents": CLEAN.replace("ö", "o\u0308"),
+    "no-break space": CLEAN.replace("New York", "New\xa0York"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "sep line": "sep=;\n" + SEMICOLONS,
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n") + ",,\n  \n",
+    "title": "Prices 2024\n" + CLEAN,
+    "padded title": "Prices, by city;;\n;;\n" + GERMAN,
+    "export details": "Exported,2024-01-31\nBy,Ann\n\n" + CLEAN,
+    "comments": "# made by a script, version 2\n" + CLEAN,
+    "group names": ",Place,\n" + CLEAN,
+    "footnote": CLEAN + "\nSource: a survey,,\n",
+    "repeated header": CLEAN.replace("3,", "Id,City,Price\n3,"),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "missing word": CLEAN.replace("Rome,", "Rome,#N/A"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_people_save_it_loads_like_a_clean_one(load, form):
+    assert load(FORMS[form]) == ROWS
+
+
+QUESTIONS = {
+    "totals": (CLEAN + "Total,,1234.25\n", "line 5 .* --totals skip", {"totals": "skip"}),
+    "spreadsheet error": (
+        CLEAN.replace("Rome,", "Rome,#DIV/0!"),
+        '"Price" holds numbers, except "#DIV/0!" on line 4.* --null',
+        {"null": "#DIV/0!"},
+    ),
+    "row of units": (
+        CLEAN.replace("Price\n", "Price\n,,EUR\n"),
+        "--skip-line 2",
+        {"skip_line": 2},
+    ),
+    "currency": (CLEAN.replace("1234", "$1234").replace("-0", "-$0"), "--unit", {"unit": "$"}),
+    "long row": (CLEAN + "4,Paris, Texas,1\n", "line 5 has 4 fields", {"skip_line": [5]}),
+    "short row": (CLEAN + "4,Paris\n", "line 5 has 2 fields", {"skip_line": [5]}),
+    "unclosed quote": (CLEAN + '4,"Paris,1\n', "line 5 .* quote", {"skip_line": [5]}),
+    "mac encoding": (CLEAN.encode("mac_roman").replace(b"\x9a", b"\x8d"), "--encoding", None),
+    "empty": ("\n\n", "is empty", None),
+    "header only": ("a,b\n", "no rows", None),
+    "workbook": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Excel workbook; save it as CSV", None),
+    "cut-off gzip": (gzip.compress(CLEAN.encode())[:-12], "damaged", None),
+}
+
+
+@pytest.mark.parametrize("case", QUESTIONS)
+def test_a_doubt_is_a_message_that_its_flag_settles(load, client, table, case):
+    content, message, answer = QUESTIONS[case]
+    with pytest.raises(MadgpuError, match=message):
+        load(content)
+    assert client.query("SELECT 1 FROM pg_class WHERE relname = %s", table) == []
+    if answer:
+        assert load(content, **answer) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "-2", ""], [1, -2, None]),
+        (["1", "2.5", "1e3", "NaN", "inf"], [1.0, 2.5, 1000.0, None, float("inf")]),
+        (["1.234", "5.678"], [1.234, 5.678]),
+        (["1,234,567", "1,234", "12"], [1234567, 1234, 12]),
+        (["0,125", "1,234"], [0.125, 1.234]),
+        (["1,23,456"], [123456]),
+        (["9007199254740993"], [9007199254740993]),
+        (["12345678901234567890123"], [Decimal("12345678901234567890123")]),
+        (["01234", "98765"], ["01234", "98765"]),
+        (["+4915112345678"], ["+4915112345678"]),
+        (["1.2.3", "1.10.12"], ["1.2.3", "1.10.12"]),
+        (["TRUE", "false", "NA"], [True, False, None]),
+        (["DE", "NA", "US"], ["DE", "NA", "US"]),
+        (["1st", "2nd", "3rd"], ["1st", "2nd", "3rd"]),
+        (['say "hi",\nthen go'], ['say "hi",\nthen go']),
+        (["2024-02-01"], [date(2024, 2, 1)]),
+        (["01/02/2024", "13/02/2024"], [date(2024, 2, 1), date(2024, 2, 13)]),
+        (["1/2/2024", "2/13/2024"], [date(2024, 1, 2), date(2024, 2, 13)]),
+        (["01.02.2024"], [date(2024, 2, 1)]),
+        (["1-Feb-24", "March 3, 1999"], [date(2024, 2, 1), date(1999, 3, 3)]),
+        (["2/13/2024 12:05 AM"], [datetime(2024, 2, 13, 0, 5)]),
+        (["2024-02-01T10:00:00.5+02:00"], [datetime(2024, 2, 1, 8, 0, 0, 500000, timezone.utc)]),
+    ],
+)
+def test_values_keep_their_meaning_and_type(column, cells, values):
+    loaded = column(cells)
+    assert loaded == values
+    assert list(map(type, loaded)) == list(map(type, values))
+
+
+@pytest.mark.parametrize(
+    ("cell", "separator", "option", "readings"),
+    [
+        ("1,234", ",", "decimal", {".": 1234, ",": 1.234}),
+        ("1.234", ";", "decimal", {".": 1.234, ",": 1234}),
+        ("01/02/2024", ",", "date_order", {"dmy": date(2024, 2, 1), "mdy": date(2024, 1, 2)}),
+    ],
+)
+def test_a_value_with_two_readings_is_never_guessed(column, cell, separator, option, readings):
+    flag = option.replace("_", "-")
+    with pytest.raises(MadgpuError, match=f'"{cell}" on line 2, which may mean .* --{flag}'):
+        column([cell], separator)
+    for answer, value in readings.items():
+        assert column([cell], separator, **{option: answer}) == [value]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1.5", "2,5"], "mixes decimal marks"),
+        (["13/01/2024", "01/13/2024"], "no date"),
+        (["2024-02-30"], "no date"),
+        (["2024-02-01 10:00Z", "2024-02-01 10:00"], "time zone"),
+        (["1", "2", "3+"], 'except "3\\+" on line 4'),
+    ],
+)
+def test_a_column_that_contradicts_itself_loads_only_as_text(column, cells, message):
+    with pytest.raises(MadgpuError, match=message):
+        column(cells)
+    assert column(cells, text="value") == cells
+
+
+def test_another_column_settles_the_decimal_mark(load, capsys):
+    assert load("a;b\n1.234;0,5\n") == [{"a": 1234, "b": 0.5}]
+    assert '"1.234" on line 2 as thousands' in capsys.readouterr().err
+
+
+def test_one_column_of_decimal_commas_is_not_two_columns(load):
+    assert load("weight\n1,5\n2,25\n") == [{"weight": 1.5}, {"weight": 2.25}]
+
+
+@pytest.mark.parametrize(
+    ("last", "value"), [("0.5", 0.5), ("007", "007"), ("1" * 20, int("1" * 20))]
+)
+def test_the_last_row_counts_as_much_as_the_first(column, last, value):
+    assert column(["1"] * 500 + [last])[-1] == value
+
+
+def test_a_first_row_of_data_is_not_taken_for_names(load):
+    content = "5.1,3,setosa\n6.2,4,virginica\n"
+    with pytest.raises(MadgpuError, match="--no-header"):
+        load(content)
+    assert load(content, no_header=True)[0] == {
+        "column_1": 5.1,
+        "column_2": 3,
+        "column_3": "setosa",
+    }
+    assert load("land,2023,2024\nx,1,2\n", header_line=1) == [{"land": "x", "2023": 1, "2024": 2}]
+
+
+def test_a_row_of_sums_is_noticed_whatever_its_label(load):
+    content = "name,a,b\np,1,10\nq,2,20\nr,4,40\nyhteensä,7,70\n"
+    with pytest.raises(MadgpuError, match="line 5 are the sums"):
+        load(content)
+    assert len(load(content, skip_line=5)) == 3
+    assert len(load(content, totals="keep")) == 4
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京都", "cp932")])
+def test_other_code_pages_are_asked_about(load, word, encoding):
+    content = f"n,city\n1,{word}\n".encode(encoding)
+    with pytest.raises(MadgpuError, match=r"line 2 .* --encoding"):
+        load(content)
+    assert load(content, encoding=encoding) == [{"n": 1, "city": word}]
+
+
+def test_names_stay_as_written_where_the_database_allows_it(load, capsys):
+    [row] = load(',"a ""b"" %s; --",xmin,v,v\n0,1,2,3,4\n')
+    assert row == {"column_1": 0, 'a "b" %s; --': 1, "xmin_": 2, "v": 3, "v_5": 4}
+    notes = capsys.readouterr().err
+    assert all(name in notes for name in ("column_1", "xmin_", "v_5"))
+
+
+def test_choices_made_for_the_user_are_reported(load, capsys):
+    load("Report\nzip,city,size\n01234,Köln,NA\n98765,Bonn,3\n".encode("cp1252"))
+    notes = capsys.readouterr().err
+    assert all(part in notes for part in ("Windows-1252", "line 2 as the header", "01234", '"NA"'))
+
+
+def test_a_misspelt_option_names_the_right_one(load):
+    with pytest.raises(MadgpuError, match='did you mean "delimiter"'):
+        load(CLEAN, delimeter=";")
+
+
+@settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    numbers=st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=8),
+    mark=st.sampled_from(".,"),
+    separator=st.sampled_from(",;\t"),
+)
+def test_any_numbers_arrive_exactly(column, numbers, mark, separator):
+    numbers = [0.5, *numbers]
+    cells = [repr(number).replace(".", mark) for number in numbers]
+    assert column(cells, separator, totals="keep") == numbers
