@@ -50,7 +50,8 @@ LAYERS = {
     **_each("Conv?DTranspose", f"filters! {_WINDOW} output_padding {_AFFINE}"),
     **_each("DepthwiseConv1D DepthwiseConv2D", _DEPTHWISE),
     **_each("SeparableConv1D SeparableConv2D", f"filters! {_DEPTHWISE} {_weights('pointwise')}"),
-    **_each("MaxPooling?D AveragePooling?D", "pool_size strides padding data_format"),
+    **_each("MaxPooling?D", "pool_size strides padding data_format"),
+    **_each("AveragePooling?D", "pool_size! strides padding data_format"),
     **_each("GlobalMaxPooling?D GlobalAveragePooling?D", "data_format keepdims"),
     **_each("BatchNormalization", f"{_NORMALIZATION} momentum"
             " moving_mean_initializer moving_variance_initializer"),
@@ -101,8 +102,27 @@ LAYERS = {
     **_each("RandomRotation", f"factor! {_WARP}"),
     **_each("RandomTranslation", f"height_factor! width_factor! {_WARP}"),
     **_each("RandomZoom", f"height_factor! width_factor {_WARP}"),
-    **_each("RandomBrightness RandomContrast", "factor! value_range seed"),
+    **_each("RandomBrightness RandomContrast", "factor! value_range seed data_format"),
 }  # fmt: skip
+
+# What may sit inside another layer; TimeDistributed takes anything. Keras copies some inner layers
+# several times, so free nesting would make a small JSON text exponentially slow to build.
+_CELLS = ("SimpleRNNCell", "LSTMCell", "GRUCell")
+_RECURRENT = ("SimpleRNN", "LSTM", "GRU", "RNN", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
+_ACTIVATION_LAYERS = ("ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax", "Pipeline")
+INNER_LAYERS = {
+    "activation": _ACTIVATION_LAYERS,
+    "recurrent_activation": _ACTIVATION_LAYERS,
+    "cell": (*_CELLS, "StackedRNNCells"),
+    "cells": _CELLS,
+    "layer": _RECURRENT,
+    "backward_layer": _RECURRENT,
+    "layers": tuple(
+        name
+        for name, arguments in LAYERS.items()
+        if not {"activation", "cell", "cells", "layer", "layers"} & set(arguments.accepted)
+    ),
+}
 
 LAYER_ALIASES = {
     alias.replace("?", rank): name.replace("?", rank)
@@ -227,7 +247,7 @@ SIZES = signature(
 # These change how Keras computes a layer, not what it computes.
 IGNORED_ARGUMENTS = signature(
     "unroll use_cudnn implementation fused synchronized flash_attention autocast"
-    " renorm_momentum lora_alpha"
+    " renorm_momentum lora_alpha rng_type"
 ).accepted
 
 # Dropped when null or false, so that a newer Keras's JSON loads in an older one. When set, they

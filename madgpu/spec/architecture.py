@@ -23,7 +23,15 @@ from madgpu.spec.layer_arguments import (
     tensor_dtype,
 )
 from madgpu.spec.options import load_json
-from madgpu.spec.signatures import check_depth, is_integer, mapping, sequence, shown, signature
+from madgpu.spec.signatures import (
+    check_depth,
+    choice,
+    is_integer,
+    mapping,
+    sequence,
+    shown,
+    signature,
+)
 
 MODELS = ("Sequential", "Functional")
 
@@ -122,18 +130,27 @@ class _Checker:
         allowed.LAYERS[class_name].check(config, where, also=allowed.COMMON_ARGUMENTS)
         if class_name == "Rescaling":
             config.setdefault("offset", 0.0)  # Its from_config has no default.
-        checked = {key: self._argument(key, value, where) for key, value in config.items()}
+        checked = {
+            key: self.layer(value)
+            if (class_name, key) == ("TimeDistributed", "layer")
+            else self._argument(key, value, where)
+            for key, value in config.items()
+        }
         return keras_object("keras.layers", class_name, checked)
 
     def _argument(self, key: str, value: Any, where: str) -> Any:
+        what = f'"{key}" of {where}'
         if key in ("layers", "cells"):
-            return [self.layer(item) for item in sequence(value, f'"{key}" of {where}')]
-        if key in ("layer", "cell") or (key == "backward_layer" and value is not None):
-            return self.layer(value)
+            return [self._inner_layer(key, item, what) for item in sequence(value, what)]
         is_object = isinstance(value, dict) and value.get("class_name") != "function"
-        if key.endswith("activation") and is_object:
-            return self.layer(value)
+        if key in ("layer", "cell") or (key in allowed.INNER_LAYERS and is_object):
+            return self._inner_layer(key, value, what)
         return check_argument(key, value, where)
+
+    def _inner_layer(self, key: str, value: Any, what: str) -> dict[str, Any]:
+        layer = self.layer(value)
+        choice(layer["class_name"], allowed.INNER_LAYERS[key], what)
+        return layer
 
     def _sequential(self, config: dict[str, Any]) -> dict[str, Any]:
         given = _layer_list(config)

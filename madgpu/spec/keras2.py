@@ -10,12 +10,13 @@ from typing import Any
 from madgpu.errors import NOT_SUPPORTED, MadgpuError
 from madgpu.spec.signatures import is_integer, mapping, sequence, shown
 
-# Keras 2 wrote these, inherited from a base class or derived at build time, and never read them.
+# Keras 2 wrote these, which do not change the result, and Keras 3 refuses them.
 _UNUSED_KERNEL = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _UNUSED = {
     "Embedding": ("input_length",),
-    "MultiHeadAttention": ("query_shape", "key_shape", "value_shape"),
+    "MultiHeadAttention": ("query_shape", "key_shape", "value_shape", "softmax_robust_masking"),
     "AdditiveAttention": ("score_mode",),
+    **{f"SpatialDropout{rank}D": ("trainable",) for rank in "123"},
     **{f"Conv{rank}DTranspose": ("groups",) for rank in "123"},
     **{f"DepthwiseConv{rank}D": _UNUSED_KERNEL for rank in "12"},
     **{f"SeparableConv{rank}D": _UNUSED_KERNEL for rank in "12"},
@@ -31,6 +32,8 @@ _HARD_SIGMOID = {
         ]
     },
 }
+
+_RECURRENT = ("RNN", "SimpleRNN", "GRU", "LSTM", "Bidirectional", "ConvLSTM2D")
 
 _ARITHMETIC = {
     "__operators__.add": "Add",
@@ -99,7 +102,9 @@ def upgrade_graph(layers: list[dict[str, Any]], outputs: list[list[Any]]) -> Non
             layer.update(_arithmetic(layer, calls, references))
         else:
             layer["inbound_nodes"] = [
-                call if isinstance(call, dict) and "args" in call else _call(call, references)
+                call
+                if isinstance(call, dict) and "args" in call
+                else _call(call, references, recurrent=layer.get("class_name") in _RECURRENT)
                 for call in calls
             ]
     if references:
@@ -131,12 +136,16 @@ def _tensors(value: Any, references: list[list[Any]], keywords: dict[str, Any]) 
     return value
 
 
-def _call(call: Any, references: list[list[Any]]) -> dict[str, Any]:
+def _call(call: Any, references: list[list[Any]], recurrent: bool = False) -> dict[str, Any]:
     keywords: dict[str, Any] = {}
     inputs = _tensors(call, references, keywords)
     if isinstance(inputs, list) and len(inputs) == 1:
         inputs = inputs[0]
-    return {"args": [inputs], "kwargs": _tensors(keywords, references, {})}
+    keywords = _tensors(keywords, references, {})
+    if recurrent and isinstance(inputs, list) and inputs:
+        # Keras 2 lists the initial state among the inputs.
+        inputs, keywords["initial_state"] = inputs[0], inputs[1:]
+    return {"args": [inputs], "kwargs": keywords}
 
 
 def _arithmetic(

@@ -17,7 +17,7 @@ import numpy as np
 from keras.src.backend.common import global_state
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, MadgpuError
+from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
 from madgpu.spec import graph, limits
 from madgpu.spec.architecture import MODELS, check_architecture, input_shapes
 from madgpu.worker.compiling import make_loss, make_metric, make_optimizer
@@ -31,6 +31,14 @@ __all__ = [
     "make_optimizer",
     "refresh_normalization",
 ]
+
+_MASK_READERS = (
+    keras.layers.RNN,
+    keras.layers.Bidirectional,
+    keras.layers.Attention,
+    keras.layers.MultiHeadAttention,
+    keras.layers.GlobalAveragePooling1D,
+)
 
 
 def build_model(
@@ -58,7 +66,10 @@ def refresh_normalization(model: keras.Model) -> None:
 
 def assign_keras2_weights(model: keras.Model, flat: NDArray[Any]) -> None:
     """Assigns all of a Keras 2 model's `get_weights()`, concatenated, as MADlib stores them."""
-    weights = list({id(weight): weight for weight in _in_keras2_order(model)}.values())
+    layers = _plain_layers(model)
+    _check_masks_survive(layers)
+    ordered = [w for layer in layers for w in layer.trainable_weights + layer.non_trainable_weights]
+    weights = list({id(weight): weight for weight in ordered}.values())
     sizes = [math.prod(weight.shape) for weight in weights]
     if flat.size != sum(sizes):
         raise MadgpuError(
@@ -71,10 +82,27 @@ def assign_keras2_weights(model: keras.Model, flat: NDArray[Any]) -> None:
     refresh_normalization(model)
 
 
-def _in_keras2_order(layer: keras.Layer) -> list[keras.Variable]:
+def _plain_layers(layer: keras.Layer) -> list[keras.Layer]:
     if isinstance(layer, keras.Model):
-        return [weight for child in layer.layers for weight in _in_keras2_order(child)]
-    return [*layer.trainable_weights, *layer.non_trainable_weights]
+        return [plain for child in layer.layers for plain in _plain_layers(child)]
+    return [layer]
+
+
+def _check_masks_survive(layers: list[keras.Layer]) -> None:
+    """Keras 3.16 drops a mask after a recurrent layer; Keras 2 and 3.12 pass it on."""
+    masked, dropped_by = False, None
+    for layer in layers:
+        if dropped_by and isinstance(layer, _MASK_READERS):
+            raise MadgpuError(
+                f'Keras {keras.__version__} drops the mask after layer "{dropped_by}", so layer'
+                f' "{layer.name}" would not predict what it did in Keras 2; train the model'
+                " again, or install Keras 3.12",
+                NOT_SUPPORTED,
+            )
+        masked |= isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+        keeps_steps = getattr(layer, "return_sequences", isinstance(layer, keras.layers.Wrapper))
+        if masked and keeps_steps and not layer.supports_masking:
+            dropped_by = layer.name
 
 
 def _with_inputs(model: dict[str, Any], shapes: Sequence[Sequence[int | None]]) -> dict[str, Any]:
