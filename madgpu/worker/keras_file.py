@@ -18,7 +18,7 @@ from madgpu.spec import limits
 from madgpu.spec.architecture import check_architecture, input_shapes
 from madgpu.spec.compile_params import check_compile_params
 from madgpu.spec.options import load_json
-from madgpu.spec.signatures import shown
+from madgpu.spec.signatures import mapping, shown
 from madgpu.worker.building import build_model
 from madgpu.worker.keras_errors import explained
 from madgpu.worker.weights_file import copy_plain_weights
@@ -200,6 +200,11 @@ def _compile_params(config: Any) -> dict[str, Any] | None:
         return None
     given = {key: config.get(key) for key in ("optimizer", "loss", "metrics", "loss_weights")}
     try:
+        optimizer = mapping(given["optimizer"] or {}, "the optimizer")
+        if optimizer.get("class_name") == "LossScaleOptimizer":
+            # Keras wraps the optimizer of a mixed-precision model, and will do so again.
+            wrapper = mapping(optimizer.get("config"), "the optimizer's config")
+            given["optimizer"] = wrapper.get("inner_optimizer")
         return check_compile_params(given)
     except MadgpuError:
         return None

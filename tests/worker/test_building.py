@@ -181,7 +181,7 @@ def test_open_inputs_come_from_the_data():
     assert build_model(variable, [[4, 3]]).outputs[0].shape == (None, 12)
     with pytest.raises(MadgpuError, match=r"shape \[None, 3\], but the features have shape \[12\]"):
         build_model(variable, [[12]])
-    with pytest.raises(MadgpuError, match="1 input.*features give 2"):
+    with pytest.raises(MadgpuError, match=r"1 input.*features give 2"):
         build_model(variable, [[4, 3], [1]])
 
 

@@ -2,6 +2,7 @@ import io
 import json
 import struct
 import zipfile
+from pathlib import Path
 
 import h5py
 import keras
@@ -12,7 +13,7 @@ from keras import layers
 from madgpu.errors import MadgpuError
 from madgpu.spec import limits
 from madgpu.spec.compile_params import parse_compile_params
-from madgpu.worker.building import build_model, make_loss, make_metric
+from madgpu.worker.building import assign_keras2_weights, build_model, make_loss, make_metric
 from madgpu.worker.keras_file import read_keras_file, write_keras_file
 
 WEIGHTS = "model.weights.h5"
@@ -82,6 +83,17 @@ def test_an_export_does_not_need_madgpu(scaling, factor, directory, tmp_path):
     assert_close(loaded_by_keras(data, tmp_path)(sample(2, 3)), model(sample(2, 3) * factor))
 
 
+@pytest.mark.parametrize("name", ["convolution", "hard_sigmoid", "attention", "nested"])
+def test_a_converted_keras_2_model_exports_and_imports(name, directory, tmp_path):
+    case = json.loads((Path(__file__).parents[1] / "cases/keras2_models.json").read_text())[name]
+    model = build_model(case["architecture"], [])
+    assign_keras2_weights(model, np.array(case["weights"], "float32"))
+    data = write_keras_file(model, [([0.5], [0.0])], {}, directory)
+    rows = np.array(case["inputs"][0], "float32") * 2
+    for loaded in (loaded_by_keras(data, tmp_path), read_keras_file(data, directory)[1]):
+        assert_close(loaded(rows), [np.array(output) for output in case["outputs"]])
+
+
 def test_a_model_trained_elsewhere(directory, tmp_path):
     rows = sample(8, 4, 2) * 3 + 1
     normalization = layers.Normalization()
@@ -114,6 +126,14 @@ def test_a_model_trained_elsewhere(directory, tmp_path):
     assert params["loss"][0]["class_name"] == "BinaryCrossentropy"
     assert [metric["config"]["name"] for metric in params["metrics"]] == ["accuracy", "pr"]
     assert notes is None
+
+
+def test_a_mixed_precision_model_keeps_its_optimizer(directory, tmp_path):
+    original = keras.Sequential([keras.Input((3,)), layers.Dense(2, dtype="mixed_float16")])
+    original.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Lion()), "mse")
+    _, model, params, _ = read_keras_file(saved_by_keras(original, tmp_path), directory)
+    assert model.outputs[0].dtype == "float16"
+    assert params["optimizer"]["class_name"] == "Lion"
 
 
 def test_a_custom_loss_is_left_behind(directory, tmp_path):
