@@ -1,0 +1,48 @@
+"""SQL's rules for names."""
+
+from __future__ import annotations
+
+import re
+import string
+
+from madgpu.errors import MadgpuError
+
+_NAME = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^\s".,;()\']+))\s*')
+_FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+
+
+def quote(*parts: str) -> str:
+    return ".".join('"' + part.replace('"', '""') + '"' for part in parts)
+
+
+def parse_name(text: str) -> str | None:
+    """One identifier, folded unless quoted; None if `text` is not one."""
+    match = _NAME.fullmatch(text)
+    if match is None:
+        return None
+    return match[1].replace('""', '"') if match[1] else match[2].translate(_FOLD)
+
+
+def split(text: str, separator: str) -> list[str]:
+    """Splits at each separator outside double quotes."""
+    parts, quoted = [""], False
+    for piece in re.split(f'("|{re.escape(separator)})', text):
+        quoted ^= piece == '"'
+        if piece == separator and not quoted:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    return parts
+
+
+def parse_table_name(text: str | None, what: str) -> tuple[str | None, str]:
+    """The schema, if one is given, and the table."""
+    if text is None:
+        raise MadgpuError(f"{what} must be a table's name, not NULL")
+    parts = [parse_name(part) for part in split(text, ".")]
+    if None in parts or len(parts) > 2:
+        raise MadgpuError(
+            f"{what} must be a name such as my_table or my_schema.my_table, not {text[:80]!r}; "
+            "put double quotes around a name with spaces or punctuation"
+        )
+    return parts[0] if len(parts) == 2 else None, str(parts[-1])

@@ -1,0 +1,100 @@
+"""doctor()'s checks of one host. The framework is tried in real workers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import madgpu
+from madgpu.errors import MadgpuError
+from madgpu.host import workers
+from madgpu.host.installation import Installation
+from madgpu.host.leases import Leases
+from madgpu.host.ledger import run_directory
+from madgpu.placement import shares
+from madgpu.placement.cluster import Gpu, Host
+from madgpu.protocol import Header, Launch, Message
+
+
+@dataclass(frozen=True)
+class Check:
+    check_name: str
+    # None: it could not be checked now.
+    ok: bool | None
+    detail: str
+    hint: str | None = None
+
+
+def _failed(name: str, message: str) -> Check:
+    """An error's message ends with its remedy."""
+    cause, _, remedy = message.rpartition("; ")
+    return Check(name, False, cause or remedy, remedy if cause else None)
+
+
+def examine(
+    installation: Installation,
+    host: Host | None,
+    backend: str,
+    address: str,
+    pause: Callable[[], None],
+) -> list[Check]:
+    """`host` is None for a coordinator that has no segments, whose GPUs no job uses."""
+
+    def try_worker(launch: Launch, lease: int | None = None) -> Header:
+        try:
+            workers.start(installation, address, launch, lease)
+            return workers.ask(address, Message({"op": "device"}), pause).header
+        finally:
+            workers.stop([address])
+
+    def try_gpu(gpu: Gpu) -> Check:
+        name = f"gpu {gpu.index}"
+        obstacle = shares.obstacle(gpu, 1.0)
+        if obstacle:
+            excluded = gpu.reason.startswith("left out")
+            return Check(name, None if excluded else False, obstacle, "no job will use it")
+        if gpu.simulated:
+            return Check(name, True, f"{gpu.uuid} is {gpu.reason}", "for tests and rehearsals only")
+        lease = Leases(run_directory(installation)).take(gpu.uuid, 1.0, 0)
+        if lease is None:
+            return Check(name, None, f"a job holds {gpu.uuid}", "check again when it is free")
+        limit = shares.memory_limit(gpu, 1.0, 0.0) or 0
+        launch = Launch(backend, gpu_uuid=gpu.uuid, memory_mb=gpu.memory_mb, memory_limit_mb=limit)
+        try:
+            with contextlib.closing(lease):
+                problem = try_worker(launch, lease.fileno())["problem"]
+        except MadgpuError as error:
+            problem = str(error)
+        if problem:
+            return _failed(name, f"{gpu.uuid}: {problem}")
+        return Check(name, True, f"{backend} opens {gpu.name} ({gpu.uuid})")
+
+    python = "{}.{}.{}".format(*sys.version_info)
+    checks = [Check("version", True, f"madgpu {madgpu.__version__}, server's Python {python}")]
+    for name, launch in (("interpreter", Launch(None)), ("framework", Launch(backend))):
+        try:
+            checks.append(Check(name, True, try_worker(launch)["versions"]))
+        except MadgpuError as error:
+            checks.append(_failed(name, str(error)))
+    cache = installation.cache_dir
+    if os.access(cache, os.W_OK | os.X_OK):
+        checks.append(Check("cache", True, f"rows beyond cache_mb go to {cache}"))
+    else:
+        checks.append(
+            _failed("cache", f"cannot write to {cache}; install with another --cache-dir")
+        )
+    if host is not None:
+        checks.append(_driver(host))
+        checks += map(try_gpu, host.gpus)
+    return checks
+
+
+def _driver(host: Host) -> Check:
+    if host.gpus:
+        return Check("driver", True, f"NVIDIA driver {host.driver}" if host.driver else "simulated")
+    # A host without a driver is a CPU host, which is no fault. A driver that fails is one.
+    fine = host.reason.startswith(("no NVIDIA driver", 'its "simulated_gpus"'))
+    return Check("driver", fine, host.reason, "this host's segments use the CPU")

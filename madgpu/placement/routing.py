@@ -1,0 +1,93 @@
+"""Decides when rows must move between segments for a job, and deals them out."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+# A round lasts as long as its largest shard.
+_LARGEST_OVER_MEAN = 1.25
+# The share of a shard's labels that would have to change for it to look like the whole.
+_LABEL_DISTANCE = 0.1
+# How far a shard's mean label may lie from the whole's, in standard deviations.
+_MEAN_DISTANCE = 0.25
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+# Either {"among": n}, evenly; or {"to": [worker positions], "shares": [their weights]}.
+Deal = dict[str, Any]
+
+
+def sizes_skewed(rows: Sequence[int]) -> bool:
+    """Each test here leaves room for chance, so that a small table is not moved for nothing."""
+    mean = sum(rows) / len(rows)
+    return max(rows) > _LARGEST_OVER_MEAN * mean + 2 * math.sqrt(mean)
+
+
+def classes_skewed(shards: Sequence[Counter[int]]) -> bool:
+    whole: Counter[int] = sum(shards, Counter())
+    total = sum(whole.values())
+    for shard in shards:
+        rows = sum(shard.values())
+        distance = sum(abs(shard[key] / rows - count / total) for key, count in whole.items()) / 2
+        if distance > _LABEL_DISTANCE + 0.6 * math.sqrt(len(whole) / rows):
+            return True
+    return False
+
+
+def means_skewed(shards: Sequence[tuple[int, float, float]]) -> bool:
+    """Each shard is its rows, and its labels' mean and variance."""
+    total = sum(rows for rows, _, _ in shards)
+    whole = sum(rows * mean for rows, mean, _ in shards) / total
+    variance = sum(rows * (var + (mean - whole) * (mean - whole)) for rows, mean, var in shards)
+    deviation = math.sqrt(variance / total)
+    return any(
+        abs(mean - whole) > (_MEAN_DISTANCE + 3 / math.sqrt(rows)) * deviation + 1e-9 * abs(whole)
+        for rows, mean, _ in shards
+    )
+
+
+def balance(
+    rows: Mapping[int, int], workers: Sequence[int], hostnames: Mapping[int, str]
+) -> dict[int, Deal]:
+    """Each segment's deal, such that all workers end up with as many rows.
+
+    Rows stay on their segment if they can, and else on their host if they can.
+    """
+    quota = sum(rows.values()) / len(workers)
+    room = dict.fromkeys(workers, quota)
+    left = {segment: float(count) for segment, count in rows.items()}
+    position = {worker: index for index, worker in enumerate(workers)}
+    deals: dict[int, Deal] = {segment: {"to": [], "shares": []} for segment in rows}
+    for place in (lambda segment: segment, hostnames.get, lambda segment: None):
+        takers: dict[Any, list[int]] = {}
+        for worker in reversed(workers):
+            takers.setdefault(place(worker), []).append(worker)
+        for segment in sorted(left):
+            near = takers.get(place(segment), [])
+            while near and left[segment] > 1e-6:
+                moved = min(left[segment], room[near[-1]])
+                if moved > 1e-6:
+                    deals[segment]["to"].append(position[near[-1]])
+                    deals[segment]["shares"].append(moved)
+                left[segment] -= moved
+                room[near[-1]] -= moved
+                if room[near[-1]] <= 1e-6:
+                    near.pop()
+    return deals
+
+
+def dealer(deal: Deal) -> Iterator[int]:
+    """The worker for each row in turn: the same on every run, and blind to periodic labels."""
+    if "among" in deal:
+        generator, order = random.Random(0), list(range(deal["among"]))
+        while order:
+            generator.shuffle(order)
+            yield from order
+    bounds = list(itertools.accumulate(deal["shares"]))
+    for row in itertools.count():
+        yield deal["to"][bisect.bisect_left(bounds, row * _GOLDEN % 1 * bounds[-1])]

@@ -1,0 +1,70 @@
+"""A model's variables as one contiguous buffer: floats as float32, all else as int64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from madgpu.protocol import Header
+
+
+def _dtype(variable: Any) -> np.dtype[Any]:
+    return np.dtype("<f4" if "float" in variable.dtype else "<i8")
+
+
+def size_of(variables: Sequence[Any]) -> int:
+    return sum(math.prod(variable.shape) * _dtype(variable).itemsize for variable in variables)
+
+
+def _views(variables: Sequence[Any], data: bytearray) -> Iterator[tuple[Any, NDArray[Any]]]:
+    offset = 0
+    for variable in variables:
+        view = np.frombuffer(data, _dtype(variable), math.prod(variable.shape), offset)
+        yield variable, view.reshape(tuple(variable.shape))
+        offset += view.nbytes
+
+
+def read(variables: Sequence[Any]) -> bytearray:
+    data = bytearray(size_of(variables))
+    for variable, view in _views(variables, data):
+        view[...] = variable.numpy()
+    return data
+
+
+def write(variables: Sequence[Any], data: bytearray) -> None:
+    for variable, view in _views(variables, data):
+        variable.assign(view.astype(variable.dtype))
+
+
+def all_finite(variables: Sequence[Any]) -> bool:
+    return all(np.isfinite(variable.numpy()).all() for variable in variables)
+
+
+def layers_of(model: Any) -> list[Any]:
+    return list(model._flatten_layers(include_self=False))
+
+
+def merge_layout(model: Any, variables: Sequence[Any]) -> Header:
+    """The parts of the buffer that a plain mean would get wrong (see `merging.Merge`)."""
+    first_word, exact, word = {}, [], 0
+    for variable in variables:
+        words = size_of([variable]) // 4
+        first_word[id(variable)] = word
+        if _dtype(variable).kind != "f":
+            exact.append([word, words])
+        word += words
+    moments = [
+        [
+            first_word[id(layer.moving_mean)],
+            first_word[id(layer.moving_variance)],
+            math.prod(layer.moving_mean.shape),
+        ]
+        for layer in layers_of(model)
+        if isinstance(layer, keras.layers.BatchNormalization)
+    ]
+    return {"exact": exact, "moments": moments}
