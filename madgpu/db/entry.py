@@ -78,6 +78,13 @@ class Extension:
             yield Session(self._plpy, self._installation)
 
     def call(self, name: str, arguments: list[Any]) -> Any:
+        try:
+            return self._call(name, arguments)
+        except self._plpy.SPIError as error:
+            # psql would print every frame under the message.
+            raise error.with_traceback(None) from None
+
+    def _call(self, name: str, arguments: list[Any]) -> Any:
         with self._session() as session:
             if name == "plan_devices":
                 return hosts.plan_devices(*arguments)
