@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import csv
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -39,7 +39,7 @@ def connect(
     progress: bool = True,
     dataframes: bool = True,
 ) -> Client:
-    """Connect by a connection string or the PG* variables, or use an open psycopg connection.
+    """Connect by a connection string, MADGPU_DSN or the PG* variables, or use a connection.
 
     A connection of your own stays yours: the client never commits, rolls back or closes it.
     """
@@ -72,7 +72,7 @@ class Client:
         self._owns_connection = owns_connection
         self._session = Session(connection)
         self._reporter = Reporter(show_progress=progress)
-        self._dataframes = dataframes and importlib.util.find_spec("pandas") is not None
+        self._dataframes = dataframes
 
     def __enter__(self) -> Client:
         return self
@@ -284,8 +284,8 @@ class Client:
             "import_model",
             model=model,
             keras_file=keras_objects.keras_file(keras_file),
-            features=_column_list(features),
-            label=_column_list(label),
+            features=_exact_column_list(features),
+            label=_exact_column_list(label),
             classes=None if classes is None else [str(name) for name in classes],
             options=options,
         )
@@ -297,8 +297,10 @@ class Client:
     def _rows(self, result: Result) -> Rows:
         if not self._dataframes:
             return result.rows
-        import pandas
-
+        try:
+            import pandas
+        except ImportError:
+            return result.rows
         return pandas.DataFrame(result.rows, columns=result.columns)
 
     @contextmanager
@@ -341,6 +343,13 @@ def _column_list(columns: Columns | None) -> str | None:
     if columns is None or isinstance(columns, str):
         return columns
     return ", ".join(quoted(str(name)) for name in columns)
+
+
+def _exact_column_list(columns: Columns) -> str | None:
+    """With no table to compare them to, the server would fold unquoted names to lower case."""
+    if isinstance(columns, str):
+        columns = [name.strip() for name in next(csv.reader([columns], skipinitialspace=True))]
+    return _column_list(columns)
 
 
 def _training_arguments(

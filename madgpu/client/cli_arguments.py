@@ -19,7 +19,7 @@ Parser = argparse.ArgumentParser
 
 _OVERVIEW = """\
 a first model:
-  madgpu up --dir ~/madgpu-db       (prints a connection string to use as --dsn)
+  export MADGPU_DSN="$(madgpu up --dir ~/madgpu-db)"
   madgpu load wine.csv wine
   madgpu fit wine_model wine --label cultivar
   madgpu predict wine_model wine --output guesses
@@ -79,7 +79,7 @@ def build_parser() -> Parser:
 def _add_connection_flags(parser: Parser, *, with_json: bool = True) -> None:
     # With no default here, these flags work both before and after the command's name.
     parser.add_argument(
-        "--dsn", default=argparse.SUPPRESS, help="connection string (default: the PG* variables)"
+        "--dsn", default=argparse.SUPPRESS, help="connection string (default: MADGPU_DSN, PG*)"
     )
     if with_json:
         parser.add_argument(

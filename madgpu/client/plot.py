@@ -25,6 +25,8 @@ _LANE_INCHES = 0.32
 _MOST_TIMELINE_INCHES = 30
 # A label needs about this share of the time axis.
 _LABEL_SHARE = 0.018
+# A trial's epochs on one device are one bar, unless it paused for this share of the time axis.
+_GAP_SHARE = 0.005
 
 
 class _Stay(NamedTuple):
@@ -106,16 +108,17 @@ def _lanes(trials: Sequence[Row], gpus: Sequence[Row]) -> dict[str, list[list[_S
             else:
                 name = names.get(device) or short_uuid(device)
             stays[name].append(_Stay(placement["start"], placement["end"], trial))
+    shortest_gap = _GAP_SHARE * max((s.end for each in stays.values() for s in each), default=0)
     lanes: dict[str, list[list[_Stay]]] = {}
     for name in sorted(stays, key=lambda name: (name.endswith("CPU"), len(name), name)):
         lanes[name] = []
         for stay in sorted(stays[name], key=lambda stay: stay.start):
             free = [lane for lane in lanes[name] if lane[-1].end <= stay.start]
             same = [lane for lane in free if lane[-1].trial is stay.trial]
-            if same:
+            if same and stay.start - same[0][-1].end < shortest_gap:
                 same[0][-1] = same[0][-1]._replace(end=stay.end)
             elif free:
-                free[0].append(stay)
+                (same or free)[0].append(stay)
             else:
                 lanes[name].append([stay])
     return lanes

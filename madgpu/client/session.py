@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from madgpu.errors import NOT_READY, MadgpuError
 Row = dict[str, Any]
 
 CONNECTION_FAILURE = "08006"
-_PYTHON_EXCEPTION_NAME = re.compile(r"^(plpy|spiexceptions)\.\w+: ")
+_ERROR_PREFIX = re.compile(r"^((plpy|spiexceptions)\.\w+: |madgpu: )+")
 _NO_EXTENSION = re.compile(
     r'(schema "madgpu"|relation "madgpu\.(gpus|hosts|jobs|models)") does not'
 )
@@ -31,14 +32,16 @@ class Result(NamedTuple):
 
 
 def open_connection(dsn: str) -> psycopg.Connection[Any]:
+    # No PG* variable can hold a whole connection string, such as the one that `up` prints.
+    dsn = dsn or os.environ.get("MADGPU_DSN", "")
     try:
         return psycopg.connect(
             dsn, autocommit=True, client_encoding="utf8", fallback_application_name="madgpu"
         )
     except psycopg.Error as error:
         raise MadgpuError(
-            f"cannot connect: {str(error).strip()}\nGive a connection string (--dsn) or set "
-            "PGHOST and the other PG variables; madgpu up starts a private server",
+            f"cannot connect: {str(error).strip()}\nGive a connection string (--dsn), or set "
+            "MADGPU_DSN or the PG* variables; madgpu up starts a private server",
             CONNECTION_FAILURE,
         ) from error
 
@@ -133,7 +136,7 @@ def _explained_errors(connection: psycopg.Connection[Any]) -> Iterator[None]:
             f"{error.encoding}; remove it, or use a database and a locale with UTF-8"
         ) from error
     except psycopg.Error as error:
-        message = _PYTHON_EXCEPTION_NAME.sub("", error.diag.message_primary or str(error)).strip()
+        message = _ERROR_PREFIX.sub("", error.diag.message_primary or str(error)).strip()
         if _NO_EXTENSION.match(message):
             raise MadgpuError(
                 f'database "{connection.info.dbname}" does not have madgpu; connect to one that '

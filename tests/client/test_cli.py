@@ -1,0 +1,149 @@
+import json
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from madgpu.client.cli import main
+from madgpu.client.cli_commands import COMMANDS
+
+MADGPU = [sys.executable, "-m", "madgpu"]
+
+
+@pytest.fixture
+def run(dsn, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        try:
+            returned = main(["--dsn", dsn, *arguments])
+        except SystemExit as stop:
+            returned = stop.code
+        printed = capsys.readouterr()
+        assert returned == code, printed.err
+        return printed.err if code else printed.out
+
+    return run
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help_with_an_example(run, command):
+    assert f"example:\n  madgpu {command}" in run(command, "--help")
+
+
+def test_help_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "madgpu", "fit", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"psycopg", "numpy", "pyarrow", "rich", "matplotlib", "keras"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "COMMAND"),
+        (["fit", "m", "t"], "--label"),
+        (["fit", "m", "t", "--label", "y", "-o", "seed"], "KEY=VALUE"),
+        (["fit", "m", "a.csv", "--label", "y"], "make it a table with madgpu load"),
+        (["tune", "m", "t", "--label", "y", "--space", "{lr}"], "invalid JSON"),
+        (["load", "a.csv", "t", "--replace", "--append"], "not allowed with"),
+        (["devices", "--watch", "--interval", "0"], "above 0"),
+    ],
+)
+def test_wrong_usage_exits_with_2(run, tmp_path, arguments, message):
+    (tmp_path / "a.csv").touch()
+    assert message in run(*arguments, code=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["load", "absent.csv", "t"], "no file absent.csv"),
+        (
+            ["import", "m", "absent.keras", "--features", "x", "--label", "y"],
+            "absent.keras: No such",
+        ),
+        (["plot", "no_such_model"], "no_such_model"),
+        (["devices", "-o", "devise=cpu"], 'did you mean "device"'),
+        (["fit", "m", "t", "--label", "y", "-o", "epochs=3"], "madgpu fit --help"),
+        (["jobs", "--dsn", "not a connection string"], "cannot connect"),
+        (["down", "--dir", "."], "no madgpu server"),
+    ],
+)
+def test_a_failure_is_a_message_and_exits_with_1(run, arguments, message):
+    printed = run(*arguments, code=1)
+    assert printed.startswith("madgpu: error: ")
+    assert message in printed
+
+
+def test_load_shows_the_types_and_takes_answers_as_flags(run, db, table, tmp_path):
+    (tmp_path / "a.csv").write_text("id;[b]size\n1;1.234\n")
+    assert "--decimal" in run("load", "a.csv", table, code=1)
+    printed = run("load", "a.csv", table, "--decimal", ",", "--key", "id")
+    assert ["[b]size", "bigint"] in [line.split() for line in printed.splitlines()]
+    assert db.rows(f"SELECT * FROM {table}") == [{"id": 1, "[b]size": 1234}]
+
+
+def test_devices_models_and_jobs_print_tables_or_json(run, points_model):
+    state = json.loads(run("devices", "--device", "cpu", "--json"))
+    assert {row["device"] for row in state["device_map"]} == {"cpu"}
+    assert state["hosts"][0]["hostname"] in run("devices")
+    assert points_model in run("models")
+    assert json.loads(run("jobs", "--json")) == []
+
+
+def test_doctor_fails_exactly_when_a_check_does(dsn):
+    finished = subprocess.run([*MADGPU, "doctor", "--json", "--dsn", dsn], capture_output=True)
+    checks = json.loads(finished.stdout)
+    assert checks
+    assert finished.returncode == (0 if all(check["ok"] for check in checks) else 1)
+
+
+def test_a_model_is_exported_imported_and_evaluated(run, points_model, points_table, table):
+    run("export", points_model, "points.keras")
+    assert zipfile.is_zipfile("points.keras")
+    columns = ["--features", '"Across, cm", up', "--label", "Side", "--classes", "left,right"]
+    run("import", table, "points.keras", *columns)
+    result = json.loads(run("evaluate", table, points_table, "--json"))
+    assert (result["rows"], result["metrics"]) == (300, {"accuracy": 1})
+
+
+def test_plot_chooses_the_format_by_the_file_name(run, points_model, tmp_path):
+    run("plot", points_model, "--output", "curves.svg")
+    assert "validation" in (tmp_path / "curves.svg").read_text()
+    assert "end it in .png" in run("plot", points_model, "--output", "curves.txt", code=1)
+
+
+def test_watch_shows_a_fit_and_ctrl_c_cancels_it_on_the_server(dsn, db, points_table, table):
+    def start(*arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        # A test run that was started in the background inherits an ignored SIGINT.
+        return subprocess.Popen(
+            [*MADGPU, *arguments, "--dsn", dsn],
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            **pipes,
+        )
+
+    with start("fit", table, points_table, "--label", "Side", "--epochs", "1000000") as fit:
+        try:
+            assert any(line.startswith("epoch 2/") for line in fit.stderr)
+            with start("devices", "--watch") as watch:
+                job = next(line for line in watch.stdout if table in line or "No jobs" in line)
+                watch.send_signal(signal.SIGINT)
+                watch.communicate(timeout=30)
+            fit.send_signal(signal.SIGINT)
+            _, errors = fit.communicate(timeout=30)
+        finally:
+            fit.kill()
+    assert "running" in job
+    assert "/1000000" in job
+    assert (fit.returncode, watch.returncode) == (130, 130)
+    assert errors.endswith("madgpu: interrupted\n")
+    assert "Traceback" not in errors
+    assert db.rows("SELECT * FROM madgpu.jobs") == []
+    assert db.value("SELECT count(*) FROM pg_class WHERE relname = %s", table) == 0
