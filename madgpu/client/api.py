@@ -144,7 +144,7 @@ class Client:
             checkpoints.require_stages_possible(self._session, checkpoint_every, epochs, options)
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
-        with self._training_tables(source, validation) as tables:
+        with self._training_tables(source, validation, label) as tables:
             arguments.update({name: source.table for name, source in tables.items()})
             if checkpoint_every is None:
                 return self._session.call("fit", **arguments).rows[0]
@@ -172,7 +172,7 @@ class Client:
             raise MadgpuError('tune needs a space, such as space={"learning_rate": [0.01, 0.001]}')
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
-        with self._training_tables(source, validation) as tables:
+        with self._training_tables(source, validation, label) as tables:
             arguments.update({name: source.table for name, source in tables.items()})
             trials = self._session.call("tune", space=keras_objects.plain_space(space), **arguments)
         return self._rows(trials)
@@ -304,8 +304,12 @@ class Client:
         return pandas.DataFrame(result.rows, columns=result.columns)
 
     @contextmanager
-    def _training_tables(self, source: Data, validation: Data) -> Iterator[dict[str, Source]]:
+    def _training_tables(
+        self, source: Data, validation: Data, label: Columns | None
+    ) -> Iterator[dict[str, Source]]:
         given = {"source": source} | ({} if validation is None else {"validation": validation})
+        pair_label = label if isinstance(label, str) else LABEL_COLUMN
+        given = {name: sources.with_label_named(data, pair_label) for name, data in given.items()}
         with self._reporter.listening(self.connection), ExitStack() as stack:
             yield {
                 name: stack.enter_context(
@@ -316,10 +320,12 @@ class Client:
 
     @contextmanager
     def _scoring_table(self, model: str, data: Data, *, numbered: bool) -> Iterator[Source]:
-        if sources.is_unnamed(data) or isinstance(data, tuple):
+        if sources.lacks_names(data):
             stored = self._session.stored_model(model)
-            if stored is None:
-                raise MadgpuError(f"there is no model {model}; see models()", UNDEFINED_TABLE)
+            if stored is None or not stored["features"]:
+                raise MadgpuError(
+                    f"there is no readable model {model}; see models()", UNDEFINED_TABLE
+                )
             data = sources.named_for_model(data, stored["features"], stored["label"])
         with (
             self._reporter.listening(self.connection),

@@ -30,7 +30,7 @@ def require_stages_possible(
     session: Session, every: int, epochs: int, options: Mapping[str, Any]
 ) -> None:
     for name, value in (("checkpoint_every", every), ("epochs", epochs)):
-        if not isinstance(value, int) or value < 1:
+        if not hasattr(value, "__index__") or value < 1:
             raise MadgpuError(f"{name} is {value!r}; give a whole number of epochs, at least 1")
     if options.get("patience") is not None:
         raise MadgpuError(

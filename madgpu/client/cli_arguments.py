@@ -14,6 +14,7 @@ from typing import Any
 
 from madgpu import __version__
 from madgpu.client.loading.csv_options import CHOICES
+from madgpu.client.loading.dataset import DATA_SUFFIXES
 
 Parser = argparse.ArgumentParser
 
@@ -25,7 +26,6 @@ a first model:
   madgpu predict wine_model wine --output guesses
 
 exit codes: 0 success, 1 failure, 2 wrong usage, 130 interrupted"""
-_DATA_SUFFIXES = (".csv", ".tsv", ".gz", ".parquet", ".npz")
 
 
 class _Option(argparse.Action):
@@ -248,7 +248,7 @@ def _path(text: str) -> Path:
 
 
 def _table(text: str) -> str:
-    if text.lower().endswith(_DATA_SUFFIXES) and os.path.isfile(text):
+    if text.lower().endswith(DATA_SUFFIXES) and os.path.isfile(text):
         raise argparse.ArgumentTypeError(f"{text} is a file; make it a table with madgpu load")
     return text
 

@@ -94,7 +94,11 @@ def _jobs(arguments: Namespace) -> None:
 def _models(arguments: Namespace) -> None:
     with _connect(arguments) as client:
         models = client.models()
-    _show(arguments, models, rows_table(models, when_empty="No models; madgpu fit trains one."))
+    counted = [
+        {**model, **{name: len(model[name] or ()) or None for name in ("features", "classes")}}
+        for model in models
+    ]
+    _show(arguments, models, rows_table(counted, when_empty="No models; madgpu fit trains one."))
 
 
 def _load(arguments: Namespace) -> None:

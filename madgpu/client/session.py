@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any, NamedTuple
 
 import psycopg
@@ -97,8 +98,7 @@ class Session:
         statement = sql.SQL("SELECT * FROM {}({})").format(
             sql.Identifier("madgpu", function), named
         )
-        values = [to_json(v) if isinstance(v, Mapping) else v for v in given.values()]
-        return self.query(statement, values)
+        return self.query(statement, [_parameter(value) for value in given.values()])
 
     def stored_model(self, model: str) -> Row | None:
         """The model's row of the `models` view, if there is such a model."""
@@ -115,6 +115,13 @@ class Session:
             [table.as_string(self.connection)],
         ).rows
         return rows[0] if rows else None
+
+
+def _parameter(value: Any) -> Any:
+    """As text, a value takes its argument's type; as a bigint, say, it would match no function."""
+    if isinstance(value, Mapping):
+        return to_json(value)
+    return str(value) if isinstance(value, Number) else value
 
 
 def _plain(value: Any) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from psycopg import sql
 
 from madgpu.client.loading.csv_options import CsvOptions
-from madgpu.client.loading.dataset import LABEL_COLUMN, Batch, Column, Dataset, Note
+from madgpu.client.loading.dataset import DATA_SUFFIXES, Batch, Column, Dataset, Note
 from madgpu.client.loading.load import read
 from madgpu.client.loading.table import create_table, temporary_name, with_storable_names
 from madgpu.client.names import table_identifier
@@ -33,31 +35,40 @@ def is_dataframe(data: Any) -> bool:
     return pandas is not None and isinstance(data, pandas.DataFrame)
 
 
-def is_unnamed(data: Any) -> bool:
-    """Whether it is an array whose columns have no names."""
+def lacks_names(data: Any) -> bool:
+    """Whether it is an (x, y) pair, a plain array or a list of rows of values."""
+    if isinstance(data, list):
+        return bool(data) and not isinstance(data[0], Mapping)
     numpy = sys.modules.get("numpy")
-    return numpy is not None and isinstance(data, numpy.ndarray) and not data.dtype.names
+    is_array = numpy is not None and isinstance(data, numpy.ndarray) and not data.dtype.names
+    return is_array or (isinstance(data, tuple) and len(data) == 2)
 
 
-def named_for_model(data: Any, features: Sequence[str], label: str | None) -> dict[str, Any]:
-    """Give arrays the names of a model's columns."""
-    from madgpu.client.loading.in_memory import named_columns
+def with_label_named(data: Any, label: str) -> Any:
+    """An (x, y) pair as columns, with y under the label's name. Other data stays as it is."""
+    if not (isinstance(data, tuple) and len(data) == 2):
+        return data
+    from madgpu.client.loading.in_memory import pair_columns
 
-    columns = named_columns(_without_index(data))
-    values = data[0] if isinstance(data, tuple) else data
-    labels = columns.pop(LABEL_COLUMN) if isinstance(data, tuple) else None
-    if is_unnamed(values) and len(features) == 1:
-        columns = {features[0]: values}
-    elif is_unnamed(values) and values.shape[1:] == (len(features),):
-        columns = dict(zip(features, values.T))
-    elif is_unnamed(values):
+    return pair_columns(_without_index(data[0]), data[1], label)
+
+
+def named_for_model(data: Any, features: Sequence[str], label: str) -> Any:
+    """Give data that lacks names those of a model's columns."""
+    if isinstance(data, tuple):
+        values, labels = data
+        named = named_for_model(values, features, label) if lacks_names(values) else values
+        return with_label_named((named, labels), label)
+    if len(features) == 1:
+        return {features[0]: data}
+    if not all(hasattr(row, "__len__") and len(row) == len(features) for row in data):
         raise MadgpuError(
-            f"the model has {len(features)} features, but the array's shape is {values.shape}; "
-            "pass one column a feature, or a DataFrame or a dict that names them"
+            f"the model has {len(features)} features, so each row needs {len(features)} values; "
+            "or pass a DataFrame or a dict that names them"
         )
-    if labels is not None and label is not None:
-        columns[label] = labels
-    return columns
+    if isinstance(data, list):
+        return dict(zip(features, map(list, zip(*data))))
+    return dict(zip(features, data.swapaxes(0, 1)))
 
 
 @contextmanager
@@ -65,6 +76,8 @@ def as_table(
     session: Session, data: Any, note: Note, *, numbered: bool = False
 ) -> Iterator[Source]:
     if isinstance(data, str):
+        if data.lower().endswith(DATA_SUFFIXES) and os.path.isfile(data):
+            raise MadgpuError(f"a str names a table; for the file, pass Path({data!r})")
         yield Source(data, is_temporary=False)
         return
     dataset = with_storable_names(read(_without_index(data), None, CsvOptions(), note), note)
@@ -72,7 +85,13 @@ def as_table(
         with session.atomic():
             dataset = _with_row_numbers(dataset) if numbered else dataset
             create_table(session.connection, table_identifier(name), dataset)
-        yield Source(name, is_temporary=True)
+        try:
+            yield Source(name, is_temporary=True)
+        except MadgpuError as error:
+            # The user never saw this table.
+            mention = rf'("?pg_temp\w*"?\.)?"?{name.partition(".")[2]}"?'
+            error.args = (re.sub(mention, "the data", str(error)),)
+            raise
 
 
 @contextmanager
@@ -89,8 +108,6 @@ def temporary_table(session: Session) -> Iterator[str]:
 
 def _without_index(data: Any) -> Any:
     """An index identifies rows; as a column it would be taken for a feature."""
-    if isinstance(data, tuple):
-        return tuple(map(_without_index, data))
     return data.reset_index(drop=True) if is_dataframe(data) else data
 
 

@@ -26,9 +26,10 @@ def test_a_plain_array_has_one_column_for_each_feature(client, points_model):
     across_and_up = np.array([[5.0, 0], [-5, 0]])
     guesses = client.predict(points_model, across_and_up)
     assert [row["prediction"] for row in guesses] == ["right", "left"]
+    assert client.predict(points_model, across_and_up.tolist()) == guesses
     labels = np.array(["right", "right"])
     assert client.evaluate(points_model, (across_and_up, labels))["metrics"] == {"accuracy": 0.5}
-    with pytest.raises(MadgpuError, match=r"2 features, but the array's shape is \(1, 3\)"):
+    with pytest.raises(MadgpuError, match="each row needs 2 values"):
         client.predict(points_model, np.ones((1, 3)))
 
 
@@ -38,6 +39,18 @@ def test_predictions_for_a_table_are_returned_or_stored(client, points_model, po
     assert all(row["prediction"] == row["Side"] for row in guesses)
     assert client.predict(points_model, points_table, table) == 300
     assert client.query(f"SELECT count(*) FROM {table}") == [{"count": 300}]
+
+
+def test_a_pair_may_name_its_label_and_numbers_may_be_numpys(client, points, table):
+    features = points[["up"]].rename(columns={"up": "y"}).rename_axis("id")
+    client.fit(table, (features, points["Side"]), "kind", epochs=np.int64(1), seed=np.int64(1))
+    [model] = [model for model in client.models() if model["model"].endswith(table)]
+    assert (model["features"], model["label"], model["epochs"]) == (["y"], "kind", 1)
+
+
+def test_errors_speak_of_the_data_rather_than_its_temporary_table(client, points, points_model):
+    with pytest.raises(MadgpuError, match=r'^the data has no column "up"'):
+        client.predict(points_model, points.drop(columns="up"))
 
 
 def test_a_model_can_be_inspected(db, points_model):

@@ -65,7 +65,12 @@ def arrow_values(column: Column, values: pa.Array) -> Sequence[Any]:
         values = values.cast(pa.duration("us"), safe=False)
     elif pa.types.is_float16(values.type):
         values = values.cast(pa.float32())
-    result: list[Any] = values.to_pylist()
+    try:
+        result: list[Any] = values.to_pylist()
+    except OverflowError as error:
+        raise bad_data(
+            f'column "{column.name}" has a time outside the years 1 to 9999; check its unit'
+        ) from error
     return result
 
 

@@ -15,6 +15,8 @@ Note = Callable[[str], None]
 Batch = Sequence[Sequence[Any]]
 
 VALUES_PER_BATCH = 250_000
+# For noticing a file's name where a table's belongs.
+DATA_SUFFIXES = (".csv", ".tsv", ".gz", ".parquet", ".npz")
 
 # The columns that arrays without names become.
 FEATURES_COLUMN = "x"

@@ -48,10 +48,7 @@ def named_columns(data: Any) -> dict[str, Any]:
     if isinstance(data, Mapping):
         return _unique(list(data.items()))
     if isinstance(data, tuple) and len(data) == 2:
-        features, labels = data
-        if np.shape(labels)[1:] == (1,):
-            labels = np.ravel(labels)
-        return _unique([*named_columns(features).items(), (LABEL_COLUMN, labels)])
+        return pair_columns(data[0], data[1], LABEL_COLUMN)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return {name: data[name] for name in data.dtype.names}
     if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
@@ -63,6 +60,12 @@ def named_columns(data: Any) -> dict[str, Any]:
         f"cannot load a {type(data).__name__}; pass a DataFrame, an Arrow table, a NumPy array, "
         "an (x, y) pair, a dict of columns or a list of dicts"
     )
+
+
+def pair_columns(features: Any, labels: Any, label: str) -> dict[str, Any]:
+    if getattr(labels, "ndim", 1) > 1:
+        labels = np.ravel(labels) if labels.shape[1:] == (1,) else np.asarray(labels)
+    return _unique([*named_columns(features).items(), (label, labels)])
 
 
 def read_in_memory(data: Any, wanted: Sequence[str] | None = None) -> Dataset:
