@@ -32,8 +32,8 @@ class MadgpuError(Exception):
         self.sqlstate = sqlstate
 
 
-def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """The end of an error message: the valid name nearest to a wrong one."""
+def suggestion(wrong: str, valid: Iterable[str], likeness: float = 0) -> str:
+    """The end of an error message: the valid name nearest to a wrong one, if it is like it."""
     by_lower_case = {name.lower(): name for name in valid}
-    nearest = difflib.get_close_matches(wrong[:100].lower(), by_lower_case, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(wrong[:100].lower(), by_lower_case, n=1, cutoff=likeness)
     return f'; did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""

@@ -90,7 +90,7 @@ def existing(session: Session, text: str | None, what: str) -> Table:
             [schema] if schema else session.schemas,
             _READABLE_KINDS,
         )
-        nearest = suggestion(name, [row["relname"] for row in visible])
+        nearest = suggestion(name, [row["relname"] for row in visible], likeness=0.6)
         raise MadgpuError(
             f"{what} {quote(*filter(None, [schema, name]))} does not exist{nearest}",
             errors.UNDEFINED_TABLE,

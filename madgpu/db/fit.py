@@ -11,6 +11,7 @@ from typing import Any
 from madgpu.db import progress
 from madgpu.db.cluster import cluster_for
 from madgpu.db.crew import Crew, running_job
+from madgpu.db.phases import Phases
 from madgpu.db.preparation import Preparation, Request
 from madgpu.db.reports import as_row
 from madgpu.db.session import Row, Session
@@ -24,7 +25,7 @@ from madgpu.spec.training_options import FIT_RULES
 
 
 def fit(session: Session, name: str | None, *arguments: Any) -> list[Row]:
-    started = time.monotonic()
+    phases = Phases()
     options = parse_options(arguments[-1], {**PLACEMENT_RULES, **FIT_RULES})
     placement = Placement.from_options(options)
     cluster = cluster_for(session, placement.workers)
@@ -36,16 +37,18 @@ def fit(session: Session, name: str | None, *arguments: Any) -> list[Row]:
         draft = preparation.model()
         last_epoch = len(draft.history) + preparation.epochs
         with running_job(cluster, placement, slot.name, last_epoch) as crew:
-            training = _Training(crew, preparation, draft, stored)
+            training = _Training(crew, preparation, draft, stored, phases)
             kept = training.run()
             model = training.model
             slot.write(model, training.strategy.final_state())
+    phases.lap("store")
+    session.debug(str(phases))
     summary = {
         **kept,
-        "model": slot.name if slot.table.schema not in session.schemas else name,
+        "model": name,
         "epochs": len(model.history),
         "rows": sum(device["rows"] for device in model.devices),
-        "seconds": time.monotonic() - started,
+        "seconds": phases.total,
         "gpu_workers": crew.count("gpu"),
         "cpu_workers": crew.count("cpu"),
     }
@@ -54,9 +57,14 @@ def fit(session: Session, name: str | None, *arguments: Any) -> list[Row]:
 
 class _Training:
     def __init__(
-        self, crew: Crew, preparation: Preparation, draft: Model, stored: Stored | None
+        self,
+        crew: Crew,
+        preparation: Preparation,
+        draft: Model,
+        stored: Stored | None,
+        phases: Phases,
     ) -> None:
-        self._crew, self._preparation = crew, preparation
+        self._crew, self._preparation, self._phases = crew, preparation, phases
         preparation.training.start(crew)
         averages = len(crew.workers) > 1 and preparation.options.get("strategy") != "hop"
         if averages:
@@ -64,11 +72,14 @@ class _Training:
         if preparation.architecture:
             # Built during the scan, so that a faulty architecture ends a long one early.
             crew.ask("build", post=True, recipe=draft.recipe())
+        phases.lap("start")
         preparation.load(crew)
+        phases.lap("load")
         crew.confirm_devices()
         self.model = replace(preparation.model(), history=list(draft.history))
         self.strategy = self._build(averages, stored)
         self._warn_of_mixed_devices()
+        phases.lap("start")
 
     def _build(self, averages: bool, stored: Stored | None) -> Strategy:
         crew, model, rows = self._crew, self.model, self._preparation.rows
@@ -125,9 +136,12 @@ class _Training:
         train = self._report(
             self.strategy.train_epoch(parts, preparation.training_arguments(epoch))
         )
+        self._phases.lap("merge")
+        self._phases.move(self.strategy.epoch_work, "merge", "train")
         validation = None
         if preparation.validates:
             validation = self._report(self.strategy.evaluate(), preparation.unseen)
+            self._phases.lap("validate")
         return progress.epoch_record(epoch, train, validation, time.monotonic() - started)
 
     def run(self) -> Header:

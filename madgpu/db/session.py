@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from madgpu.db.names import quote
@@ -40,16 +40,21 @@ class Session:
         self.schemas: list[str] = []
         self.creation_schema: str | None = None
 
-    def rows(self, sql: str, *parameters: Any) -> list[Row]:
+    def _execute(self, sql: str, parameters: Sequence[Any]) -> Any:
         try:
             if not parameters:
-                return list(self._plpy.execute(sql))
+                return self._plpy.execute(sql)
             types = [f"pg_catalog.{_TYPES[type(value)]}" for value in parameters]
-            return list(self._plpy.execute(self._plpy.prepare(sql, types), parameters))
+            return self._plpy.execute(self._plpy.prepare(sql, types), parameters)
         except self.DatabaseError as error:
-            if str(error).startswith(ERROR_PREFIX):
-                raise MadgpuError(str(error)[len(ERROR_PREFIX) :], sqlstate_of(error)) from None
+            # What a set-returning function raises midway becomes the detail of another error.
+            for text in (str(error), getattr(error, "spidata", [0, None])[1] or ""):
+                if text.startswith(ERROR_PREFIX):
+                    raise MadgpuError(text[len(ERROR_PREFIX) :], sqlstate_of(error)) from None
             raise
+
+    def rows(self, sql: str, *parameters: Any) -> list[Row]:
+        return list(self._execute(sql, parameters))
 
     def value(self, sql: str, *parameters: Any) -> Any:
         rows = self.rows(sql, *parameters)
@@ -57,7 +62,7 @@ class Session:
 
     def change(self, sql: str) -> int:
         """Runs a statement, and returns how many rows it touched."""
-        return int(self._plpy.execute(sql).nrows())
+        return int(self._execute(sql, ()).nrows())
 
     def setting(self, name: str) -> str:
         return str(self.value("SELECT pg_catalog.current_setting($1)", name))
@@ -68,6 +73,9 @@ class Session:
 
     def notice(self, text: str) -> None:
         self._plpy.notice(text)
+
+    def debug(self, text: str) -> None:
+        self._plpy.debug(text)
 
     def warning(self, text: str) -> None:
         self._plpy.warning(text)

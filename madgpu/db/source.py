@@ -40,8 +40,10 @@ class Source:
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
+            nearest = suggestion(name, self.columns, likeness=0.6)
+            remedy = nearest or f"; it has {', '.join(list(self.columns)[:20])}"
             raise MadgpuError(
-                f"{self.table.sql} has no column {quote(name)}{suggestion(name, self.columns)}",
+                f"{self.table.sql} has no column {quote(name)}{remedy}",
                 errors.UNDEFINED_COLUMN,
             )
         return self.columns[name]

@@ -32,16 +32,20 @@ class Strategy(abc.ABC):
         # By worker: the rows of its last epoch, and its time in all.
         self.trained: dict[int, int] = {}
         self.seconds: dict[int, float] = defaultdict(float)
+        # How much of the last epoch was spent waiting for workers to compute.
+        self.epoch_work = 0.0
 
     def _take_news(self) -> Iterable[bytes]:
         news, self._news = self._news, ()
         return news
 
     def train_epoch(self, parts: int, arguments: Header) -> Tally:
-        self.trained = defaultdict(int)
+        self.trained, self.epoch_work = defaultdict(int), 0.0
         replies = []
         for part in range(parts):
-            for worker, reply in self._round({**arguments, "part": part, "parts": parts}).items():
+            finished = self._round({**arguments, "part": part, "parts": parts})
+            self.epoch_work += self._waited([r.header["seconds"] for r in finished.values()])
+            for worker, reply in finished.items():
                 self.trained[worker] += round(reply.header["tally"][1])
                 self.seconds[worker] += reply.header["seconds"]
                 replies.append(Message(reply.header))
@@ -53,6 +57,9 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def _round(self, arguments: Header) -> Replies: ...
+
+    @abc.abstractmethod
+    def _waited(self, seconds: list[float]) -> float: ...
 
     @abc.abstractmethod
     def remember(self) -> None:
@@ -81,6 +88,9 @@ class Hopping(Strategy):
             self._news, self._holder = self._crew.download(worker, reply), worker
             replies[worker] = Message(reply.header)
         return replies
+
+    def _waited(self, seconds: list[float]) -> float:
+        return sum(seconds)
 
     def remember(self) -> None:
         self._keeper, self._remembered = self._holder, True
@@ -111,6 +121,9 @@ class Averaging(Strategy):
         if any(rows.values()):
             self._news = self._merge(replies, rows)
         return replies
+
+    def _waited(self, seconds: list[float]) -> float:
+        return max(seconds)
 
     def _merge(self, replies: Replies, rows: Mapping[int, float]) -> Iterator[bytes]:
         crew, workers = self._crew, list(self._rows)

@@ -53,7 +53,8 @@ def is_number(value: Any) -> bool:
     """Whether a value is a number that both JSON and Keras can hold."""
     if isinstance(value, float):
         return math.isfinite(value)
-    return is_integer(value)
+    # jsonb writes 1e25 as an integer.
+    return type(value) is int and abs(value) < 10**38
 
 
 def is_integer(value: Any) -> bool:

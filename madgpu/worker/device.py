@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import importlib.util
 import os
 import platform
@@ -12,6 +11,7 @@ import uuid
 
 from madgpu.errors import NOT_READY, MadgpuError
 from madgpu.protocol import Header, Launch
+from madgpu.worker import imports
 
 
 def open_device(launch: Launch) -> Header:
@@ -29,12 +29,9 @@ def open_device(launch: Launch) -> Header:
     if problem:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     use_gpu = wanted and not problem
-    # The import makes a million objects that live for ever; collecting among them is wasted.
-    gc.disable()
-    opened = _OPENERS[launch.backend](launch, use_gpu)
-    importlib.import_module("keras")
-    gc.freeze()
-    gc.enable()
+    with imports.only(launch.backend):
+        opened = _OPENERS[launch.backend](launch, use_gpu)
+        importlib.import_module("keras")
     if use_gpu and not opened:
         problem = (
             f"the driver lists it, but {launch.backend} cannot open it; install the framework's "

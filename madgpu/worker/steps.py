@@ -44,14 +44,8 @@ class KerasSteps:
         self._model.evaluate(inputs, targets, batch_size=batch_size, verbose=0)
 
     def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
-        batches = [
-            keras.tree.flatten(self._predict_batch([x[start : start + batch_size] for x in inputs]))
-            for start in range(0, len(inputs[0]), batch_size)
-        ]
-        return [np.concatenate(output, dtype=np.float32) for output in zip(*batches)]
-
-    def _predict_batch(self, inputs: list[Rows]) -> Any:
-        return self._model.predict_on_batch(_unwrap(inputs))
+        outputs = self._model.predict(_unwrap(inputs), batch_size=batch_size, verbose=0)
+        return [np.asarray(output, np.float32) for output in keras.tree.flatten(outputs)]
 
 
 class TensorFlowSteps(KerasSteps):
@@ -71,11 +65,15 @@ class TensorFlowSteps(KerasSteps):
     def test(self, chunk: Chunk, batch_size: int) -> None:
         self._loop("test_step", chunk, batch_size)
 
-    def _predict_batch(self, inputs: list[Rows]) -> Any:
+    def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
         def forward(*tensors: Any) -> Any:
-            return self._model(_unwrap(tensors), training=False)
+            return keras.tree.flatten(self._model(_unwrap(tensors), training=False))
 
-        return self._run("predict", forward, inputs)
+        batches = [
+            self._run("predict", forward, [x[start : start + batch_size] for x in inputs])
+            for start in range(0, len(inputs[0]), batch_size)
+        ]
+        return [np.concatenate(output, dtype=np.float32) for output in zip(*batches)]
 
     def _loop(self, step_name: str, chunk: Chunk, batch_size: int) -> None:
         import tensorflow as tf

@@ -1,0 +1,1 @@
+"""`make bench`: madgpu beside its alternatives, as ratios measured in one run."""

@@ -1,0 +1,136 @@
+"""Connections, timing and memory sampling for the benchmark's sections."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+
+Connection = psycopg.Connection[Any]
+Json = dict[str, Any]
+
+
+@dataclass
+class Bench:
+    dsn: str
+    madlib_dsn: str | None
+    runs: int
+    directory: Path
+    chosen_workloads: Sequence[str]
+    _loaded: set[str] = field(default_factory=set)
+
+    def connect(self) -> Connection:
+        return psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
+
+    @property
+    def greenplum(self) -> bool:
+        with self.connect() as connection:
+            return bool(value(connection, "SELECT to_regclass('gp_id') IS NOT NULL"))
+
+    def load(self, workload: Workload) -> None:
+        if workload.table not in self._loaded:
+            with self.connect() as connection:
+                for table, data in zip((workload.table, f"{workload.table}_test"), workload.data()):
+                    workloads.load(connection, table, data, workload.scalar_columns)
+            self._loaded.add(workload.table)
+
+    def baseline(self, kind: str, name: str) -> Json:
+        command = [sys.executable, "-m", "benchmarks.baselines", kind, name, self.dsn]
+        done = subprocess.run([*command, self.directory], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"the {kind} baseline failed:\n{done.stderr}")
+        return dict(json.loads(done.stdout))
+
+
+def value(connection: Connection, sql: str, *parameters: Any) -> Any:
+    return connection.execute(sql, parameters or None).fetchall()[0][0]
+
+
+def timed(action: Callable[[], object]) -> float:
+    started = time.monotonic()
+    action()
+    return time.monotonic() - started
+
+
+def median_time(action: Callable[[], object], runs: int) -> float:
+    return statistics.median(timed(action) for _ in range(runs))
+
+
+def fit(connection: Connection, source: str, label: str = "y", **given: Any) -> Json:
+    """Fits `bench_model`. Keywords that are not arguments of fit are options."""
+    names = ("architecture", "compile_params", "epochs", "batch_size", "validation")
+    arguments = {name: given.pop(name) for name in names if name in given}
+    arguments["options"] = {"replace": True, **given}
+    phases: Json = {}
+
+    def note(message: psycopg.errors.Diagnostic) -> None:
+        _, found, seconds = (message.message_primary or "").partition("seconds by phase: ")
+        phases.update(json.loads(seconds) if found else {})
+
+    connection.add_notice_handler(note)
+    connection.execute("SET client_min_messages = debug2")
+    started = time.monotonic()
+    row = value(
+        connection,
+        "SELECT row_to_json(f) FROM madgpu.fit('bench_model', %s, %s,"
+        f" {', '.join(f'{name} := %s' for name in arguments)}) AS f",
+        source,
+        label,
+        *(json.dumps(each) if isinstance(each, dict) else each for each in arguments.values()),
+    )
+    seconds = time.monotonic() - started
+    connection.remove_notice_handler(note)
+    return {**row, "seconds": seconds, "phases": phases}
+
+
+def _megabytes(status: str, *keys: str) -> float:
+    lines = (line.split() for line in status.splitlines())
+    return sum(int(line[1]) for line in lines if line[0].rstrip(":") in keys) / 1024
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[dict[str, float]]:
+    """The largest database process (private memory) and worker (resident) on this machine."""
+    peaks = {"database_mb": 0.0, "worker_mb": 0.0}
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.25):
+            for process in Path("/proc").glob("[0-9]*"):
+                with contextlib.suppress(OSError):
+                    command = (process / "cmdline").read_bytes()
+                    if b"madgpu.worker\0" in command:
+                        key, field = "worker_mb", "VmHWM"
+                    elif command.startswith(b"postgres: ") and b"madgpu_bench" in command:
+                        key, field = "database_mb", "RssAnon"
+                    else:
+                        continue
+                    peaks[key] = max(
+                        peaks[key], _megabytes((process / "status").read_text(), field)
+                    )
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        sampler.join()
+
+
+def report(what: str, figure: float, target: float, detail: str) -> None:
+    verdict = "met" if figure <= target else "MISSED"
+    print(f"{what}: {figure:.3g} (at most {target:g}: {verdict}); {detail}", flush=True)

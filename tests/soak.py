@@ -1,0 +1,94 @@
+"""`make soak`: 100 mixed jobs from 4 connections, with random cancels and kills."""
+
+import contextlib
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+
+from tests.database import Database, eventually
+
+CONNECTIONS, JOBS_EACH = 4, 25
+SERVER_STATE = """
+place = installation()
+from madgpu.host import ledger
+siblings = [p for p in os.listdir('/proc') if f'PPid:\\t{os.getppid()}\\n' in read(p, 'status')]
+result = {
+    'checkpointer': [p for p in siblings if 'checkpointer' in read(p, 'cmdline')],
+    'files': [n for n in os.listdir(ledger.run_directory(place)) if n != 'job.counter']
+    + [n for n in os.listdir(place.cache_dir) if 'madgpu' in n],
+    'watchers': [p for p in os.listdir('/proc') if 'client_watch.py' in read(p, 'cmdline')],
+}
+"""
+OWN_DESCRIPTORS = """
+kinds = ('madgpu', 'pipe:', 'lease', 'job')
+result = sum(any(kind in link for kind in kinds) for link in descriptors(os.getpid()))
+"""
+
+
+def random_job(db, generator, model):
+    placement = generator.choice(
+        [
+            {"device": "cpu"},
+            {"device": "gpu", "max_gpus": 1},
+            {"gpu_fraction": 0.5, **db.several(2)},
+        ]
+    )
+    kind = generator.choice(["fit", "fit", "predict", "evaluate", "tune"])
+    if kind == "fit":
+        return db.later("fit", model, "soaked", "y", epochs=generator.choice([2, 40]), **placement)
+    if kind == "tune":
+        space = {"learning_rate": [0.1, 0.01]}
+        return db.later("tune", model, "soaked", "y", space, epochs=2, **placement)
+    if kind == "evaluate":
+        return db.later("evaluate", "soak_base", "soaked", **placement)
+    options = {"replace": True, **placement}
+    return db.later("call", "predict", "soak_base", "soaked", f"{model}_out", None, options)
+
+
+def one_connection(dsn, number):
+    generator, outcomes = random.Random(number), Counter()
+    with Database(dsn) as db, Database(dsn) as saboteur:
+        before = db.probe(OWN_DESCRIPTORS)
+        for _ in range(JOBS_EACH):
+            backends = db.backend_pids()
+            job = random_job(db, generator, f"soak_{number}")
+            fault = generator.choice([None, None, "cancel", "kill"])
+            time.sleep(generator.uniform(0, 6) if fault else 0)
+            if fault == "cancel" and not job.done():
+                db.connection.cancel_safe()
+            if fault == "kill" and not job.done():
+                for worker in saboteur.workers_of(backends)[:1]:
+                    with contextlib.suppress(psycopg.Error):
+                        saboteur.signal(worker["content"], worker["pid"], "SIGKILL")
+            error = job.exception(600)
+            expected = {"cancel": psycopg.errors.QueryCanceled, "kill": psycopg.errors.SystemError}
+            assert error is None or (fault and isinstance(error, expected[fault])), error
+            outcomes[fault if error else "done"] += 1
+            assert not [w for w in saboteur.workers_of(backends) if w["gpu_uuid"]]
+        # An idle worker's log is open, and each backend keeps at most three of those.
+        after = db.probe(OWN_DESCRIPTORS)
+        assert all(after[content] <= before[content] + 3 for content in after), (before, after)
+        return outcomes, db.backend_pids()
+
+
+def test_soak(db, dsn, configure):
+    configure(simulated_gpus=2)
+    db.run(
+        "CREATE TABLE soaked AS SELECT i AS id, sin(i) AS x, sin(i) > 0 AS y FROM generate_series(1, 600) i"
+    )
+    db.fit("soak_base", "soaked", "y", epochs=1)
+    before = db.probe(SERVER_STATE)
+    with ThreadPoolExecutor(CONNECTIONS) as threads:
+        results = list(threads.map(one_connection, [dsn] * CONNECTIONS, range(CONNECTIONS)))
+    outcomes = sum((outcomes for outcomes, _ in results), Counter())
+    print(dict(outcomes))
+    assert sum(outcomes.values()) == 100 and set(outcomes) == {"done", "cancel", "kill"}
+    eventually(lambda: not any(db.workers_of(backends) for _, backends in results), 5)
+    assert db.rows("SELECT * FROM madgpu.jobs") == []
+    assert db.value("SELECT sum(load) FROM madgpu.gpus") == 0
+    # A restart after a crash would have replaced the checkpointer.
+    assert db.probe(SERVER_STATE) == before
+    assert all(state["checkpointer"] and not state["files"] for state in before.values())

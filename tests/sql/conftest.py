@@ -1,0 +1,123 @@
+import pytest
+from mlxtend.data import iris_data
+
+from madgpu.client.demo import load_digits
+from tests.database import Database, eventually
+
+SPECIES = ["setosa", "versicolor", "virginica"]
+
+
+@pytest.fixture(scope="session")
+def iris(dsn):
+    """Fisher's irises, sorted by species: flowers(id, sl, sw, pl, pw, species)."""
+    with Database(dsn) as db:
+        db.run(
+            "CREATE TABLE flowers (id int PRIMARY KEY, sl real, sw real, pl real, pw real,"
+            " species text)"
+        )
+        with db.connection.cursor().copy("COPY flowers FROM STDIN") as copy:
+            for number, (x, y) in enumerate(zip(*iris_data())):
+                copy.write_row([number, *x.tolist(), SPECIES[y]])
+    return "flowers"
+
+
+@pytest.fixture(scope="session")
+def digits(dsn):
+    with Database(dsn) as db:
+        load_digits(db.connection, "mnist_train", "mnist_test")
+    return "mnist_train", "mnist_test"
+
+
+@pytest.fixture(scope="session")
+def iris_model(shared_db, iris):
+    """Trained once. Tests must leave it as it is."""
+    eventually(shared_db.recovered)
+    shared_db.fit("flower_model", iris, "species", epochs=30)
+    return "flower_model"
+
+
+@pytest.fixture(scope="session")
+def second_db(dsn):
+    with Database(dsn) as db:
+        yield db
+
+
+@pytest.fixture
+def parallel(db, second_db):
+    """The connection for jobs of several workers. Changing their number would restart them."""
+    chosen = db if db.greenplum else second_db
+    eventually(chosen.recovered)
+    chosen.notices.clear()
+    return chosen
+
+
+@pytest.fixture
+def greenplum(db):
+    if not db.greenplum:
+        pytest.skip("needs Greenplum: set MADGPU_TEST_DSN")
+    return db
+
+
+@pytest.fixture
+def postgresql(db):
+    if db.greenplum:
+        pytest.skip("is about PostgreSQL")
+    return db
+
+
+@pytest.fixture(scope="session")
+def backends(shared_db):
+    """The Keras backends that the workers have."""
+    eventually(shared_db.recovered)
+    code = (
+        "import subprocess\n"
+        "python = installation().python\n"
+        'finds = \'import importlib.util as u; print(*filter(u.find_spec, ["jax", "torch"]))\'\n'
+        "result = subprocess.check_output([python, '-I', '-c', finds], text=True).split()"
+    )
+    return ["tensorflow", *shared_db.probe_coordinator(code)]
+
+
+@pytest.fixture(scope="session")
+def quick(backends):
+    """Options for tests that start many workers: JAX loads in half TensorFlow's time."""
+    return {"backend": "jax"} if "jax" in backends else {}
+
+
+@pytest.fixture
+def table(db):
+    """Creates tables and views from `CREATE <kind> <name> <rest>`, and drops them afterwards."""
+    created = []
+
+    def table(name, rest, kind="TABLE"):
+        db.run(f"CREATE {kind} {name} {rest}")
+        created.append((kind, name))
+        return name
+
+    yield table
+    eventually(db.recovered)
+    for kind, name in reversed(created):
+        db.run(f"DROP {kind.removeprefix('TEMPORARY ')} IF EXISTS {name} CASCADE")
+
+
+@pytest.fixture
+def hold_gpus(connect):
+    """Leases every GPU for a pretend job. Returns the function that frees them."""
+
+    def hold():
+        holder = connect()
+        uuids = holder.rows("SELECT gpu_uuid, hostname FROM madgpu.gpus")
+        for host in holder.rows(
+            "SELECT hostname, min(segment_id) FROM madgpu.device_map() GROUP BY 1"
+        ):
+            own = [gpu["gpu_uuid"] for gpu in uuids if gpu["hostname"] == host["hostname"]]
+            holder.run_on(
+                host["min"] if holder.greenplum else -1,
+                "place = installation()\n"
+                "from madgpu.host import leases, ledger\n"
+                "take = leases.Leases(ledger.run_directory(place)).take\n"
+                f"GD['held'] = [take(uuid, 1, 0) for uuid in {own}]",
+            )
+        return lambda: holder.probe("GD.pop('held', None)")
+
+    return hold

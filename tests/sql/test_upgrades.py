@@ -1,0 +1,120 @@
+"""What users stored, and the programs they wrote, outlive this version."""
+
+import subprocess
+from pathlib import Path
+
+import psycopg
+import pytest
+
+import madgpu
+from madgpu.client import server
+from tests.database import Database
+
+CASES = Path(__file__).parents[1] / "cases"
+
+SIGNATURES = """
+SELECT proname || '(' || pg_get_function_arguments(p.oid) || ') -> ' || pg_get_function_result(p.oid)
+FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+WHERE nspname = 'madgpu' AND proname !~ '^_'
+UNION ALL
+SELECT relname || ': ' || string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum)
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid
+WHERE nspname = 'madgpu' AND relkind IN ('v', 'c') AND attnum > 0 GROUP BY relname
+"""
+
+
+def test_the_public_signatures(db):
+    """A line of the file may only be added, or gain a default argument or a column at its end."""
+    assert sorted(db.column(SIGNATURES)) == (CASES / "signatures.txt").read_text().splitlines()
+
+
+def test_the_extension_has_the_packages_version(db):
+    version = db.value("SELECT extversion FROM pg_extension WHERE extname = 'madgpu'")
+    assert version == madgpu.__version__
+
+
+@pytest.mark.parametrize("dump", sorted(CASES.glob("model_format_*.sql")), ids=lambda p: p.stem)
+def test_a_model_of_every_released_format_opens(db, dump):
+    with db.connection.transaction(force_rollback=True):
+        db.run(dump.read_text())
+        db.run("SET LOCAL search_path = released, public")
+        expected = db.rows("SELECT * FROM expected ORDER BY id")
+        predicted = db.predict("model", "probe", keep="id")
+        assert [row["prediction"] for row in predicted] == [row["prediction"] for row in expected]
+        for row, then in zip(predicted, expected):
+            assert row["probabilities"] == pytest.approx(then["probabilities"], abs=1e-5)
+        history = db.call("history", "model")
+        assert len(history) == 3 and history[-1]["val_metrics"]["accuracy"] > 0
+        assert [row["state"] for row in db.call("trials", "model")] == ["complete"] * 2
+        assert db.call("devices_used", "model")[0]["rows"] > 0
+        assert db.fit("model", "probe", "species", epochs=1, warm_start=True)["epochs"] == 4
+        assert not db.said("afresh")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("UPDATE copied SET madgpu_format = 2", "is in format 2, but this madgpu reads"),
+        ("DELETE FROM copied WHERE piece = 1", "piece 1 is missing"),
+        ("DELETE FROM copied WHERE piece = 0", "is damaged"),
+        ("UPDATE copied SET data = set_byte(data, 9, get_byte(data, 9) # 1)", "checksum"),
+    ],
+)
+def test_a_newer_or_damaged_model_is_refused(db, table, iris, iris_model, change, message):
+    table("copied", f"AS SELECT * FROM {iris_model}{db.distributed('RANDOMLY')}")
+    db.run(change)
+    with pytest.raises(psycopg.Error, match=message):
+        db.evaluate("copied", iris)
+
+
+def test_a_model_survives_dump_restore_and_drop_extension(
+    db, dsn, private_server, scratch_database, iris, iris_model, quick
+):
+    if private_server:
+        programs = server.bin_directory(private_server.directory)
+    else:
+        programs = Path(db.probe_coordinator("result = os.readlink('/proc/self/exe')")).parent
+    if not (programs / "pg_dump").exists():
+        pytest.skip("the server's pg_dump is not on this machine")
+    dump = [programs / "pg_dump", "--table", iris_model, "--table", iris, "--no-acl", dsn]
+    script = subprocess.run(dump, check=True, capture_output=True).stdout
+    with scratch_database() as other_dsn, Database(other_dsn) as other:
+        other.run("CREATE EXTENSION madgpu")
+        restore = [programs / "psql", "--set=ON_ERROR_STOP=1", "--quiet", other_dsn]
+        subprocess.run(restore, input=script, check=True, capture_output=True)
+        other.run("DROP EXTENSION madgpu")
+        other.run("CREATE EXTENSION madgpu")
+        expected = db.evaluate(iris_model, iris)["loss"]
+        assert other.evaluate(iris_model, iris, **quick)["loss"] == pytest.approx(
+            expected, rel=1e-4
+        )
+
+
+def pretend_version(db, content):
+    db.run_on(content, "installation(); sys.modules['madgpu'].__version__ = '9.9'")
+
+
+def test_a_package_of_another_version_names_its_host(connect):
+    db = connect()
+    hostname = db.probe_coordinator("result = os.uname().nodename")
+    pretend_version(db, -1)
+    with pytest.raises(psycopg.Error, match=f"but host {hostname} has the package 9.9"):
+        db.call("device_map")
+
+
+def test_a_segment_of_another_version_names_its_host(greenplum, connect):
+    db = connect()
+    hostname = db.call("device_map")[0]["hostname"]
+    pretend_version(db, 0)
+    with pytest.raises(psycopg.Error, match=f"segment 0 on host {hostname}: .* has 9.9"):
+        db.call("device_map")
+
+
+def test_a_worker_of_another_version_names_its_host(connect, iris):
+    db = connect()
+    db.probe(
+        "installation(); import types\n"
+        "sys.modules['madgpu.host.workers'].madgpu = types.SimpleNamespace(__version__='9.9')"
+    )
+    with pytest.raises(psycopg.Error, match=r"on host \S+: .*the database process has 9.9"):
+        db.fit("mismatched", iris, "species")
