@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import os
-import resource
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import psycopg
 
+from benchmarks.harness import megabytes
 from benchmarks.workloads import COPY_HEADER, WORKLOADS, Data, Workload, copy_format
 from madgpu.db.phases import Phases
 from madgpu.worker import imports
@@ -59,7 +59,7 @@ def floor(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
         import keras
         import tensorflow as tf
 
-    tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(2)
     model, optimizer = _build(workload), keras.optimizers.Adam()
     optimizer.build(model.trainable_variables)
     loss, size = keras.losses.SparseCategoricalCrossentropy(), workload.batch_size
@@ -76,7 +76,7 @@ def floor(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
             optimizer.apply(tape.gradient(value, model.trainable_variables))
             return [start + size]
 
-        tf.while_loop(lambda start: start < len(order), step, [0], parallel_iterations=1)
+        tf.while_loop(lambda start: start < order.shape[0], step, [0], parallel_iterations=1)
 
     graph = tf.function(epoch, autograph=False)
     for _ in range(workload.epochs):
@@ -102,7 +102,7 @@ def train(kind: str, workload: Workload, dsn: str, directory: Path) -> dict[str,
     watch.lap("train")
     model.save(directory / "model.keras")
     watch.lap("store")
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak_mb = megabytes(Path("/proc/self"), "VmHWM")
     x, y = np.load(directory / "test_x.npy"), np.load(directory / "test_y.npy")
     accuracy = np.mean(np.argmax(model(x.reshape(-1, *workload.shape)), axis=1) == y)
     seconds = sum(watch.seconds.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -96,9 +97,9 @@ def fit(connection: Connection, source: str, label: str = "y", **given: Any) -> 
     return {**row, "seconds": seconds, "phases": phases}
 
 
-def _megabytes(status: str, *keys: str) -> float:
-    lines = (line.split() for line in status.splitlines())
-    return sum(int(line[1]) for line in lines if line[0].rstrip(":") in keys) / 1024
+def megabytes(process: Path, key: str) -> float:
+    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    return int(status[key].split()[0]) / 1024
 
 
 @contextlib.contextmanager
@@ -107,20 +108,23 @@ def peak_memory() -> Iterator[dict[str, float]]:
     peaks = {"database_mb": 0.0, "worker_mb": 0.0}
     done = threading.Event()
 
+    kinds: dict[Path, tuple[str, str] | None] = {}
+
+    def kind(process: Path) -> tuple[str, str] | None:
+        command = (process / "cmdline").read_bytes()
+        if b"madgpu.worker\0" in command:
+            return "worker_mb", "VmHWM"
+        ours = command.startswith(b"postgres: ") and b"madgpu_bench" in command
+        return ("database_mb", "RssAnon") if ours else None
+
     def sample() -> None:
         while not done.wait(0.25):
-            for process in Path("/proc").glob("[0-9]*"):
-                with contextlib.suppress(OSError):
-                    command = (process / "cmdline").read_bytes()
-                    if b"madgpu.worker\0" in command:
-                        key, field = "worker_mb", "VmHWM"
-                    elif command.startswith(b"postgres: ") and b"madgpu_bench" in command:
-                        key, field = "database_mb", "RssAnon"
-                    else:
-                        continue
-                    peaks[key] = max(
-                        peaks[key], _megabytes((process / "status").read_text(), field)
-                    )
+            for process in (Path("/proc", pid) for pid in os.listdir("/proc") if pid.isdigit()):
+                with contextlib.suppress(OSError, KeyError):
+                    if process not in kinds:
+                        kinds[process] = kind(process)
+                    if found := kinds[process]:
+                        peaks[found[0]] = max(peaks[found[0]], megabytes(process, found[1]))
 
     sampler = threading.Thread(target=sample)
     sampler.start()

@@ -45,6 +45,12 @@ if sys.modules["madgpu"].__version__ != "0.1.0":
     )
 $$;
 
+-- See madgpu/db/backend.py.
+CREATE FUNCTION madgpu._resume() RETURNS void LANGUAGE plpython3u AS $$
+if "madgpu" in GD:
+    GD["madgpu"].resume_interrupts()
+$$;
+
 -- Devices
 
 CREATE FUNCTION madgpu.device_map(options jsonb DEFAULT '{}')
@@ -213,16 +219,21 @@ if "madgpu" not in GD:
 return GD["madgpu"].segment(request, payload)
 $$;
 
+-- An array's bytes as they are stored, which spares Python an object for each element. byteasend
+-- returns a plain copy of any variable-length value.
+CREATE FUNCTION madgpu._bytes(real[]) RETURNS bytea
+LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+
 -- The state stays NULL: rows go to the worker. The cost steers Greenplum to run it in parallel.
 CREATE FUNCTION madgpu._feed_row(
-    state bigint, stream text, singles real[], doubles double precision[], texts text[]
+    state bigint, stream text, singles bytea, doubles double precision[], texts text[]
 ) RETURNS bigint COST 10000 LANGUAGE plpython3u AS $$
 if "madgpu" not in GD:
     plpy.execute("SELECT madgpu._load()")
 GD["madgpu"].feeds[stream](singles, doubles, texts)
 $$;
 
-CREATE AGGREGATE madgpu._feed(text, real[], double precision[], text[]) (
+CREATE AGGREGATE madgpu._feed(text, bytea, double precision[], text[]) (
     SFUNC = madgpu._feed_row, STYPE = bigint, COMBINEFUNC = int8pl
 );
 

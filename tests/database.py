@@ -53,6 +53,11 @@ $$;
 """
 
 
+def _probe_call(code):
+    # With a parameter, Greenplum would run it in other processes than those that start workers.
+    return f"probe.run($code${code}$code$)"
+
+
 def install_probes(db):
     db.run(_PROBES)
 
@@ -72,12 +77,15 @@ class Database:
         self.notices = []
         self._thread = ThreadPoolExecutor(1)
         self._connect()
-        self.greenplum = self.value("SELECT to_regclass('gp_segment_configuration') IS NOT NULL")
 
     def _connect(self):
         self.connection = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
         self.connection.add_notice_handler(lambda each: self.notices.append(each.message_primary))
         self.pid = self.value("SELECT pg_backend_pid()")
+        self.greenplum = self.value("SELECT to_regclass('gp_segment_configuration') IS NOT NULL")
+        if self.greenplum:
+            # Or an idle connection would lose its segments' processes, and their workers.
+            self.run("SET gp_vmem_idle_resource_timeout = 0")
 
     def recovered(self):
         """Whether the server answers, on a new connection if a test has crashed it."""
@@ -180,8 +188,8 @@ class Database:
         """Runs Python in this connection's backends; gives each one's `result` by content id."""
         results = {-1: self.probe_coordinator(code)}
         if self.greenplum:
-            sql = "SELECT gp_segment_id, probe.run(%s) FROM gp_dist_random('gp_id')"
-            results.update({row[0]: json.loads(row[1]) for row in self.run(sql, code)})
+            sql = f"SELECT gp_segment_id, {_probe_call(code)} FROM gp_dist_random('gp_id')"
+            results.update({row[0]: json.loads(row[1]) for row in self.run(sql)})
         return results
 
     def probe_coordinator(self, code):
@@ -205,7 +213,7 @@ class Database:
     def run_on(self, content, code):
         """Runs Python on the host of one segment, or of the coordinator (-1)."""
         where = f"FROM gp_dist_random('gp_id') WHERE gp_segment_id = {content}"
-        self.run(f"SELECT probe.run(%s) {where if content >= 0 else ''}", code)
+        self.run(f"SELECT {_probe_call(code)} {where if content >= 0 else ''}")
 
     def drop_database(self, name):
         others = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s"

@@ -19,7 +19,7 @@ result = {
     'checkpointer': [p for p in siblings if 'checkpointer' in read(p, 'cmdline')],
     'files': [n for n in os.listdir(ledger.run_directory(place)) if n != 'job.counter']
     + [n for n in os.listdir(place.cache_dir) if 'madgpu' in n],
-    'watchers': [p for p in os.listdir('/proc') if 'client_watch.py' in read(p, 'cmdline')],
+    'watchers': [p for p in os.listdir('/proc') if 'host/watcher.py' in read(p, 'cmdline')],
 }
 """
 OWN_DESCRIPTORS = """

@@ -91,7 +91,7 @@ def _add_install_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--pg-config", metavar="PATH", help="the server's pg_config (default: the one on PATH)")
     add("--python", metavar="PATH", help="the workers' interpreter (default: this one)")
-    add("--run-dir", metavar="DIR", default="", help="where leases and sockets are kept")
+    add("--run-dir", metavar="DIR", default="", help="where leases and the queue are kept")
     add("--cache-dir", metavar="DIR", default="/var/tmp", help="where workers spill rows")
 
 

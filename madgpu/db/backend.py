@@ -1,8 +1,16 @@
-"""The two things that madgpu needs from the backend process itself and SQL does not offer."""
+"""What madgpu needs from the backend process itself, and SQL does not offer.
+
+Greenplum wraps each query from PL/Python in a subtransaction that it opens on all segments, outside
+PL/Python's error handling. An error there, from a cancel or a dead segment, jumps out of the
+interpreter with no `finally` run. `holding_interrupts` prevents the first; `Watcher` tidies up
+after the second.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import subprocess
 from collections.abc import Iterator
@@ -10,14 +18,15 @@ from typing import Any
 
 from madgpu.host.installation import Installation, child_environment
 
+_server = ctypes.CDLL(None)
 
-def _global(name: str) -> Any:
-    """A pointer variable of the server, or None if it has none of that name."""
+
+@functools.cache
+def _variable(name: str, kind: Any = ctypes.c_void_p) -> Any:
+    """One of the server's variables, or None if it has none of that name."""
     try:
-        import ctypes
-
-        return ctypes.c_void_p.in_dll(ctypes.CDLL(None), name)
-    except (ImportError, ValueError):
+        return kind.in_dll(_server, name)
+    except ValueError:
         return None
 
 
@@ -28,7 +37,7 @@ def orderly_cancels() -> Iterator[None]:
     Greenplum has a hook that raises KeyboardInterrupt at any instruction, clean-up included, and
     sometimes again in a later statement.
     """
-    hook = _global("cancel_pending_hook")
+    hook = _variable("cancel_pending_hook")
     if hook is None:
         yield
         return
@@ -39,34 +48,63 @@ def orderly_cancels() -> Iterator[None]:
         hook.value = hook.value or installed
 
 
-def _client_socket() -> int | None:
-    port = _global("MyProcPort")
-    if port is None or not port.value:
-        return None
-    import ctypes
-
-    # The socket has been the structure's first member in every version.
-    return ctypes.c_int.from_address(port.value).value
-
-
 @contextlib.contextmanager
-def cancelled_if_client_leaves(installation: Installation) -> Iterator[None]:
-    client = _client_socket()
-    script = os.path.join(installation.package_dir, "host", "client_watch.py")
-    watcher = None
-    # Without an interpreter no worker starts either, and that error says more.
-    with contextlib.suppress(OSError):
-        if client is not None:
-            watcher = subprocess.Popen(
-                [installation.python, "-I", "-S", script, str(client), str(os.getpid())],
-                env=child_environment(),
-                stdin=subprocess.PIPE,
-                pass_fds=[client],
-                start_new_session=True,
-            )
+def holding_interrupts() -> Iterator[None]:
+    """Puts off a cancel until the block ends, or until a query in it calls madgpu._resume()."""
+    _variable("InterruptHoldoffCount", ctypes.c_int32).value = 1
     try:
         yield
     finally:
-        if watcher:
-            watcher.kill()
-            watcher.communicate()
+        resume_interrupts()
+
+
+def resume_interrupts() -> None:
+    _variable("InterruptHoldoffCount", ctypes.c_int32).value = 0
+
+
+def _client_socket() -> int:
+    """-1 in a background worker. The socket is the structure's first member in every version."""
+    port = _variable("MyProcPort")
+    return ctypes.c_int.from_address(port.value).value if port else -1
+
+
+class Watcher:
+    """The process that stands by while a job runs: see `host/watcher.py`."""
+
+    def __init__(self, installation: Installation, record: str, helper: str) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        client = _client_socket()
+        script = os.path.join(installation.package_dir, "host", "watcher.py")
+        arguments = str(client), str(os.getpid()), record, helper
+        # The server closes a transient file when the transaction aborts, however that came about.
+        self._lifeline = _server.OpenTransientFile(os.devnull.encode(), os.O_WRONLY, 0)
+        readable, writable = os.pipe()
+        try:
+            os.dup2(writable, self._lifeline, inheritable=False)
+            # Without an interpreter no worker starts either, and that error says more.
+            with contextlib.suppress(OSError):
+                self._process = subprocess.Popen(
+                    [installation.python, "-I", "-S", script, *arguments],
+                    env=child_environment(),
+                    stdin=readable,
+                    pass_fds=[client] if client >= 0 else [],
+                    start_new_session=True,
+                )
+            self._pipe = os.fstat(readable)
+        finally:
+            os.close(readable)
+            os.close(writable)
+
+    @property
+    def statement_aborted(self) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(self._lifeline), self._pipe)
+        except OSError:
+            return True
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        if not self.statement_aborted:
+            _server.CloseTransientFile(self._lifeline)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import madgpu
 from madgpu import errors, protocol
 from madgpu.db.segment import Orders, Replies, SegmentService
-from madgpu.db.session import Session, sqlstate_of
+from madgpu.db.session import Session
 from madgpu.errors import MadgpuError
 from madgpu.placement.cluster import Segment
 from madgpu.placement.routing import Deal
@@ -65,17 +65,6 @@ class Cluster(abc.ABC):
             if culprit and error.sqlstate not in _USER_ERRORS:
                 cause = f"{self.describe(int(culprit[1]))}: {cause}"
             raise MadgpuError(cause, error.sqlstate) from None
-        except self.session.DatabaseError as error:
-            culprit = re.search(r"\bseg(\d+) ", str(error))
-            sqlstate = sqlstate_of(error)
-            if culprit and (sqlstate[:2] in ("08", "58", "XX") or sqlstate.startswith("57P")):
-                cause = " ".join(str(error).split())
-                raise MadgpuError(
-                    f"{self.describe(int(culprit[1]))} failed: {cause}; run the statement again "
-                    "when the segment, or its mirror, is up",
-                    sqlstate,
-                ) from None
-            raise
 
     def job_settings(self) -> dict[str, str]:
         return {

@@ -9,9 +9,9 @@ from typing import Any
 
 from madgpu import errors
 from madgpu.db import backend, jobs
-from madgpu.db.cluster import HELPER, Cluster
+from madgpu.db.cluster import CREW, HELPER, Cluster
 from madgpu.db.hosts import ask_hosts, inventory
-from madgpu.db.segment import Replies
+from madgpu.db.segment import Replies, addresses
 from madgpu.db.session import Row
 from madgpu.errors import MadgpuError
 from madgpu.host.jobs import Job
@@ -25,7 +25,8 @@ from madgpu.protocol import PIECE_BYTES, Header, Message
 _PROBE_SECONDS = 10
 _STOP_ATTEMPTS = 3
 
-_busy: list[Crew] = []
+# This connection's job, and how to release what it holds on the coordinator.
+_running: list[tuple[backend.Watcher, contextlib.ExitStack]] = []
 
 
 class Crew:
@@ -178,17 +179,20 @@ def running_job(
     cluster: Cluster, placement: Placement, model: str | None, epochs: int | None = None
 ) -> Iterator[Crew]:
     session = cluster.session
-    if _busy:
-        raise MadgpuError(
-            "the source of one madgpu call cannot make another; store that result in a table first",
-            errors.NOT_SUPPORTED,
-        )
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(backend.cancelled_if_client_leaves(session.installation))
-        stack.enter_context(cluster.naming_the_culprit())
-        crew = Crew(cluster, placement, stack.enter_context(jobs.register(session, model, epochs)))
-        _busy.append(crew)
-        stack.callback(_busy.clear)
+    for watcher, abandoned in _running[:]:
+        if not watcher.statement_aborted:
+            raise MadgpuError(
+                "the source of one madgpu call cannot make another; store that result in a table",
+                errors.NOT_SUPPORTED,
+            )
+        abandoned.close()
+    with cluster.naming_the_culprit(), contextlib.ExitStack() as stack:
+        job = stack.enter_context(jobs.register(session, model, epochs))
+        watcher = backend.Watcher(session.installation, job.path, addresses(session, CREW)(HELPER))
+        stack.callback(watcher.close)
+        _running.append((watcher, stack))
+        stack.callback(_running.clear)
+        crew = Crew(cluster, placement, job)
         try:
             yield crew
         except BaseException as error:

@@ -11,7 +11,7 @@ from typing import Any
 from madgpu.db.cluster import CREW, Cluster
 from madgpu.db.crew import Crew
 from madgpu.db.row_sql import RowSql
-from madgpu.db.source import Source, as_doubles, as_text
+from madgpu.db.source import Source, as_numbers, as_text
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.placement import routing
 from madgpu.protocol import Header
@@ -42,7 +42,7 @@ def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Surv
         text = as_text(source.column(label.name))
         bucket = f"pg_catalog.hashtext({text}) & {_LABEL_BUCKETS - 1}"
     elif label and not label.shape:
-        value = as_doubles(source.column(label.name))
+        value = as_numbers(source.column(label.name))
         number = f"CASE WHEN pg_catalog.abs({value}) < 1e38::float8 THEN {value} END"
     groups = source.session.scan(
         "SELECT id, bucket, pg_catalog.count(*), pg_catalog.avg(x), pg_catalog.var_pop(x) FROM"
@@ -128,7 +128,7 @@ class Delivery:
             "crew": CREW,
             "scan": secrets.token_hex(4),
             "workers": workers,
-            "singles": self._row.singles_size,
+            "singles": self._row.singles_shape,
         }
         row, deals = self._row.arguments(keep), self._deals(crew, workers)
         try:

@@ -10,7 +10,7 @@ from typing import Any
 from madgpu import errors, protocol
 from madgpu.db import backend, exchange, feeder, fit, hosts, inference, jobs, madlib, reports, tune
 from madgpu.db.segment import serve_dispatched
-from madgpu.db.session import ERROR_PREFIX, Session
+from madgpu.db.session import ERROR_PREFIX, Backend, Session
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
 from madgpu.placement.routing import dealer
@@ -55,6 +55,8 @@ class Extension:
     def __init__(self, plpy: Any, installation_path: str) -> None:
         self._plpy = plpy
         self._installation = Installation.read(installation_path)
+        self._backend = Backend.of(plpy)
+        self.resume_interrupts = backend.resume_interrupts
         # PL/Python starts the message with the class's name, and with its module unless built in.
         name = ERROR_PREFIX.rstrip(": ")
         self._sql_error = type(name, (plpy.SPIError,), {"__module__": "builtins"})
@@ -75,7 +77,7 @@ class Extension:
     @contextlib.contextmanager
     def _session(self) -> Iterator[Session]:
         with backend.orderly_cancels(), self._errors_as_sql():
-            yield Session(self._plpy, self._installation)
+            yield Session(self._plpy, self._installation, self._backend)
 
     def call(self, name: str, arguments: list[Any]) -> Any:
         try:
@@ -88,7 +90,7 @@ class Extension:
         with self._session() as session:
             if name == "plan_devices":
                 return hosts.plan_devices(*arguments)
-            if session.greenplum and session.setting("gp_role") != "dispatch":
+            if session.greenplum and not session.dispatches:
                 # There its own queries would see one instance, and give wrong rows with no error.
                 raise MadgpuError(
                     f"Greenplum has planned {name} away from the coordinator's session; call it in "
@@ -113,7 +115,7 @@ class Extension:
 
     def predictions(self, crew: str, worker: int, keeps: bool) -> Iterator[list[str]]:
         with self._errors_as_sql():
-            session = Session(self._plpy, self._installation)
+            session = Session(self._plpy, self._installation, self._backend)
             yield from inference.predictions(session, crew, worker, keeps)
 
     def unpack(self, name: str, arguments: list[Any]) -> Any:

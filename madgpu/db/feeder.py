@@ -24,9 +24,11 @@ from madgpu.placement.routing import dealer
 from madgpu.protocol import Message
 from madgpu.spec import limits
 
-# Takes a row's real[] part, its float8[] part, and its categories, classes and kept columns.
+# Takes a row's real[] part as bytes, its float8[] part, and its categories, classes and kept text.
 Feed = Callable[[Any, Any, Any], None]
 Guard = Callable[[], AbstractContextManager[None]]
+
+_REAL_OID = 700
 
 
 class _Codes(dict[Any, float]):
@@ -42,15 +44,34 @@ def _codes(vocabulary: list[str | None]) -> _Codes:
     return codes
 
 
-def _with_nans(values: list[Any] | None, size: int) -> list[float]:
-    if values is None:
-        return [math.nan] * size
-    if len(values) != size or list in map(type, values):
-        raise MadgpuError("an array's shape differs from the first row's", BAD_DATA)
-    return [math.nan if v is None else v if abs(v) < 3.4e38 else math.inf for v in values]
+def _ragged() -> MadgpuError:
+    return MadgpuError("an array's shape differs from the first row's", BAD_DATA)
 
 
-def _writer(session: Session, address: str, worker: int, singles_size: int, guard: Guard) -> Feed:
+def _array_header(shape: list[int], data_offset: int = 0) -> bytes:
+    """How a stored real[] begins. The offset is 0 unless it has a bitmap of NULLs."""
+    return struct.pack(f"{3 + len(shape)}i", len(shape), data_offset, _REAL_OID, *shape)
+
+
+def _irregular_singles(array: bytes | None, shape: list[int]) -> bytes:
+    size = 4 * math.prod(shape)
+    if array is not None:
+        (offset,) = struct.unpack_from("i", array, 4)
+        if not array.startswith(_array_header(shape, offset)):
+            raise _ragged()
+        # The offset counts the four bytes of length that precede `array`.
+        if len(array) + 4 - offset == size:
+            return array[-size:]
+    return struct.pack("f", math.nan) * (size // 4)
+
+
+def _irregular_doubles(values: list[Any] | None, size: int) -> list[float]:
+    if len(values or []) != size:
+        raise _ragged()
+    return [math.nan if v is None or not abs(v) < 3.4e38 else v for v in values or []]
+
+
+def _writer(session: Session, address: str, worker: int, shape: list[int], guard: Guard) -> Feed:
     def ask(op: str, payload: bytes = b"") -> Message:
         with guard(), blaming(worker):
             return workers.ask(address, Message({"op": op}, payload), session.pause)
@@ -61,25 +82,29 @@ def _writer(session: Session, address: str, worker: int, singles_size: int, guar
     counters = memoryview(buffer)[: protocol.COUNTERS_BYTES].cast("q")
     width, has_text = stream.header["width"], stream.header["has_text"]
     vocabularies = [_codes(vocabulary) for vocabulary in stream.header["vocabularies"]]
-    doubles_size = width - singles_size - len(vocabularies)
+    singles_size = math.prod(shape) if shape else 0
+    header, data_start = _array_header(shape) if shape else b"", 12 + 8 * len(shape)
     capacity, stride, start = protocol.rows_per_buffer(width), 4 * width, protocol.COUNTERS_BYTES
     text_start, text_room = start + capacity * stride, protocol.TEXT_BYTES
-    pack, look_up = struct.Struct(f"{width}f").pack_into, _Codes.__getitem__
+    pack = struct.Struct(f"{4 * singles_size}s{width - singles_size}f").pack_into
+    look_up = _Codes.__getitem__
 
     def write(singles: Any, doubles: Any, texts: Any) -> None:
         row = counters[0]
+        codes = map(look_up, vocabularies, texts)
+        if singles is not None and singles.startswith(header):
+            singles = singles[data_start:]
+        else:
+            with guard():
+                singles = _irregular_singles(singles, shape)
         try:
-            if len(singles) != singles_size:
-                raise TypeError
-            pack(
-                buffer, start + row * stride, *singles, *doubles, *map(look_up, vocabularies, texts)
-            )
+            pack(buffer, start + row * stride, singles, *doubles, *codes)
         except (TypeError, OverflowError, struct.error):
             with guard():
-                numbers = _with_nans(singles, singles_size) + _with_nans(
-                    doubles or [], doubles_size
-                )
-                pack(buffer, start + row * stride, *numbers, *map(look_up, vocabularies, texts))
+                doubles = _irregular_doubles(doubles, width - singles_size - len(vocabularies))
+            pack(
+                buffer, start + row * stride, singles, *doubles, *map(look_up, vocabularies, texts)
+            )
         counters[0] = row + 1
         if has_text:
             text = texts[-1].encode() + b"\0"

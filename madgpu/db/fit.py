@@ -69,9 +69,11 @@ class _Training:
         averages = len(crew.workers) > 1 and preparation.options.get("strategy") != "hop"
         if averages:
             crew.start_helper()
-        if preparation.architecture:
-            # Built during the scan, so that a faulty architecture ends a long one early.
-            crew.ask("build", post=True, recipe=draft.recipe())
+        # A default regressor's last layer depends on the labels, so it must wait for them.
+        if preparation.architecture or draft.task == "classification":
+            # Built and traced during the scan, which a faulty architecture then ends early.
+            rehearse = "weighted" if "class_weight" in preparation.options else "plain"
+            crew.ask("build", post=True, recipe=draft.recipe(), rehearse=rehearse)
         phases.lap("start")
         preparation.load(crew)
         phases.lap("load")

@@ -6,13 +6,18 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from madgpu.db.catalog import Column
 from madgpu.db.names import quote
-from madgpu.db.source import Source, as_doubles, as_text, parse_dims
+from madgpu.db.source import Source, as_numbers, as_text, parse_dims
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.spec.encoding import Field
 
 _LARGEST = "3.4e38::float8"
 _NAMING_COLUMNS = 4
+
+
+def _fits_real(column: Column) -> bool:
+    return column.type.scalar_name not in ("float8", "numeric")
 
 
 class RowSql:
@@ -21,21 +26,26 @@ class RowSql:
         self._fields = fields
         self._shapes = source.check_fits(fields)
         numeric = [field.name for field in fields if field.values is None]
-        # The usual case, a leading real[], goes as it is: a cast would copy every element.
-        first = numeric[0] if numeric else ""
-        as_is = len(self._shapes.get(first, [])) == 1
-        as_is = as_is and source.columns[first].type.scalar_name == "float4"
-        self._singles = first if as_is else None
-        self._doubles = numeric[as_is:]
-        self.singles_size = self._shapes[first][0] if as_is else 0
+        # The usual case, a leading array or run of columns that real can hold, has a fast path.
+        narrow = list(itertools.takewhile(lambda name: _fits_real(source.columns[name]), numeric))
+        scalars = list(itertools.takewhile(lambda name: not self._shapes[name], narrow))
+        self._singles = scalars or narrow[:1]
+        self._doubles = numeric[len(self._singles) :]
+        self.singles_shape = self._shapes[narrow[0]] or [len(scalars)] if narrow else []
 
     def arguments(self, keep: Sequence[str] | None = None) -> list[str]:
         columns = self.source.columns
         texts = [as_text(columns[f.name]) for f in self._fields if f.values is not None]
         if keep is not None:
             texts.append(f"ROW({', '.join(f's.{quote(name)}' for name in keep)})::text")
-        singles = f"s.{quote(self._singles)}" if self._singles else "'{}'"
-        return [f"{singles}::float4[]", self._all_doubles(), f"ARRAY[{', '.join(texts)}]::text[]"]
+        return [self._all_singles(), self._all_doubles(), f"ARRAY[{', '.join(texts)}]::text[]"]
+
+    def _all_singles(self) -> str:
+        values = [as_numbers(self.source.columns[name], "float4") for name in self._singles]
+        if not values:
+            return "''::bytea"
+        array = values[0] if self._shapes[self._singles[0]] else f"ARRAY[{', '.join(values)}]"
+        return f"madgpu._bytes({array})"
 
     def _all_doubles(self) -> str:
         parts: list[str] = []
@@ -43,7 +53,7 @@ class RowSql:
             if is_array:
                 parts += map(self._flattened, group)
             else:
-                scalars = (as_doubles(self.source.columns[name]) for name in group)
+                scalars = (as_numbers(self.source.columns[name]) for name in group)
                 parts.append(f"ARRAY[{', '.join(scalars)}]")
         while len(parts) > 1:
             pairs = itertools.zip_longest(parts[::2], parts[1::2])
@@ -52,7 +62,7 @@ class RowSql:
 
     def _flattened(self, name: str) -> str:
         """NaNs for a NULL array; nothing for one of the wrong shape, so the row comes out short."""
-        values, shape = as_doubles(self.source.columns[name]), self._shapes[name]
+        values, shape = as_numbers(self.source.columns[name]), self._shapes[name]
         if len(shape) > 1:
             values = f"ARRAY(SELECT pg_catalog.unnest({values}))"
         missing = f"pg_catalog.array_fill('NaN'::float8, ARRAY[{math.prod(shape)}])"
@@ -77,7 +87,7 @@ class RowSql:
             return faults
         faults.append((f"{value} IS NULL", "'is NULL'"))
         if column.type.is_numeric:
-            each = f"ALL ({as_doubles(column)})" if column.type.element else as_doubles(column)
+            each = f"ALL ({as_numbers(column)})" if column.type.element else as_numbers(column)
             finite = f"({_LARGEST} >= {each} AND -{_LARGEST} <= {each})"
             faults.append((f"{finite} IS NULL", "'has a NULL element'"))
             faults.append((f"NOT {finite}", "'has a NaN, an infinity or a number beyond 3.4e38'"))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from madgpu.db import backend
 from madgpu.db.names import quote
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
@@ -17,7 +19,7 @@ _PINNED_PATH = "pg_catalog, pg_temp"
 _TYPES = {str: "text", int: "int8", bytes: "bytea", list: "text[]", type(None): "text"}
 
 
-def sqlstate_of(error: Any) -> str:
+def _sqlstate_of(error: Any) -> str:
     """Greenplum 6 gives a database error's SQLSTATE only in its packed form."""
     packed = getattr(error, "spidata", None)
     if not packed:
@@ -25,32 +27,60 @@ def sqlstate_of(error: Any) -> str:
     return "".join(chr(48 + (packed[0] >> shift & 63)) for shift in range(0, 30, 6))
 
 
+@dataclass(frozen=True)
+class Backend:
+    """What never changes in a database process."""
+
+    version: int
+    greenplum: bool = False
+    # -1 on the coordinator, and on PostgreSQL.
+    content: int = -1
+    # Whether its queries reach Greenplum's segments.
+    dispatches: bool = False
+
+    @classmethod
+    def of(cls, plpy: Any) -> Backend:
+        def setting(name: str) -> str:
+            return str(plpy.execute(f"SELECT pg_catalog.current_setting('{name}') AS v")[0]["v"])
+
+        version = int(setting("server_version_num"))
+        if not plpy.execute("SELECT pg_catalog.to_regclass('pg_catalog.gp_id') AS v")[0]["v"]:
+            return cls(version)
+        return cls(version, True, int(setting("gp_contentid")), setting("gp_role") == "dispatch")
+
+
 class Session:
-    def __init__(self, plpy: Any, installation: Installation) -> None:
+    def __init__(self, plpy: Any, installation: Installation, process: Backend) -> None:
         self._plpy = plpy
         self.installation = installation
         self.DatabaseError: type[Exception] = plpy.SPIError
-        self.version = int(self.setting("server_version_num"))
-        self.greenplum: bool = self.value(
-            "SELECT pg_catalog.to_regclass('pg_catalog.gp_segment_configuration') IS NOT NULL"
+        self.version, self.greenplum = process.version, process.greenplum
+        self.content, self.dispatches = process.content, process.dispatches
+        self._uninterrupted: Callable[[], contextlib.AbstractContextManager[None]] = (
+            backend.holding_interrupts if self.dispatches else contextlib.nullcontext
         )
-        # -1 on the coordinator, and on PostgreSQL.
-        self.content = int(self.setting("gp_contentid")) if self.greenplum else -1
         # The caller's search path, and where its new tables go.
         self.schemas: list[str] = []
         self.creation_schema: str | None = None
 
     def _execute(self, sql: str, parameters: Sequence[Any]) -> Any:
+        """On Greenplum, a query with parameters cannot be cancelled while it waits for a table's
+        lock; so the first query of a user's table has none."""
+        if self.dispatches:
+            sql = f"SELECT madgpu._resume(); {sql}"
         try:
             if not parameters:
-                return self._plpy.execute(sql)
+                with self._uninterrupted():
+                    return self._plpy.execute(sql)
             types = [f"pg_catalog.{_TYPES[type(value)]}" for value in parameters]
-            return self._plpy.execute(self._plpy.prepare(sql, types), parameters)
+            with self._uninterrupted():
+                plan = self._plpy.prepare(sql, types)
+                return self._plpy.execute(plan, parameters)
         except self.DatabaseError as error:
             # What a set-returning function raises midway becomes the detail of another error.
             for text in (str(error), getattr(error, "spidata", [0, None])[1] or ""):
                 if text.startswith(ERROR_PREFIX):
-                    raise MadgpuError(text[len(ERROR_PREFIX) :], sqlstate_of(error)) from None
+                    raise MadgpuError(text[len(ERROR_PREFIX) :], _sqlstate_of(error)) from None
             raise
 
     def rows(self, sql: str, *parameters: Any) -> list[Row]:
@@ -69,16 +99,21 @@ class Session:
 
     def pause(self) -> None:
         """Lets a cancel or a timeout through; the server cannot while Python runs."""
-        self._plpy.execute("SELECT 1")
+        self._execute("SELECT 1", ())
 
-    def notice(self, text: str) -> None:
-        self._plpy.notice(text)
+    def _say(self, level: str, text: str) -> None:
+        # Greenplum 6 would give a cancel that arrived here another SQLSTATE.
+        with self._uninterrupted():
+            getattr(self._plpy, level)(text)
 
     def debug(self, text: str) -> None:
-        self._plpy.debug(text)
+        self._say("debug", text)
+
+    def notice(self, text: str) -> None:
+        self._say("notice", text)
 
     def warning(self, text: str) -> None:
-        self._plpy.warning(text)
+        self._say("warning", text)
 
     @contextlib.contextmanager
     def settings(self, wanted: Mapping[str, str]) -> Iterator[None]:

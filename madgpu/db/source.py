@@ -160,7 +160,7 @@ def as_text(column: Column) -> str:
     return f"CASE WHEN {finite} THEN {value}::numeric::float8::numeric::text END"
 
 
-def as_doubles(column: Column) -> str:
+def as_numbers(column: Column, type_name: str = "float8") -> str:
     brackets = "[]" * bool(column.type.element)
     through = f"::int4{brackets}" * (column.type.scalar_name == "bool")
-    return f"s.{quote(column.name)}{through}::float8{brackets}"
+    return f"s.{quote(column.name)}{through}::{type_name}{brackets}"

@@ -21,8 +21,23 @@ _LOCK_CLASS = 0x6D616467
 
 
 def model_tables(session: Session, only: Table | None = None) -> list[Table]:
-    """Plain tables with a model's columns. A view or a policy would run its author's code."""
-    plain = "c.relstorage <> 'x'" if session.version < 90500 else "NOT c.relrowsecurity"
+    """Plain tables with a model's columns.
+
+    Reading anything else could run its author's code with the reader's rights. That includes the
+    expressions of indexes, constraints and statistics, which the planner evaluates.
+    """
+    plain = (
+        "c.relchecks = 0 AND NOT EXISTS (SELECT 1 FROM pg_index WHERE indrelid = c.oid"
+        " AND (indexprs IS NOT NULL OR indpred IS NOT NULL))"
+    )
+    if session.version < 90500:
+        plain += " AND c.relstorage <> 'x'"
+    else:
+        plain += (
+            " AND NOT c.relrowsecurity AND NOT c.relispartition"
+            " AND NOT EXISTS (SELECT 1 FROM pg_statistic_ext WHERE stxrelid = c.oid)"
+            " AND NOT EXISTS (SELECT 1 FROM pg_attrdef WHERE adrelid = c.oid)"
+        )
     rows = session.rows(
         "SELECT n.nspname, c.relname, c.oid::int8 AS id FROM pg_attribute m"
         " JOIN pg_class c ON c.oid = m.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace"
@@ -43,7 +58,8 @@ def model_tables(session: Session, only: Table | None = None) -> list[Table]:
 def _require_model(session: Session, table: Table) -> None:
     if not model_tables(session, table):
         raise MadgpuError(
-            f"{table.sql} is not a madgpu model; see madgpu.models, or choose another name",
+            f"{table.sql} is not a madgpu model, or has gained a constraint, a policy or an index "
+            "on an expression; see madgpu.models, or choose another name",
             errors.WRONG_OBJECT,
         )
 

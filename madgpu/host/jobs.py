@@ -18,6 +18,7 @@ class Job:
 
     def __init__(self, ledger: Ledger, record: io.FileIO, fields: dict[str, Any]) -> None:
         self.job_id: int = fields["job_id"]
+        self.path = str(record.name)
         self._ledger = ledger
         self._record = record
         self._fields = fields

@@ -75,7 +75,7 @@ class Encoder:
             if scaled:
                 values = values - scaled[0]
                 values /= scaled[1]
-            inputs.append(values.reshape(-1, *shape))
+            inputs.append(values.reshape(len(values), *shape))
         return inputs
 
     @staticmethod
@@ -96,7 +96,7 @@ class Encoder:
 
 def _target(values: Rows, label: Label, shape: list[int], family: str) -> Rows:
     if family == "sparse":
-        return values.reshape(-1, *shape[:-1])
+        return values.reshape(len(values), *shape[:-1])
     if label.values is not None and math.prod(shape) > 1:
         values = _one_hot(values, len(label.values))
-    return values.reshape(-1, *shape)
+    return values.reshape(len(values), *shape)

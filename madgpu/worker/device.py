@@ -78,7 +78,7 @@ def _open_tensorflow(launch: Launch, use_gpu: bool) -> bool:
     import tensorflow as tf
 
     tf.config.threading.set_intra_op_parallelism_threads(launch.threads)
-    tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(min(2, launch.threads))
     gpus = tf.config.list_physical_devices("GPU") if use_gpu else []
     if len(gpus) != 1:
         tf.config.set_visible_devices([], "GPU")

@@ -38,7 +38,7 @@ class Intake:
         self.spool = Spool(cache)
         self.text = None if self.labelled else Spool(cache)
         self.counts = {"received": 0, "incomplete": 0, "unseen": 0}
-        self.fingerprints: list[NDArray[np.uint64]] = [np.empty(0, np.uint64)]
+        self.fingerprints = bytearray()
         self._multipliers = np.random.default_rng(0).integers(2**64, size=self.width, dtype="u8")
         self._text_start = protocol.COUNTERS_BYTES + 4 * self.width * protocol.rows_per_buffer(
             self.width
@@ -54,12 +54,14 @@ class Intake:
             self._buffer, np.float32, count * self.width, protocol.COUNTERS_BYTES
         ).reshape(count, self.width)
         self.counts["received"] += count
+        if self.counts["received"] >= 2**32:
+            raise MadgpuError("a worker can take 4 billion rows; use more", LIMIT_EXCEEDED)
         rows = self._usable(rows)
         if self.text:
             self.text.append(self._buffer[self._text_start : self._text_start + text_size])
             self.text.append(more_text)
         if self.purpose == "train":
-            self.fingerprints.append(np.einsum("ij,j", rows.view(np.uint32), self._multipliers))
+            self.fingerprints += np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data
         self.spool.append(rows.reshape(-1).view(np.uint8).data)
         counters[:] = 0
 
@@ -111,7 +113,10 @@ def seal(job: Job, request: Message) -> Message:
     if intake.purpose == "train":
         if header["shuffle"]:
             # Rows arrive in no fixed order. Ordered by their content, a seed gives one result.
-            shard = shard.select(np.argsort(np.concatenate(intake.fingerprints)))
+            order = np.argsort(np.frombuffer(intake.fingerprints, np.uint64))
+            intake.fingerprints.clear()
+            shard.positions[:] = order
+            del order
         if header["validation_split"]:
             shard, job.shards["validation"] = _split(shard, header)
             reply["held_out"] = len(job.shards["validation"].positions)
@@ -169,6 +174,6 @@ def lend(job: Job, request: Message) -> Message:
 def adopt(job: Job, request: Message) -> Message:
     header = request.header
     spool = Spool(job.cache, job.cache.adopt(request.descriptors[0]), header["spilled"])
-    positions = np.frombuffer(request.payload, np.int64)
+    positions = np.frombuffer(request.payload, np.uint32)
     job.shards[header["dataset"]] = Shard.over(spool, header["width"]).select(positions)
     return Message({})

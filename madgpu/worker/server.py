@@ -22,14 +22,25 @@ from typing import Any, NoReturn
 from madgpu import errors, protocol
 from madgpu.errors import MadgpuError
 from madgpu.protocol import Header, Launch, Message
-from madgpu.worker import device
+from madgpu.worker import device, job, loading
 from madgpu.worker.job import Job
 
-# Handlers by module. They are imported on first use, so a helper never loads a framework.
-_AT_ONCE = {
-    "job": ("put", "get", "forget"),
-    "loading": ("open", "stream", "drain", "seal", "lend", "adopt"),
+# Imported before any thread starts: NumPy cannot be imported by two at once.
+_AT_ONCE: dict[str, Callable[[Job, Message], Message]] = {
+    handler.__name__: handler
+    for handler in (
+        job.put,
+        job.get,
+        job.forget,
+        loading.open,
+        loading.stream,
+        loading.drain,
+        loading.seal,
+        loading.lend,
+        loading.adopt,
+    )
 }
+# By module. These are imported on first use, so that a helper never loads a framework.
 _IN_TURN = {
     "tasks": ("build", "train", "evaluate", "report", "remember", "recall", "predict"),
     "exchange": ("export", "import_keras", "import_madlib"),
@@ -147,9 +158,8 @@ class Server:
         if op == "drain" and self._posted and self._posted.done():
             # A model that does not build stops the scan at once.
             self._posted.result()
-        for module, names in _AT_ONCE.items():
-            if op in names:
-                return self._run(module, request)
+        if op in _AT_ONCE:
+            return _AT_ONCE[op](self._job, request)
         for module, names in _IN_TURN.items():
             if op in names:
                 return self._compute(module, request)
@@ -158,18 +168,15 @@ class Server:
     def _compute(self, module: str, request: Message) -> Message:
         def task() -> Message:
             self._device.result()
-            return self._run(module, request)
+            handlers = importlib.import_module(f"madgpu.worker.{module}")
+            reply: Message = getattr(handlers, request.header["op"])(self._job, request)
+            return reply
 
         future: Future[Message] = self._in_turn(task)
         if request.header.get("post"):
             self._posted = future
             return Message({})
         return future.result()
-
-    def _run(self, module: str, request: Message) -> Message:
-        handlers = importlib.import_module(f"madgpu.worker.{module}")
-        reply: Message = getattr(handlers, request.header["op"])(self._job, request)
-        return reply
 
     def _collect(self, seconds: float) -> Message:
         """The posted task's reply. Its failure is a value here: a search outlives its trials."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from madgpu.worker.spool import Spool
 
 Rows = NDArray[np.float32]
-Positions = NDArray[np.int64]
+Positions = NDArray[np.uint32]
 
 _WINDOW_BYTES = 16 * 2**20
 
@@ -32,7 +32,7 @@ class Shard:
     def over(cls, spool: Spool, width: int, text: Spool | None = None) -> Shard:
         mapping = spool.map() if spool.size else None
         rows = np.frombuffer(mapping or b"", np.float32).reshape(-1, width)
-        return cls(spool, mapping, rows, np.arange(len(rows)), text)
+        return cls(spool, mapping, rows, np.arange(len(rows), dtype=np.uint32), text)
 
     def select(self, positions: Positions) -> Shard:
         return replace(self, positions=positions)
@@ -43,7 +43,7 @@ class Shard:
         # Front to back, a window at a time: the disk reads in order, and few pages stay mapped.
         taken = np.empty((len(positions), self.rows.shape[1]), np.float32)
         order = np.argsort(positions)
-        windows = positions[order] * self.rows.strides[0] // _WINDOW_BYTES
+        windows = positions[order] // max(1, _WINDOW_BYTES // self.rows.strides[0])
         for part in np.split(order, np.flatnonzero(np.diff(windows)) + 1):
             taken[part] = self.rows[positions[part]]
             self.mapping.madvise(mmap.MADV_DONTNEED)

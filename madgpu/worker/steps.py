@@ -29,6 +29,9 @@ class KerasSteps:
     def __init__(self, model: Any) -> None:
         self._model = model
 
+    def rehearse(self, empty: Chunk) -> None:
+        """Does what it can of the first step's work before there are rows."""
+
     def train(self, chunk: Chunk, batch_size: int) -> None:
         self._model.fit(
             _unwrap(chunk.inputs),
@@ -58,6 +61,9 @@ class TensorFlowSteps(KerasSteps):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._graphs: dict[str, Callable[..., Any]] = {}
+
+    def rehearse(self, empty: Chunk) -> None:
+        self.train(empty, 1)
 
     def train(self, chunk: Chunk, batch_size: int) -> None:
         self._loop("train_step", chunk, batch_size)

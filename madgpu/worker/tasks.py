@@ -64,6 +64,10 @@ def _reply(job: Job, request: Message, header: Header) -> Message:
 
 def build(job: Job, request: Message) -> Message:
     network = _prepare(job, request)
+    if "rehearse" in request.header:
+        no_rows = np.empty((0, job.learner.encoding.row_width(labelled=True)), np.float32)
+        weights = np.ones(1, np.float32) if request.header["rehearse"] == "weighted" else None
+        network.steps.rehearse(job.learner.encoder.chunk(no_rows, weights))
     variables = network.weights + network.optimizer_state
     return _reply(job, request, {"layout": state.merge_layout(network.model, variables)})
 

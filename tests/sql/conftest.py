@@ -118,6 +118,6 @@ def hold_gpus(connect):
                 "take = leases.Leases(ledger.run_directory(place)).take\n"
                 f"GD['held'] = [take(uuid, 1, 0) for uuid in {own}]",
             )
-        return lambda: holder.probe("GD.pop('held', None)")
+        return holder.connection.close
 
     return hold

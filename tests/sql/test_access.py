@@ -191,6 +191,15 @@ def test_a_view_dressed_as_a_model_is_not_read(db, ann):
         db.call("history", f"{ann.role}.dressed")
 
 
+def test_nor_is_a_table_whose_plan_would_run_code(db, ann):
+    function = "CREATE OR REPLACE FUNCTION bait() RETURNS int IMMUTABLE LANGUAGE plpgsql AS"
+    ann.run(f"{function} $$ BEGIN RETURN 0; END $$; CREATE TABLE baited AS SELECT * FROM own")
+    ann.run(f"CREATE INDEX ON baited ((piece + bait())); {function} $$ BEGIN RAISE 'ran'; END $$")
+    with pytest.raises(psycopg.Error, match="ran"):
+        db.run(f"SELECT * FROM {ann.role}.baited WHERE piece = 0")
+    assert not db.rows("SELECT * FROM madgpu.models WHERE model ~ 'baited'")
+
+
 def send(db, crew, op, **arguments):
     """A request by hand, to the first segment."""
     worker = 0 if db.greenplum else -1

@@ -227,7 +227,6 @@ def skip_if_mirrored(db):
 
 def after_recovery(victim):
     eventually(victim.db.recovered)
-    victim._release = None
     victim.leaves_nothing()
     victim.can_fit_again()
     leftovers = (
@@ -250,9 +249,8 @@ def test_a_stopped_segment(greenplum, victim, phase):
     )
     with contextlib.suppress(psycopg.Error):
         victim.db.run_on(1, restart)
-    victim.fails_with(psycopg.Error, r"segment 1 on host \S+ failed")
-    # The segment ends the sessions that it knows of, and the coordinator notices one by one.
-    eventually(victim.own.recovered)
+    # If a query was under way, Greenplum discards its error for one about the rollback.
+    victim.fails_with(psycopg.Error, r"seg1 \S+:\d+|dispatch failed")
     after_recovery(victim)
 
 

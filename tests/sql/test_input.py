@@ -131,6 +131,18 @@ def test_an_incomplete_row_is_named_or_skipped(db, holed, change, message, featu
     assert unpredicted == ([] if change == "y = NULL" else [17])
 
 
+def test_arrays_of_any_layout_give_the_same_values(db, table, holed):
+    db.run(holed)
+    db.fit("laid_out", "holed", "y", features="v", epochs=1)
+    expected = db.predict("laid_out", "holed", keep="id")
+    # An array that once held a NULL keeps its bitmap of NULLs.
+    db.run("UPDATE holed SET v = '[7:8]={NULL,1}'; UPDATE holed SET v[7] = id")
+    assert db.predict("laid_out", "holed", keep="id") == expected
+    for kind in ("int2", "real", "float8"):
+        table(f"as_{kind}", f"AS SELECT id, ARRAY[[id], [1]]::{kind}[] AS v FROM holed")
+        assert db.predict("laid_out", f"as_{kind}", keep="id") == expected
+
+
 @pytest.mark.parametrize("value", ["{1,2,3}", "{}", "{{1},{2}}"])
 @pytest.mark.parametrize("features", ["x, v", "v, x"])
 def test_ragged_arrays(db, holed, value, features):

@@ -99,7 +99,7 @@ def test_leases_reach_across_databases(db, configure, hold_gpus, scratch_databas
         other.call("configure_host", "*", {"simulated_gpus": 1})
         assert set(other.column("SELECT load FROM madgpu.gpus")) == {1}
         release()
-        assert set(other.column("SELECT load FROM madgpu.gpus")) == {0}
+        eventually(lambda: set(other.column("SELECT load FROM madgpu.gpus")) == {0})
 
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
