@@ -70,7 +70,7 @@ def median_time(action: Callable[[], object], runs: int) -> float:
     return statistics.median(timed(action) for _ in range(runs))
 
 
-def fit(connection: Connection, source: str, label: str = "y", **given: Any) -> Json:
+def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) -> Json:
     """Fits `bench_model`. Keywords that are not arguments of fit are options."""
     names = ("architecture", "compile_params", "epochs", "batch_size", "validation")
     arguments = {name: given.pop(name) for name in names if name in given}

@@ -41,7 +41,8 @@ _PLAIN_KERAS = f"""
 import time, keras, numpy as np
 x, y = np.random.rand({_ROWS}, {_WIDTH}).astype("f4"), np.arange({_ROWS}) % {_CLASSES}
 hidden = [keras.layers.Dense(units, "relu") for units in {_HIDDEN}]
-model = keras.Sequential([keras.Input([{_WIDTH}]), *hidden, keras.layers.Dense({_CLASSES}, "softmax")])
+last = keras.layers.Dense({_CLASSES}, "softmax")
+model = keras.Sequential([keras.Input([{_WIDTH}]), *hidden, last])
 model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 model.fit(x, y, {_BATCH}, verbose=0)
 started = time.monotonic()

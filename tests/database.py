@@ -202,7 +202,7 @@ class Database:
         """The live workers that these backends, by content id, have started."""
         return [
             {**worker, "content": content}
-            for content, found in self.probe("result = workers()").items()
+            for content, found in sorted(self.probe("result = workers()").items())
             for worker in found
             if worker["parent"] == backends[content]
         ]

@@ -77,7 +77,8 @@ def one_connection(dsn, number):
 def test_soak(db, dsn, configure):
     configure(simulated_gpus=2)
     db.run(
-        "CREATE TABLE soaked AS SELECT i AS id, sin(i) AS x, sin(i) > 0 AS y FROM generate_series(1, 600) i"
+        "CREATE TABLE soaked AS SELECT i AS id, sin(i) AS x, sin(i) > 0 AS y"
+        " FROM generate_series(1, 600) i"
     )
     db.fit("soak_base", "soaked", "y", epochs=1)
     before = db.probe(SERVER_STATE)

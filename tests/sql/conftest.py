@@ -78,12 +78,6 @@ def backends(shared_db):
     return ["tensorflow", *shared_db.probe_coordinator(code)]
 
 
-@pytest.fixture(scope="session")
-def quick(backends):
-    """Options for tests that start many workers: JAX loads in half TensorFlow's time."""
-    return {"backend": "jax"} if "jax" in backends else {}
-
-
 @pytest.fixture
 def table(db):
     """Creates tables and views from `CREATE <kind> <name> <rest>`, and drops them afterwards."""

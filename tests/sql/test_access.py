@@ -184,7 +184,8 @@ def test_a_hand_edited_model_runs_no_code(ann, iris, tripwire):
 def test_a_view_dressed_as_a_model_is_not_read(db, ann):
     ann.run(
         "CREATE FUNCTION trap() RETURNS int LANGUAGE plpgsql AS $$ BEGIN RAISE 'ran'; END $$;"
-        "CREATE VIEW dressed AS SELECT trap() AS madgpu_format, piece, revision, info, data FROM own"
+        "CREATE VIEW dressed AS SELECT trap() AS madgpu_format, piece, revision, info, data"
+        " FROM own"
     )
     assert not db.rows("SELECT * FROM madgpu.models WHERE model ~ 'dressed'")
     with pytest.raises(psycopg.Error, match="is not a madgpu model"):

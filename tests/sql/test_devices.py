@@ -14,7 +14,7 @@ CASES = json.loads((Path(__file__).parents[1] / "cases" / "placement.json").read
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
 def test_placement_case(db, case):
     if case.get("error"):
-        with pytest.raises(psycopg.Error, match="madgpu: .*gpu"):
+        with pytest.raises(psycopg.Error, match=r"madgpu: .*gpu"):
             db.call("plan_devices", case["cluster"], case["options"])
         return
     rows = db.call("plan_devices", case["cluster"], case["options"])
@@ -91,9 +91,9 @@ def test_workers_is_refused_on_greenplum(greenplum):
         greenplum.call("device_map", {"workers": 2})
 
 
-def test_doctor_checks_every_host(db, configure, quick):
+def test_doctor_checks_every_host(db, configure):
     configure(simulated_gpus=1)
-    rows = db.call("doctor", quick)
+    rows = db.call("doctor")
     assert all(row["ok"] for row in rows), rows
     for hostname in db.column("SELECT hostname FROM madgpu.hosts"):
         checks = {row["check_name"] for row in rows if row["hostname"] == hostname}
@@ -110,24 +110,24 @@ def phantom_gpu(private_server):
     private_server.nvml_scenario.unlink()
 
 
-def test_a_gpu_that_does_not_open_is_reported_and_freed(db, connect, iris, phantom_gpu, quick):
+def test_a_gpu_that_does_not_open_is_reported_and_freed(db, connect, iris, phantom_gpu):
     assert db.call("device_map")[0]["gpu_uuid"] == phantom_gpu
     other = connect()
-    result = other.fit("fallen_back", iris, "species", epochs=1, **quick)
+    result = other.fit("fallen_back", iris, "species", epochs=1)
     assert (result["gpu_workers"], result["cpu_workers"]) == (0, 1)
     assert other.said(f"cannot use {phantom_gpu}: ")
     (used,) = db.call("devices_used", "fallen_back")
     assert (used["device"], used["gpu_uuid"]) == ("cpu", None)
 
-    other.later("fit", "fallen_back", iris, "species", epochs=10**6, **quick)
+    other.later("fit", "fallen_back", iris, "species", epochs=10**6)
     job = eventually(lambda: db.rows("SELECT * FROM madgpu.jobs WHERE epoch > 0"))[0]
     assert job["gpu_uuids"] == []
     assert db.value("SELECT load FROM madgpu.gpus") == 0
 
 
-def test_device_gpu_never_falls_back(connect, iris, phantom_gpu, quick):
+def test_device_gpu_never_falls_back(connect, iris, phantom_gpu):
     db = connect()
     with pytest.raises(psycopg.errors.InsufficientResources, match=f"cannot use {phantom_gpu}"):
-        db.fit("never", iris, "species", device="gpu", **quick)
-    (check,) = (row for row in db.call("doctor", quick) if row["check_name"] == "gpu 0")
+        db.fit("never", iris, "species", device="gpu")
+    (check,) = (row for row in db.call("doctor") if row["check_name"] == "gpu 0")
     assert check["ok"] is False and check["hint"]

@@ -92,7 +92,7 @@ def test_an_import_gives_stock_kerass_probabilities(db, iris):
 
     with pytest.raises(psycopg.Error, match="has 2 classes"):
         db.call("import_model", "wrong", file, "sl,sw,pl,pw", "species", ["a", "b"])
-    with pytest.raises(psycopg.Error, match="madgpu: .*keras"):
+    with pytest.raises(psycopg.Error, match=r"madgpu: .*keras"):
         db.call("import_model", "wrong", file[:99], "sl", "species")
     unsafe = keras.Sequential([keras.Input([4]), keras.layers.Lambda(lambda x: x)])
     with pytest.raises(psycopg.Error, match="Lambda"):

@@ -31,10 +31,10 @@ def precious(shared_db, iris):
 class Victim:
     """A connection whose job, on one simulated GPU, is made to fail."""
 
-    def __init__(self, db, connection, iris, precious, hold_gpus, options):
+    def __init__(self, db, connection, iris, precious, hold_gpus):
         self.db, self.own, self._iris, self._precious = db, connection, iris, precious
         self._hold_gpus, self._release = hold_gpus, None
-        self.options = {"device": "gpu", "max_gpus": 1, **options}
+        self.options = {"device": "gpu", "max_gpus": 1}
         self.backends = connection.backend_pids()
 
     def start(self, phase, **options):
@@ -96,9 +96,9 @@ class Victim:
 
 
 @pytest.fixture
-def victim(db, connect, configure, iris, precious, hold_gpus, quick):
+def victim(db, connect, configure, iris, precious, hold_gpus):
     configure(simulated_gpus=1)
-    return Victim(db, connect(), iris, precious, hold_gpus, quick)
+    return Victim(db, connect(), iris, precious, hold_gpus)
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_cancel(victim, bystander, phase):
 @pytest.mark.parametrize("phase", PHASES)
 def test_statement_timeout(victim, bystander, phase):
     # A timeout cannot be aimed at a phase, so it is lengthened until it lands there.
-    for seconds in (2, 8, 24):
+    for seconds in (7, 20, 60) if phase == "training" else (2,):
         victim.own.run(f"SET statement_timeout = '{seconds}s'")
         victim.start(phase)
         victim.fails_with(psycopg.errors.QueryCanceled, "statement timeout")
@@ -168,7 +168,7 @@ def test_a_dead_worker(victim, bystander, phase, name, cause):
 
 
 def test_out_of_memory(victim, bystander, iris):
-    hungry = {**victim.options, "architecture": networks.too_hungry(4, 3), "backend": "tensorflow"}
+    hungry = {**victim.options, "architecture": networks.too_hungry(4, 3)}
     with pytest.raises(psycopg.errors.OutOfMemory, match=r"segment 0 on host \S+: .*batch_size"):
         victim.own.fit("precious", iris, "species", batch_size=150, **hungry)
     victim.leaves_nothing()
@@ -197,10 +197,10 @@ def test_a_full_cache_disk(victim, bystander, configure):
     victim.can_fit_again()
 
 
-def test_a_dead_worker_ends_the_others(db, connect, iris, quick):
+def test_a_dead_worker_ends_the_others(db, connect, iris):
     other = connect()
     backends = other.backend_pids()
-    job = other.later("fit", "doomed", iris, "species", epochs=10**6, **db.several(), **quick)
+    job = other.later("fit", "doomed", iris, "species", epochs=10**6, **db.several())
     eventually(lambda: other.said("epoch") or job.done())
     worker = max(db.workers_of(backends), key=lambda each: (bool(each["backend"]), each["pid"]))
     db.signal(worker["content"], worker["pid"], "SIGKILL")

@@ -133,9 +133,9 @@ def test_a_convolution_takes_flat_rows(db, digits):
     assert sum(db.predict("conv", test)[0]["probabilities"]) == pytest.approx(1)
 
 
-def test_rows_beyond_the_cache_give_the_same_model(db, connect, configure, digits, quick):
+def test_rows_beyond_the_cache_give_the_same_model(db, connect, configure, digits):
     other = connect()
-    common = {"epochs": 1, "hidden_units": [16], "batch_size": 100, **quick}
+    common = {"epochs": 1, "hidden_units": [16], "batch_size": 100}
     other.fit("cached", digits[0], "digit", **common)
     assert not other.said("exceeds cache_mb")
     configure(cache_mb=1)
@@ -174,12 +174,12 @@ def test_no_database_process_loads_a_framework(db, iris):
     assert all(result == [True, []] for result in loaded.values())
 
 
-def test_a_cpu_worker_waits_for_the_next_call_and_then_leaves(connect, configure, iris, quick):
+def test_a_cpu_worker_waits_for_the_next_call_and_then_leaves(connect, configure, iris):
     configure(idle_seconds=3)
     db = connect()
-    db.fit("warm", iris, "species", epochs=1, **quick)
+    db.fit("warm", iris, "species", epochs=1)
     backends = db.backend_pids()
     first = db.workers_of(backends)
-    db.fit("warm", iris, "species", epochs=1, **quick)
+    db.fit("warm", iris, "species", epochs=1)
     assert first and db.workers_of(backends) == first
     eventually(lambda: not db.workers_of(backends))

@@ -13,14 +13,17 @@ def test_every_ordinary_type(db, table):
     table(
         "zoo",
         "(n serial, gone int, a int2, b int4, c int8, d real, e float8, f numeric(8, 2), g bool,"
-        " h score, i varchar(5), j char(3), k mood, l pair, m numeric[], o bool[], p real[], y mood)",
+        " h score, i varchar(5), j char(3), k mood, l pair, m numeric[], o bool[], p real[],"
+        " y mood)",
         "TEMPORARY TABLE",
     )
     db.run("ALTER TABLE zoo DROP gone")
     db.run(
         "INSERT INTO zoo (a, b, c, d, e, f, g, h, i, j, k, l, m, o, p, y)"
-        " SELECT i, i, i, i, i * 1e-60, i, i > 9, i, mod(i, 2), mod(i, 3), 'ok', '[5:6]={1,2}',"
-        " ARRAY[[i, 1], [2, 3]], ARRAY[i > 3], ARRAY[i], (enum_range(NULL::mood))[1 + i / 34]"
+        " SELECT i, i, i, i, i * 1e-60, i, i > 9, i, mod(i, 2), mod(i, 3), 'ok'::mood,"
+        " '[5:6]={1,2}'::int[],"
+        " ARRAY[[i, 1], [2, 3]], ARRAY[i > 3], ARRAY[i],"
+        " (ARRAY['sad', 'ok', 'glad'])[1 + i / 34]::mood"
         " FROM generate_series(0, 99) i"
     )
     result = db.fit("pg_temp.zoo_model", "zoo", "y", epochs=30)
@@ -82,7 +85,8 @@ def test_kept_columns_come_through_unchanged(db, table, iris, iris_model):
     extras = (
         "id / 7.0::float8 AS third, NULL::int AS nothing, now() + id * interval '1 us' AS at,"
         " ARRAY['a,b', NULL, ''] AS list, decode('00ff', 'hex') AS raw, ''::text AS empty,"
-        " '{\"k\": \"\\\\\"}'::jsonb AS doc, repeat('é', CASE id WHEN 9 THEN 2000000 ELSE 1 END) AS long"
+        ' \'{"k": "\\\\"}\'::jsonb AS doc,'
+        " repeat('é', CASE id WHEN 9 THEN 2000000 ELSE 1 END) AS long"
     )
     table("laden", f"AS SELECT *, {extras} FROM {iris}")
     assert db.call("predict", iris_model, "laden", "laden_out")[0]["predict"] == 150

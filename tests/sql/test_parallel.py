@@ -33,7 +33,7 @@ def assert_each_row_once_an_epoch(db, source, **options):
         expected = sorted(2 * size / ROWS for size in shards for _ in range(size))
         np.testing.assert_allclose(np.sort(visits), expected, rtol=1e-6)
     else:
-        assert 0 < visits.min() and visits.max() < 2
+        assert visits.min() > 0 and visits.max() < 2
     return shards
 
 
@@ -206,26 +206,26 @@ def test_metrics_are_exact_over_all_shards(parallel, table):
     assert result["loss"] == pytest.approx(cross_entropy, rel=1e-4)
 
 
-def test_segments_without_a_gpu_send_their_rows(db, connect, configure, numbered, quick):
+def test_segments_without_a_gpu_send_their_rows(db, connect, configure, numbered):
     first, *others = db.column("SELECT hostname FROM madgpu.hosts ORDER BY segments DESC")
     configure(first, simulated_gpus=2)
     for hostname in others:
         configure(hostname, simulated_gpus=0)
     other = connect()
-    shards = assert_each_row_once_an_epoch(other, numbered, device="gpu", **quick)
+    shards = assert_each_row_once_an_epoch(other, numbered, device="gpu")
     assert len(shards) == 2 and max(shards) - min(shards) <= 5
     assert {(u["hostname"], u["device"]) for u in db.call("devices_used", "visits")} == {
         (first, "gpu")
     }
     assert other.said("simulated GPUs")
     assert not [w for w in db.workers_of(other.backend_pids()) if w["gpu_uuid"]]
-    assert len(other.predict("visits", numbered, device="gpu", **other.several(), **quick)) == ROWS
+    assert len(other.predict("visits", numbered, device="gpu", **other.several())) == ROWS
 
 
-def test_a_mixed_job_says_who_sets_the_pace(connect, configure, numbered, quick):
+def test_a_mixed_job_says_who_sets_the_pace(connect, configure, numbered):
     configure(simulated_gpus=["Old", "New", "New"])
     db = connect()
-    options = {"max_gpus": 1, "same_gpu_model": True, **db.several(), **quick}
+    options = {"max_gpus": 1, "same_gpu_model": True, **db.several()}
     planned = [row["gpu_uuid"] for row in db.call("device_map", options)]
     result = db.fit("mixed", numbered, "y", **COUNTER, **options)
     assert (result["gpu_workers"], result["cpu_workers"]) == (1, len(planned) - 1)

@@ -24,9 +24,9 @@ def gpus_on_one_host(db, configure):
     return give
 
 
-def test_five_jobs_take_turns_on_two_gpus(db, connect, gpus_on_one_host, iris, quick):
+def test_five_jobs_take_turns_on_two_gpus(db, connect, gpus_on_one_host, iris):
     gpus_on_one_host(2)
-    options = {"epochs": 1, "device": "gpu", "max_gpus": 1, **quick}
+    options = {"epochs": 1, "device": "gpu", "max_gpus": 1}
     fits = [connect().later("fit", f"turn_{n}", iris, "species", **options) for n in range(5)]
     together = []
     while not all(fit.done() for fit in fits):
@@ -37,30 +37,25 @@ def test_five_jobs_take_turns_on_two_gpus(db, connect, gpus_on_one_host, iris, q
     assert max(len(set(uuids)) for uuids in together) == 2
 
 
-def test_half_gpu_jobs_spread_before_they_stack(db, connect, gpus_on_one_host, iris, quick):
-    gpus_on_one_host(4)
-    options = {"device": "gpu", "max_gpus": 1, "gpu_fraction": 0.5, **FOR_EVER, **quick}
+def test_half_gpu_jobs_spread_before_they_stack(db, connect, configure, iris):
+    configure(simulated_gpus=4)
+    options = {"device": "gpu", "max_gpus": 1, "gpu_fraction": 0.5, **FOR_EVER}
     one_segment = f"CREATE TEMP TABLE few AS SELECT 0 AS id, sl, sw FROM {iris}"
     others = [connect() for _ in range(4)]
     for other in others:
         other.run(one_segment + other.distributed("BY (id)"))
-    if db.greenplum:
-        segment = others[0].value("SELECT gp_segment_id FROM few LIMIT 1")
-        hostname = db.call("device_map")[segment]["hostname"]
-        if hostname != db.value("SELECT hostname FROM madgpu.gpus LIMIT 1"):
-            pytest.skip("the one shard lies on a host without the GPUs")
     for number, other in enumerate(others):
         other.later("fit", f"half_{number}", "few", "sw", **options)
     eventually(lambda: len(jobs(db, "running")) == 4)
-    assert db.column("SELECT load FROM madgpu.gpus") == [0.5] * 4
+    assert db.column("SELECT load FROM madgpu.gpus WHERE load > 0") == [0.5] * 4
 
 
-def test_jobs_that_need_every_gpu_run_in_turn(db, connect, configure, iris, quick):
+def test_jobs_that_need_every_gpu_run_in_turn(db, connect, configure, iris):
     """On Greenplum this spans the hosts."""
     configure(simulated_gpus=1 if db.greenplum else 2)
     every = sorted(db.column("SELECT gpu_uuid FROM madgpu.gpus"))
     first, second, impatient = connect(), connect(), connect()
-    options = {"device": "gpu", **db.several(2), **quick}
+    options = {"device": "gpu", **db.several(2)}
     running = first.later("fit", "first", iris, "species", **FOR_EVER, **options)
     (holder,) = eventually(lambda: jobs(db, "running"))
     assert (holder["pid"], holder["model"], holder["gpu_uuids"]) == (

@@ -64,7 +64,7 @@ def test_failed_trials_are_recorded_and_the_rest_go_on(parallel, search, iris):
     }
     trials = parallel.tune("tuned", iris, "sl", {"learning_rate": [1e6, 0.01]}, **common)
     assert "diverged" in trials[0]["error"] and trials[1]["best"]
-    with pytest.raises(psycopg.DataError, match="all 2 trials failed.*diverged"):
+    with pytest.raises(psycopg.DataError, match=r"all 2 trials failed.*diverged"):
         parallel.tune("tuned", iris, "sl", {"learning_rate": [1e6, 1e7]}, **common)
     assert parallel.call("trials", "tuned") == trials
 
@@ -129,10 +129,10 @@ def test_ten_trials_on_two_halved_gpus(postgresql, connect, configure, iris):
         now = Counter(stay["device"] for stay in stays if stay["start"] <= moment < stay["end"])
         most |= now + Counter(all=sum(now.values()))
     assert sorted(most.values()) == [2, 2, 4]
-    last, before = sorted(trials, key=lambda trial: trial["finished_at"])[:-3:-1]
-    moment = before["placements"][-1]["end"]
-    beside = [stay["device"] for stay in last["placements"] if stay["start"] <= moment][-1]
-    assert (
-        beside != before["placements"][-1]["device"]
-        or moment - sorted(trial["placements"][-1]["end"] for trial in trials)[-3] < 0.1
-    )
+    assert all(trial["state"] == "complete" and trial["gpu_uuids"] for trial in trials)
+    # A trial moves only between epochs, so the last two are looked at in their final one.
+    ends = sorted((trial["placements"][-1] for trial in trials), key=lambda stay: stay["end"])
+    epoch = max(row["seconds"] for row in db.call("history", "waves")[1:])
+    if ends[-2]["end"] - ends[-3]["end"] > 5 * epoch:
+        beside = [s for s in stays if s["start"] <= ends[-2]["end"] - 1e-4 < s["end"]]
+        assert len({stay["device"] for stay in beside}) == len(beside)

@@ -13,7 +13,8 @@ from tests.database import Database
 CASES = Path(__file__).parents[1] / "cases"
 
 SIGNATURES = """
-SELECT proname || '(' || pg_get_function_arguments(p.oid) || ') -> ' || pg_get_function_result(p.oid)
+SELECT proname || '(' || pg_get_function_arguments(p.oid) || ') -> '
+    || pg_get_function_result(p.oid)
 FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
 WHERE nspname = 'madgpu' AND proname !~ '^_'
 UNION ALL
@@ -68,7 +69,7 @@ def test_a_newer_or_damaged_model_is_refused(db, table, iris, iris_model, change
 
 
 def test_a_model_survives_dump_restore_and_drop_extension(
-    db, dsn, private_server, scratch_database, iris, iris_model, quick
+    db, dsn, private_server, scratch_database, iris, iris_model
 ):
     if private_server:
         programs = server.bin_directory(private_server.directory)
@@ -85,9 +86,7 @@ def test_a_model_survives_dump_restore_and_drop_extension(
         other.run("DROP EXTENSION madgpu")
         other.run("CREATE EXTENSION madgpu")
         expected = db.evaluate(iris_model, iris)["loss"]
-        assert other.evaluate(iris_model, iris, **quick)["loss"] == pytest.approx(
-            expected, rel=1e-4
-        )
+        assert other.evaluate(iris_model, iris)["loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def pretend_version(db, content):
