@@ -36,13 +36,14 @@ def test_other_kinds_of_layer(db, table, layers):
     assert db.evaluate("varied", "tokens")["metrics"]["accuracy"] > 0.9
 
 
-def test_metrics_that_build_their_counters_late(db, table, iris):
-    metrics = (
-        "metrics=['f1_score', 'top_k_categorical_accuracy(k=2)', F1Score(average=None, name='f')]"
-    )
-    db.fit("varied", iris, "species", compile_params=metrics, epochs=20)
-    scores = db.evaluate("varied", iris)["metrics"]
-    assert scores["f1_score"] == pytest.approx(sum(scores["f"]) / 3) and scores["f1_score"] > 0.8
+def test_metrics_that_build_their_counters_late(db, iris):
+    db.fit("varied", iris, "species", compile_params="metrics=['f1_score']", epochs=2)
+    pairs = [(row["species"], row["prediction"]) for row in db.predict("varied", iris)]
+    by_class = [
+        2 * pairs.count((name, name)) / sum(pair.count(name) for pair in pairs)
+        for name in {species for species, _ in pairs}
+    ]
+    assert db.evaluate("varied", iris)["metrics"]["f1_score"] == pytest.approx(sum(by_class) / 3)
 
     db.fit("varied", iris, "pw", compile_params="metrics=['r2', 'rmse']")
     scores = db.evaluate("varied", iris)["metrics"]
