@@ -17,6 +17,7 @@ import psycopg
 from benchmarks.harness import megabytes
 from benchmarks.workloads import COPY_HEADER, WORKLOADS, Data, Workload, copy_format
 from madgpu.db.phases import Phases
+from madgpu.spec.step_size import is_small_step
 from madgpu.worker import imports
 
 
@@ -59,8 +60,13 @@ def floor(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
         import keras
         import tensorflow as tf
 
-    tf.config.threading.set_inter_op_parallelism_threads(2)
+        from madgpu.worker import fused_adam
+
+    small = is_small_step(workload.architecture, int(np.prod(workload.shape)), workload.batch_size)
+    tf.config.threading.set_inter_op_parallelism_threads(1 if small else 2)
+    tf.config.threading.set_intra_op_parallelism_threads(1 if small else 0)
     model, optimizer = _build(workload), keras.optimizers.Adam()
+    fused_adam.fuse(optimizer)
     optimizer.build(model.trainable_variables)
     loss, size = keras.losses.SparseCategoricalCrossentropy(), workload.batch_size
     watch.lap("start")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from madgpu import errors
 from madgpu.db import backend, jobs
@@ -25,16 +25,21 @@ from madgpu.protocol import PIECE_BYTES, Header, Message
 _PROBE_SECONDS = 10
 _STOP_ATTEMPTS = 3
 
+# What a worker on the CPU computes with: its share of the host's cores; one thread; or one thread
+# unless a worker with the whole share is already waiting.
+Threads = Literal["share", "one", "either"]
+
 # This connection's job, and how to release what it holds on the coordinator.
 _running: list[tuple[backend.Watcher, contextlib.ExitStack]] = []
 
 
 class Crew:
-    def __init__(self, cluster: Cluster, placement: Placement, job: Job) -> None:
+    def __init__(self, cluster: Cluster, placement: Placement, job: Job, threads: Threads) -> None:
         self.cluster = cluster
         self.session = cluster.session
         self.placement = placement
         self.job = job
+        self._threads = threads if placement.backend == "tensorflow" else "share"
         self.workers: dict[int, Assignment] = {}
         # What each worker says that it runs on.
         self.devices: dict[int, Row] = {}
@@ -82,7 +87,8 @@ class Crew:
         orders = {
             each.segment.content: {
                 "hostname": each.segment.hostname,
-                "threads": each.cpu_threads,
+                "threads": each.cpu_threads if each.gpu or self._threads == "share" else 1,
+                "or_threads": each.cpu_threads if self._threads == "either" else None,
                 "gpu_uuid": each.gpu and each.gpu.uuid,
                 "fraction": each.gpu_fraction,
                 "memory_limit_mb": each.memory_limit_mb,
@@ -176,7 +182,11 @@ class Crew:
 
 @contextlib.contextmanager
 def running_job(
-    cluster: Cluster, placement: Placement, model: str | None, epochs: int | None = None
+    cluster: Cluster,
+    placement: Placement,
+    model: str | None,
+    epochs: int | None = None,
+    threads: Threads = "share",
 ) -> Iterator[Crew]:
     session = cluster.session
     for watcher, abandoned in _running[:]:
@@ -192,7 +202,7 @@ def running_job(
         stack.callback(watcher.close)
         _running.append((watcher, stack))
         stack.callback(_running.clear)
-        crew = Crew(cluster, placement, job)
+        crew = Crew(cluster, placement, job, threads)
         try:
             yield crew
         except BaseException as error:

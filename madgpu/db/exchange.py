@@ -31,7 +31,7 @@ from madgpu.spec.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
 def _cpu_worker(session: Session, model: str) -> Iterator[tuple[Crew, int]]:
     cluster = cluster_for(session)
     first, *others = (segment.content for segment in cluster.segments)
-    with running_job(cluster, Placement(device="cpu"), model) as crew:
+    with running_job(cluster, Placement(device="cpu"), model, threads="either") as crew:
         crew.start(idle=others)
         yield crew, first
 

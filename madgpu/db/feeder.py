@@ -118,6 +118,19 @@ def _writer(session: Session, address: str, worker: int, shape: list[int], guard
         if row + 1 == capacity:
             ask("drain")
 
+    def write_usual(singles: Any, doubles: Any, texts: Any) -> None:
+        """`write` without its generality, for a regular row of reals and one class."""
+        if singles is None or not singles.startswith(header):
+            return write(singles, doubles, texts)
+        row = counters[0]
+        pack(buffer, start + row * stride, singles[data_start:], classes[texts[0]])
+        counters[0] = row = row + 1
+        if row == capacity:
+            ask("drain")
+
+    if len(vocabularies) == 1 and width == singles_size + 1 and not has_text:
+        (classes,) = vocabularies
+        return write_usual
     return write
 
 

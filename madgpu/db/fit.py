@@ -10,7 +10,7 @@ from typing import Any
 
 from madgpu.db import progress
 from madgpu.db.cluster import cluster_for
-from madgpu.db.crew import Crew, running_job
+from madgpu.db.crew import Crew, Threads, running_job
 from madgpu.db.phases import Phases
 from madgpu.db.preparation import Preparation, Request
 from madgpu.db.reports import as_row
@@ -21,6 +21,7 @@ from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.protocol import Header
 from madgpu.spec.model import Model
 from madgpu.spec.options import parse_options
+from madgpu.spec.step_size import is_small_step
 from madgpu.spec.training_options import FIT_RULES
 
 
@@ -36,7 +37,10 @@ def fit(session: Session, name: str | None, *arguments: Any) -> list[Row]:
         preparation = Preparation(cluster, request, options, stored.model if stored else None)
         draft = preparation.model()
         last_epoch = len(draft.history) + preparation.epochs
-        with running_job(cluster, placement, slot.name, last_epoch) as crew:
+        # Never "either": the number of threads affects rounding, and a seed must give one result.
+        small = is_small_step(draft.architecture, draft.encoding.input_size, preparation.batch_size)
+        threads: Threads = "one" if small else "share"
+        with running_job(cluster, placement, slot.name, last_epoch, threads) as crew:
             training = _Training(crew, preparation, draft, stored, phases)
             kept = training.run()
             model = training.model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from madgpu import errors
 from madgpu.db import catalog, store
@@ -23,7 +24,17 @@ from madgpu.errors import MadgpuError
 from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.spec.encoding import Encoding
 from madgpu.spec.options import parse_options
+from madgpu.spec.step_size import is_small_step
 from madgpu.spec.training_options import EVALUATE_RULES, PREDICT_RULES
+
+_USUAL_BATCH = 32
+
+
+def _job(cluster: Cluster, placement: Placement, stored: Stored) -> AbstractContextManager[Crew]:
+    model, name = stored.model, store.display_name(cluster.session, stored.table)
+    # The scan sets a small model's pace, so the worker that trained it will do as it is.
+    small = is_small_step(model.architecture, model.encoding.input_size, _USUAL_BATCH)
+    return running_job(cluster, placement, name, threads="either" if small else "share")
 
 
 def _load_model(crew: Crew, stored: Stored) -> None:
@@ -43,7 +54,7 @@ def evaluate(
         source = open_source(session, source_name, "source")
         delivery = Delivery(cluster, source, encoding, "evaluate", options.get("nulls") == "skip")
         encoding.shapes_for(stored.model.architecture)
-        with running_job(cluster, placement, store.display_name(session, stored.table)) as crew:
+        with _job(cluster, placement, stored) as crew:
             delivery.start(crew)
             accounts = delivery.run(crew, "evaluate")
             _load_model(crew, stored)
@@ -120,7 +131,7 @@ def predict(
         )
         if delivery.survey.empty:
             return 0
-        with running_job(cluster, placement, store.display_name(session, stored.table)) as crew:
+        with _job(cluster, placement, stored) as crew:
             delivery.start(crew)
             delivery.run(crew, "predict", keep=[column.name for column in kept])
             _load_model(crew, stored)

@@ -146,9 +146,10 @@ class SegmentService:
         if order["gpu_uuid"]:
             return {"started": self._start_on_gpu(address, launch, order)}
         with contextlib.suppress(workers.WorkerLost):
-            claim = Message({"op": "claim", "launch": asdict(launch)})
-            if workers.ask(address, claim, self._session.pause).header["claimed"]:
-                return {"started": True}
+            for threads in filter(None, (launch.threads, order.get("or_threads"))):
+                claim = Message({"op": "claim", "launch": {**asdict(launch), "threads": threads}})
+                if workers.ask(address, claim, self._session.pause).header["claimed"]:
+                    return {"started": True}
         workers.start(self._installation, address, launch, None)
         return {"started": True}
 

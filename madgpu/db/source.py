@@ -95,8 +95,13 @@ class Source:
         # A column of identifiers is refused after a sample, before a large table is grouped.
         for sample in [f"LIMIT {_SAMPLE_ROWS}"] * (self.table.kind != "v") + [""]:
             found: dict[str, list[str]] = {name: [] for name in most}
+            rows = f"{self.sql} {sample}"
+            if len(columns) == 1 and columns[0].type.scalar_name in catalog.INTEGERS:
+                # Grouping the numbers first spares making a text of each.
+                numbers = f"SELECT s.{quote(columns[0].name)} FROM {rows}"
+                rows = f"(SELECT DISTINCT * FROM ({numbers}) AS t) AS s"
             for row in self.session.scan(
-                f"SELECT DISTINCT i, v FROM (SELECT {pairs} FROM {self.sql} {sample}) AS t(i, v)"
+                f"SELECT DISTINCT i, v FROM (SELECT {pairs} FROM {rows}) AS t(i, v)"
                 f" WHERE v IS NOT NULL LIMIT {sum(most.values()) + 1}"
             ):
                 found[columns[row["i"] - 1].name].append(row["v"])

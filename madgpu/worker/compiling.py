@@ -15,6 +15,7 @@ from madgpu.spec.compile_params import (
     expects_logits,
     loss_family,
 )
+from madgpu.worker import fused_adam
 from madgpu.worker.keras_errors import explained
 
 # Each pair measures the same thing, from one-hot labels and from class numbers.
@@ -50,7 +51,10 @@ def make_optimizer(obj: Mapping[str, Any]) -> keras.optimizers.Optimizer:
         elif "decay" in config:
             # Keras 2's meaning: rate / (1 + decay * step).
             rate = schedules.InverseTimeDecay(rate, decay_steps=1, decay_rate=config.pop("decay"))
-        return getattr(keras.optimizers, class_name)(learning_rate=rate, **config)
+        optimizer = getattr(keras.optimizers, class_name)(learning_rate=rate, **config)
+    if isinstance(optimizer, keras.optimizers.Adam):
+        fused_adam.fuse(optimizer)
+    return optimizer
 
 
 def make_loss(obj: Mapping[str, Any]) -> keras.losses.Loss:

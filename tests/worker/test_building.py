@@ -263,6 +263,32 @@ def test_learning_rates_by_step(text, rates):
         assert float(position) == pytest.approx(travelled)
 
 
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("Adam", {}),
+        ("Adam", {"beta_1": 0, "beta_2": 0.9, "epsilon": 0.1, "clipnorm": 1}),
+        ("Adam", {"amsgrad": True, "beta_2": 0.5}),
+        ("Adam", {"gradient_accumulation_steps": 2}),
+        ("AdamW", {"weight_decay": 0.5}),
+    ],
+)
+def test_fused_adam_steps_as_keras_s_does(name, config):
+    config = {"learning_rate": 0.1, **config}
+    gradients = np.random.default_rng(0).normal(size=(8, 5)).astype("float32")
+    states = []
+    for optimizer in (
+        getattr(keras.optimizers, name)(**config),
+        make_optimizer({"class_name": name, "config": config}),
+    ):
+        position = keras.Variable(np.ones(5, "float32"))
+        for gradient in gradients:
+            optimizer.apply([ops.convert_to_tensor(gradient)], [position])
+        states.append([variable.numpy() for variable in (position, *optimizer.variables)])
+    for stock, ours in zip(*states):
+        np.testing.assert_allclose(ours, stock, rtol=1e-4, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", allowed_compile.LOSSES)
 def test_losses_pass_as_keras_writes_them(name):
     stock = getattr(keras.losses, name)()

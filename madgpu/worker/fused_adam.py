@@ -1,0 +1,36 @@
+"""Adam, the default optimizer, with one TensorFlow kernel a variable in place of a dozen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+
+
+def fuse(adam: Any) -> None:
+    """Swaps in the kernel, which has Keras's formula, wherever it applies."""
+    if keras.backend.backend() != "tensorflow" or adam.amsgrad:
+        return
+    import tensorflow as tf
+
+    plain_step = adam.update_step
+
+    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
+        if isinstance(gradient, tf.IndexedSlices) or variable.dtype != "float32":
+            plain_step(gradient, variable, learning_rate)
+            return
+        index, step = adam._get_variable_index(variable), tf.cast(adam.iterations + 1, "float32")
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=adam._momentums[index].handle,
+            v=adam._velocities[index].handle,
+            beta1_power=float(adam.beta_1) ** step,
+            beta2_power=float(adam.beta_2) ** step,
+            lr=tf.cast(learning_rate, "float32"),
+            beta1=float(adam.beta_1),
+            beta2=float(adam.beta_2),
+            epsilon=float(adam.epsilon),
+            grad=tf.cast(gradient, "float32"),
+        )
+
+    adam.update_step = update_step
