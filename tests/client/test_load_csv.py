@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import struct
 from datetime import date, datetime, timezone
 from decimal import Decimal
 
@@ -247,11 +248,15 @@ def test_a_misspelt_option_names_the_right_one(load):
 
 @settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
-    numbers=st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=8),
+    # Greenplum's automatic ANALYZE overflows on the very largest doubles.
+    numbers=st.lists(st.floats(-1e308, 1e308), min_size=1, max_size=8),
     mark=st.sampled_from(".,"),
     separator=st.sampled_from(",;\t"),
 )
-def test_any_numbers_arrive_exactly(column, numbers, mark, separator):
+def test_any_numbers_arrive_exactly(db, table, column, numbers, mark, separator):
     numbers = [0.5, *numbers]
     cells = [repr(number).replace(".", mark) for number in numbers]
-    assert column(cells, separator, totals="keep") == numbers
+    column(cells, separator, totals="keep")
+    # As bytes, because Greenplum 6 prints only 15 digits.
+    stored = db.rows(f"SELECT float8send(value) AS bytes FROM {table} ORDER BY n")
+    assert [struct.unpack(">d", row["bytes"])[0] for row in stored] == numbers
