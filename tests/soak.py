@@ -22,9 +22,15 @@ result = {
     'watchers': [p for p in os.listdir('/proc') if 'host/watcher.py' in read(p, 'cmdline')],
 }
 """
+# The server keeps its tables' files open, and Greenplum its connections between segments.
 OWN_DESCRIPTORS = """
-kinds = ('madgpu', 'pipe:', 'lease', 'job')
-result = sum(any(kind in link for kind in kinds) for link in descriptors(os.getpid()))
+with open('/proc/net/unix') as table:
+    local = {f'socket:[{line.split()[6]}]' for line in table}
+result = [
+    link for link in descriptors(os.getpid())
+    if not link.startswith((os.getcwd() + '/base/', os.getcwd() + '/global/', os.getcwd() + '/pg_'))
+    and (link in local or not link.startswith('socket:'))
+]
 """
 
 
@@ -70,7 +76,9 @@ def one_connection(dsn, number):
             assert not [w for w in saboteur.workers_of(backends) if w["gpu_uuid"]]
         # An idle worker's log is open, and each backend keeps at most three of those.
         after = db.probe(OWN_DESCRIPTORS)
-        assert all(after[content] <= before[content] + 3 for content in after), (before, after)
+        for content, links in after.items():
+            logs = [link for link in links if "madgpu-log" in link]
+            assert len(logs) <= 3 and len(links) - len(logs) <= len(before[content]), links
         return outcomes, db.backend_pids()
 
 
