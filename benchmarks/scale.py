@@ -57,8 +57,8 @@ def accuracy(bench: Bench) -> None:
         if bench.greenplum:
             several, alone = {}, "digits_together"
             connection.execute(
-                "CREATE TABLE digits_together AS SELECT *, 0 AS place FROM digits_train"
-                " DISTRIBUTED BY (place); CREATE TABLE digits_by_label AS SELECT * FROM"
+                "CREATE TABLE digits_together AS SELECT 0 AS id, pixels, digit FROM digits_train"
+                " DISTRIBUTED BY (id); CREATE TABLE digits_by_label AS SELECT * FROM"
                 " digits_train DISTRIBUTED BY (digit)"
             )
             sources.append("digits_by_label")
