@@ -42,6 +42,8 @@ class Strategy(abc.ABC):
     def train_epoch(self, parts: int, arguments: Header) -> Tally:
         self.trained, self.epoch_work = defaultdict(int), 0.0
         replies = []
+        # A last batch of a few rows is a full step in a poor direction, and each shard has one.
+        arguments = {**arguments, "even_batches": len(self._rows) > 1}
         for part in range(parts):
             finished = self._round({**arguments, "part": part, "parts": parts})
             self.epoch_work += self._waited([r.header["seconds"] for r in finished.values()])

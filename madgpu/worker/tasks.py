@@ -103,6 +103,8 @@ def train(job: Job, request: Message) -> Message:
     if header["shuffle"]:
         positions = np.random.default_rng(round_seed).permutation(positions)
     batches = math.ceil(len(positions) / batch_size)
+    if header.get("even_batches") and batches:
+        batch_size = math.ceil(len(positions) / batches)
     first, last = (
         batch_size * math.ceil(batches * part / header["parts"])
         for part in (header["part"], header["part"] + 1)

@@ -119,6 +119,15 @@ def test_a_table_distributed_by_its_label_is_mixed(greenplum, table, digits):
     assert mixed["val_metrics"]["accuracy"] > even["val_metrics"]["accuracy"] - 0.03
 
 
+def test_no_shard_ends_with_a_tiny_batch(parallel, numbered):
+    largest = max(assert_each_row_once_an_epoch(parallel, numbered))
+    settings = {**COUNTER, "batch_size": largest - 1, "epochs": 1, **parallel.several()}
+    parallel.fit("visits", numbered, "y", strategy="hop", **settings)
+    # Each row's weight grows by one over the size of its batch.
+    sizes = np.round(1 / np.frombuffer(parallel.state("visits"), "float32", ROWS))
+    assert 1 < sizes.min() <= sizes.max() < largest
+
+
 def test_fewer_rows_than_workers(parallel, table):
     table("two_rows", "AS SELECT i::real AS x, i::real AS y FROM generate_series(1, 2) i", "VIEW")
     assert parallel.fit("tiny", "two_rows", "y", epochs=2, **parallel.several())["rows"] == 2
