@@ -18,7 +18,7 @@ siblings = [p for p in os.listdir('/proc') if f'PPid:\\t{os.getppid()}\\n' in re
 result = {
     'checkpointer': [p for p in siblings if 'checkpointer' in read(p, 'cmdline')],
     'files': [n for n in os.listdir(ledger.run_directory(place)) if n != 'job.counter']
-    + [n for n in os.listdir(place.cache_dir) if 'madgpu' in n],
+    + [e.name for e in os.scandir(place.cache_dir) if 'madgpu' in e.name and e.is_file()],
     'watchers': [p for p in os.listdir('/proc') if 'host/watcher.py' in read(p, 'cmdline')],
 }
 """

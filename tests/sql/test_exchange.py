@@ -107,7 +107,7 @@ def test_several_inputs_and_outputs(db, table, iris):
     inputs = [keras.Input([2]), keras.Input([1])]
     hidden = keras.layers.Dense(16, "relu")(keras.layers.Concatenate()(inputs))
     outputs = [keras.layers.Dense(3, "softmax")(hidden), keras.layers.Dense(1)(hidden)]
-    common = {"features": "sepal, pl", "epochs": 40, "compile_params": "optimizer=Adam(lr=0.02)"}
+    common = {"features": "sepal, pl", "epochs": 80, "compile_params": "optimizer=Adam(lr=0.02)"}
     for architecture in (None, json.loads(keras.Model(inputs, outputs).to_json())):
         options = {"architecture": architecture, "scale": "standard", **common}
         metrics = db.fit("both", "paired", "species, pw", **options)["metrics"]

@@ -11,6 +11,11 @@ from tests.database import Database, eventually
 
 CLEAN_UP_SECONDS = 5
 PHASES = ["queueing", "loading", "training"]
+# Not directories: a demo keeps its server in one.
+CACHE_FILES = """
+entries = os.scandir(installation().cache_dir)
+result = [entry.name for entry in entries if 'madgpu' in entry.name and entry.is_file()]
+"""
 # Wide rows fill the worker's buffer quickly, and the sleep makes the scan last.
 SLOW_ROWS = (
     "SELECT array_fill(i::real, ARRAY[200000]) AS x, i::real AS y FROM counted"
@@ -84,8 +89,7 @@ class Victim:
             )
 
         eventually(clean, CLEAN_UP_SECONDS)
-        named = "result = [n for n in os.listdir(installation().cache_dir) if 'madgpu' in n]"
-        assert not any(db.probe(named).values())
+        assert not any(db.probe(CACHE_FILES).values())
         assert db.state("precious") == self._precious
 
     def can_fit_again(self):
