@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import IO
 
 import madgpu
-from madgpu import protocol
+from madgpu import memory_file, protocol
 from madgpu.errors import LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
 from madgpu.host.installation import Installation, child_environment
 from madgpu.protocol import Launch, Message
@@ -85,7 +85,7 @@ def start(installation: Installation, address: str, launch: Launch, lease: int |
         # Bound here, so that requests can queue while the worker's interpreter starts.
         listener.bind("\0" + address)
         listener.listen(128)
-        log = on_failure.enter_context(open(os.memfd_create("madgpu-log"), "w+b"))
+        log = on_failure.enter_context(open(memory_file.create("madgpu-log"), "w+b"))
         orders = {"launch": asdict(launch), "listener": listener.fileno(), "lease": lease}
         arguments = (madgpu.__version__, str(os.getpid()), json.dumps(orders))
         try:

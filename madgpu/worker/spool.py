@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from typing import IO
 
+from madgpu import memory_file
 from madgpu.errors import DISK_FULL, MadgpuError
 
 
@@ -27,7 +28,7 @@ class Cache:
         return self._files[-1]
 
     def in_memory(self) -> IO[bytes]:
-        return self.adopt(os.memfd_create("madgpu-rows"))
+        return self.adopt(memory_file.create("madgpu-rows"))
 
     def on_disk(self) -> IO[bytes]:
         try:

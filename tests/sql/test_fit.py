@@ -177,12 +177,12 @@ def test_no_database_process_loads_a_framework(db, iris):
 def test_only_a_small_network_trains_on_one_thread(postgresql, connect, iris):
     db = connect()
     share = db.value("SELECT cpu_threads FROM madgpu.device_map()")
-    db.fit("narrow", iris, "species", epochs=1)
+    db.fit("few_units", iris, "species", epochs=1)
     assert [worker["threads"] for worker in db.workers_of(db.backend_pids())] == [1]
-    db.fit("wide", iris, "species", epochs=1, hidden_units=[512, 512])
+    db.fit("many_units", iris, "species", epochs=1, hidden_units=[512, 512])
     workers = db.workers_of(db.backend_pids())
     assert [worker["threads"] for worker in workers] == [share]
-    db.evaluate("narrow", iris)
+    db.evaluate("few_units", iris)
     assert db.workers_of(db.backend_pids()) == workers
 
 
