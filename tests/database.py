@@ -1,5 +1,6 @@
 """A connection with the shorthands that the SQL tests use."""
 
+import contextlib
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -101,7 +102,8 @@ class Database:
         return self
 
     def __exit__(self, *exception):
-        if not self.connection.closed:
+        # The connection may be closed, or the server restarting after a test's crash.
+        with contextlib.suppress(psycopg.OperationalError):
             self.connection.cancel_safe()
         self._thread.shutdown()
         self.connection.close()
