@@ -15,7 +15,7 @@ from psycopg.conninfo import make_conninfo
 from benchmarks import scale, speed
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS
-from madgpu.client import server
+from madgpu.devserver import server
 
 _SECTIONS = {
     section.__name__: section

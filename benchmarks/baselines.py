@@ -16,9 +16,9 @@ import psycopg
 
 from benchmarks.harness import megabytes
 from benchmarks.workloads import COPY_HEADER, WORKLOADS, Data, Workload, copy_format
-from madgpu.db.phases import Phases
-from madgpu.spec.step_size import is_small_step
-from madgpu.worker import imports
+from madgpu.db.coordinator.phases import Phases
+from madgpu.model.architecture.step_size import is_small_step
+from madgpu.worker.keras import imports
 
 
 def copy_out(dsn: str, workload: Workload) -> Data:
@@ -60,7 +60,7 @@ def floor(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
         import keras
         import tensorflow as tf
 
-        from madgpu.worker import fused_adam
+        from madgpu.worker.keras import fused_adam
 
     small = is_small_step(workload.architecture, int(np.prod(workload.shape)), workload.batch_size)
     tf.config.threading.set_inter_op_parallelism_threads(1 if small else 2)

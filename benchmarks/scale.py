@@ -9,7 +9,7 @@ from statistics import mean, median
 from benchmarks import harness, workloads
 from benchmarks.harness import Bench, Connection, report, value
 from benchmarks.workloads import WORKLOADS, perceptron, sequential
-from madgpu.client.demo import load_digits
+from madgpu.cli.demo import load_digits
 
 _SEEDS = (1, 2, 3)
 _DIGITS = {"hidden_units": [256, 128], "batch_size": 50, "validation": "digits_test"}

@@ -2,6 +2,6 @@
 
 import sys
 
-from madgpu.client.cli import main
+from madgpu.cli.main import main
 
 sys.exit(main())

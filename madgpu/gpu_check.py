@@ -24,13 +24,13 @@ from madgpu.host import workers
 from madgpu.host.installation import Installation
 from madgpu.host.inventory import take_inventory
 from madgpu.host.settings import HostSettings
+from madgpu.model.architecture.network import Head, default_architecture
+from madgpu.model.compile.params import parse_compile_params
+from madgpu.model.description import Model
+from madgpu.model.encoders.encoding import Encoding, Feature, Label
 from madgpu.placement import shares
 from madgpu.placement.cluster import Gpu, Host
 from madgpu.protocol import Header, Launch, Message
-from madgpu.spec.architecture import Head, default_architecture
-from madgpu.spec.compile_params import parse_compile_params
-from madgpu.spec.encoding import Encoding, Feature, Label
-from madgpu.spec.model import Model
 
 _ROWS, _WIDTH, _CLASSES, _BATCH, _EPOCHS = 60_000, 784, 10, 128, 3
 _HIDDEN = [256, 128]

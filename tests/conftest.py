@@ -9,7 +9,7 @@ import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from madgpu.client import server
+from madgpu.devserver import server
 from tests.database import Database, eventually, install_probes
 from tests.host import nvml_stand_in
 

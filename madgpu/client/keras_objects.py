@@ -11,7 +11,7 @@ from typing import Any
 
 from madgpu.client.session import to_json
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.spec.limits import KERAS_FILE_BYTES
+from madgpu.model.limits import KERAS_FILE_BYTES
 
 
 def architecture_json(architecture: Any) -> str | None:

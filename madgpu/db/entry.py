@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from madgpu import errors, protocol
-from madgpu.db import backend, exchange, feeder, fit, hosts, inference, jobs, madlib, reports, tune
-from madgpu.db.segment import serve_dispatched
-from madgpu.db.session import ERROR_PREFIX, Backend, Session
+from madgpu.db.api import exchange, fit, hosts, inference, reports, tune
+from madgpu.db.coordinator import jobs, madlib
+from madgpu.db.runtime import process as backend
+from madgpu.db.runtime.session import ERROR_PREFIX, Backend, Session
+from madgpu.db.segment import feeder
+from madgpu.db.segment.service import serve_dispatched
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
 from madgpu.placement.routing import dealer

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.spec import limits
-from madgpu.spec.options import Rule, bad_value, integer, number, parse_options, short_text
+from madgpu.model import limits
+from madgpu.model.options import Rule, bad_value, integer, number, parse_options, short_text
 
 
 def _allow_list(key: str, value: Any) -> tuple[int | str, ...]:

@@ -17,8 +17,8 @@ import madgpu
 from madgpu import memory_file, protocol
 from madgpu.errors import LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
 from madgpu.host.installation import Installation, child_environment
+from madgpu.model import limits
 from madgpu.protocol import Launch, Message
-from madgpu.spec import limits
 
 _POLL_MS = 100
 _EXIT_SECONDS = 4

@@ -7,8 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.spec.options import (
+from madgpu.model.options import (
     Rule,
     bad_value,
     boolean,
@@ -20,6 +19,7 @@ from madgpu.spec.options import (
     short_text,
     shown,
 )
+from madgpu.placement.cluster import Gpu, Host, Segment
 
 MOST_SEGMENTS = 20_000
 MOST_GPUS_A_HOST = 128

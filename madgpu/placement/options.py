@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.spec import limits
-from madgpu.spec.options import Rule, boolean, choice, integer, number
+from madgpu.model import limits
+from madgpu.model.options import Rule, boolean, choice, integer, number
 
 PLACEMENT_RULES: dict[str, Rule] = {
     "device": choice("auto", "gpu", "cpu"),

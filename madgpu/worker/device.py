@@ -11,7 +11,7 @@ import uuid
 
 from madgpu.errors import NOT_READY, MadgpuError
 from madgpu.protocol import Header, Launch
-from madgpu.worker import imports
+from madgpu.worker.keras import imports
 
 
 def open_device(launch: Launch) -> Header:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from madgpu.protocol import PIECE_BYTES, Header, Launch, Message
-from madgpu.worker.spool import Cache
+from madgpu.worker.data.spill_file import Cache
 
 if TYPE_CHECKING:
-    from madgpu.worker.loading import Intake
+    from madgpu.worker.data.loading import Intake
+    from madgpu.worker.data.shard import Shard
+    from madgpu.worker.keras.learner import Learner
     from madgpu.worker.merging import Merge
     from madgpu.worker.sampling import Study
-    from madgpu.worker.shard import Shard
-    from madgpu.worker.tasks import Learner
 
 
 class Job:

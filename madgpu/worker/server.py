@@ -22,7 +22,8 @@ from typing import Any, NoReturn
 from madgpu import errors, protocol
 from madgpu.errors import MadgpuError
 from madgpu.protocol import Header, Launch, Message
-from madgpu.worker import device, job, loading
+from madgpu.worker import device, job
+from madgpu.worker.data import loading
 from madgpu.worker.job import Job
 
 # Imported before any thread starts: NumPy cannot be imported by two at once.
@@ -42,8 +43,8 @@ _AT_ONCE: dict[str, Callable[[Job, Message], Message]] = {
 }
 # By module. These are imported on first use, so that a helper never loads a framework.
 _IN_TURN = {
-    "tasks": ("build", "train", "evaluate", "report", "remember", "recall", "predict"),
-    "exchange": ("export", "import_keras", "import_madlib"),
+    "keras.learner": ("build", "train", "evaluate", "report", "remember", "recall", "predict"),
+    "keras.exchange": ("export", "import_keras", "import_madlib"),
     "merging": ("merge",),
     "sampling": ("study", "suggest", "prune", "conclude"),
 }

@@ -6,8 +6,8 @@ import zipfile
 
 import pytest
 
-from madgpu.client.cli import main
-from madgpu.client.cli_commands import COMMANDS
+from madgpu.cli.commands import COMMANDS
+from madgpu.cli.main import main
 
 MADGPU = [sys.executable, "-m", "madgpu"]
 

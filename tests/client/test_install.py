@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import madgpu
-from madgpu.client.install import install, install_into
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
+from madgpu.install.extension import install, install_into
 
 PACKAGE = Path(madgpu.__file__).resolve().parent
 SCRIPT = f"madgpu--{madgpu.__version__}.sql"

@@ -11,12 +11,12 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 import madgpu
-from madgpu.client.private_server import obtain
-from madgpu.client.private_server.account import Account
-from madgpu.client.private_server.layout import Layout
-from madgpu.client.private_server.mirror import mirror
-from madgpu.client.private_server.staging import readable_installation
-from madgpu.client.server import bin_directory, down, up
+from madgpu.devserver import obtain
+from madgpu.devserver.account import Account
+from madgpu.devserver.layout import Layout
+from madgpu.devserver.mirror import mirror
+from madgpu.devserver.server import bin_directory, down, up
+from madgpu.devserver.staging import readable_installation
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
 

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from madgpu.errors import MadgpuError
+from madgpu.model.options import parse_options
 from madgpu.placement.described import describe
 from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.placement.planner import plan
-from madgpu.spec.options import parse_options
 
 CASES = json.loads((Path(__file__).parents[1] / "cases" / "placement.json").read_text())
 

@@ -1,7 +1,7 @@
 import pytest
 from mlxtend.data import iris_data
 
-from madgpu.client.demo import load_digits
+from madgpu.cli.demo import load_digits
 from tests.database import Database, eventually
 
 SPECIES = ["setosa", "versicolor", "virginica"]

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 import madgpu
-from madgpu.client import server
+from madgpu.devserver import server
 from tests.database import Database
 
 CASES = Path(__file__).parents[1] / "cases"

@@ -10,14 +10,15 @@ import pytest
 from keras import layers, ops
 
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.spec import allowed_compile, allowed_layers
-from madgpu.spec.architecture import Head, check_architecture, default_architecture
-from madgpu.spec.compile_params import (
+from madgpu.model.architecture import allowed_layers
+from madgpu.model.architecture.network import Head, check_architecture, default_architecture
+from madgpu.model.compile import allowed_compile
+from madgpu.model.compile.params import (
     check_compile_params,
     default_learning_rate,
     parse_compile_params,
 )
-from madgpu.worker.building import (
+from madgpu.worker.keras.building import (
     assign_keras2_weights,
     build_model,
     make_loss,

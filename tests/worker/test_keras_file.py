@@ -11,10 +11,10 @@ import pytest
 from keras import layers
 
 from madgpu.errors import MadgpuError
-from madgpu.spec import limits
-from madgpu.spec.compile_params import parse_compile_params
-from madgpu.worker.building import assign_keras2_weights, build_model, make_loss, make_metric
-from madgpu.worker.keras_file import read_keras_file, write_keras_file
+from madgpu.model import limits
+from madgpu.model.compile.params import parse_compile_params
+from madgpu.worker.keras.building import assign_keras2_weights, build_model, make_loss, make_metric
+from madgpu.worker.keras.keras_file import read_keras_file, write_keras_file
 
 WEIGHTS = "model.weights.h5"
 BIAS = "layers/dense/vars/1"

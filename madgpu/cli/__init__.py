@@ -1,0 +1,1 @@
+"""The `madgpu` command."""

@@ -1,0 +1,45 @@
+"""The `madgpu` command: its entry point and exit codes."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from madgpu.cli.arguments import parse_arguments
+from madgpu.errors import MadgpuError
+
+FAILURE = 1
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = parse_arguments(argv)
+    try:
+        # Imported late, so that help and usage errors do not wait for psycopg and rich.
+        from madgpu.cli.commands import COMMANDS
+
+        COMMANDS[arguments.command](arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("madgpu: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as head, has left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILURE
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MadgpuError as error:
+        return _fail(str(error))
+    return 0
+
+
+def _fail(message: str) -> int:
+    from madgpu.client.terminal import printable
+
+    print(f"madgpu: error: {printable(message)}", file=sys.stderr)
+    return FAILURE

@@ -1,1 +1,0 @@
-"""The parts of the private PostgreSQL that `madgpu.client.server` starts."""

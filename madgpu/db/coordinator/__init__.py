@@ -1,0 +1,1 @@
+"""What the coordinator decides: sources, workers, training and the model store."""

@@ -1,0 +1,1 @@
+"""The database process, its session and its catalog."""

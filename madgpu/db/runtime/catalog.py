@@ -1,0 +1,190 @@
+"""Finds the user's tables, columns and types in the system catalogs."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from madgpu import errors
+from madgpu.db.runtime.names import parse_table_name, quote
+from madgpu.db.runtime.session import Row, Session
+from madgpu.errors import MadgpuError, suggestion
+
+INTEGERS = ("int2", "int4", "int8")
+FLOATS = ("float4", "float8", "numeric")
+_READABLE_KINDS = "rpvmf"
+
+
+@dataclass(frozen=True)
+class Table:
+    schema: str
+    name: str
+    # Both are None for a table that does not exist yet.
+    oid: int | None = None
+    kind: str | None = None
+
+    @property
+    def sql(self) -> str:
+        return quote(self.schema, self.name)
+
+
+@dataclass(frozen=True)
+class Type:
+    """A type with its domains peeled off."""
+
+    oid: int
+    schema: str
+    name: str
+    is_enum: bool = False
+    is_text: bool = False
+    element: Type | None = None
+
+    @property
+    def scalar_name(self) -> str:
+        """The built-in name of the type, or of its elements; empty for any other type."""
+        scalar = self.element or self
+        return scalar.name if scalar.schema == "pg_catalog" else ""
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.scalar_name in (*INTEGERS, *FLOATS, "bool")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: Type
+    declared: str
+    primary: bool = False
+    generated_key: bool = False
+    readable: bool = True
+
+
+def _lookup(session: Session, schemas: list[str], name: str) -> Table | None:
+    rows = session.rows(
+        "SELECT n.nspname, c.relname, c.oid::int8 AS id, c.relkind FROM pg_class c"
+        " JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.relname = $1::name AND"
+        " (n.nspname = ANY ($2::name[]) OR n.oid = pg_my_temp_schema() AND 'pg_temp' = ANY ($2))",
+        name,
+        schemas,
+    )
+    rows.sort(key=lambda row: schemas.index(row["nspname"]) if len(schemas) > 1 else 0)
+    return (
+        Table(*(rows[0][key] for key in ("nspname", "relname", "id", "relkind"))) if rows else None
+    )
+
+
+def find(session: Session, text: str | None, what: str) -> Table | None:
+    schema, name = parse_table_name(text, what)
+    return _lookup(session, [schema] if schema else session.schemas, name)
+
+
+def existing(session: Session, text: str | None, what: str) -> Table:
+    table = find(session, text, what)
+    if table is None:
+        schema, name = parse_table_name(text, what)
+        visible = session.rows(
+            "SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace"
+            " WHERE n.nspname = ANY ($1::name[]) AND n.nspname <> 'pg_catalog'"
+            " AND strpos($2, c.relkind::text) > 0 LIMIT 5000",
+            [schema] if schema else session.schemas,
+            _READABLE_KINDS,
+        )
+        nearest = suggestion(name, [row["relname"] for row in visible], likeness=0.6)
+        raise MadgpuError(
+            f"{what} {quote(*filter(None, [schema, name]))} does not exist{nearest}",
+            errors.UNDEFINED_TABLE,
+        )
+    if str(table.kind) not in _READABLE_KINDS:
+        raise MadgpuError(f"{what} {table.sql} is not a table or a view", errors.WRONG_OBJECT)
+    return table
+
+
+def target(session: Session, text: str | None, what: str) -> Table:
+    """Where CREATE TABLE would put this name, and what is there now."""
+    schema, name = parse_table_name(text, what)
+    schema = schema or session.creation_schema
+    if schema is None:
+        raise MadgpuError(f"search_path has no schema to create {what} in; write schema.{name}")
+    return _lookup(session, [schema], name) or Table(schema, name)
+
+
+def beside(session: Session, table: Table, suffix: str) -> Table | None:
+    return _lookup(session, [table.schema], table.name + suffix)
+
+
+def type_of(session: Session, oid: int) -> Type:
+    (row,) = session.rows(
+        "SELECT n.nspname, t.typname, t.typtype, t.typcategory, t.typbasetype::int8 AS base,"
+        " t.typelem::int8 AS element FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace"
+        " WHERE t.oid = $1::oid",
+        oid,
+    )
+    if row["typtype"] == "d":
+        return type_of(session, row["base"])
+    element = type_of(session, row["element"]) if row["typcategory"] == "A" else None
+    is_text = row["typcategory"] == "S" or row["typname"] == "char"
+    return Type(oid, row["nspname"], row["typname"], row["typtype"] == "e", is_text, element)
+
+
+def named_type(session: Session, schema: str, name: str) -> str | None:
+    """The type as SQL, if it exists. A model's text goes into no statement unchecked."""
+    found: str | None = session.value(
+        "SELECT format_type(t.oid, -1) FROM pg_type t JOIN pg_namespace n"
+        " ON n.oid = t.typnamespace WHERE n.nspname = $1::name AND t.typname = $2::name"
+        " AND t.typtype IN ('b', 'e')",
+        str(schema),
+        str(name),
+    )
+    return found
+
+
+def type_called(session: Session, text: str) -> Type:
+    """The type that a name in SQL's spelling stands for, under the caller's search path."""
+    (row,) = session.scan("SELECT $1::pg_catalog.regtype::oid::int8 AS id", text)
+    return type_of(session, row["id"])
+
+
+def enum_order(session: Session, enum: Type) -> list[str]:
+    rows = session.rows(
+        "SELECT enumlabel FROM pg_enum WHERE enumtypid = $1::oid ORDER BY enumsortorder", enum.oid
+    )
+    return [row["enumlabel"] for row in rows]
+
+
+def columns_of(session: Session, table: Table) -> dict[str, Column]:
+    identity = "a.attidentity <> ''" if session.version >= 100000 else "false"
+    rows = session.rows(
+        "SELECT a.attname, a.atttypid::int8 AS type, format_type(a.atttypid, a.atttypmod) AS sql,"
+        " EXISTS (SELECT 1 FROM pg_index i WHERE i.indrelid = a.attrelid AND i.indisprimary"
+        "   AND a.attnum = ANY (i.indkey)) AS primary,"
+        f" {identity} OR EXISTS (SELECT 1 FROM pg_attrdef d WHERE d.adrelid = a.attrelid"
+        "   AND d.adnum = a.attnum AND pg_get_expr(d.adbin, d.adrelid) LIKE 'nextval(%') AS serial,"
+        " has_column_privilege(a.attrelid, a.attnum, 'SELECT') AS readable"
+        " FROM pg_attribute a WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped"
+        " ORDER BY a.attnum",
+        table.oid,
+    )
+    types = functools.cache(functools.partial(type_of, session))
+
+    def column(row: Row) -> Column:
+        flags = row["primary"], row["serial"], row["readable"]
+        return Column(row["attname"], types(row["type"]), row["sql"], *flags)
+
+    return {row["attname"]: column(row) for row in rows}
+
+
+def is_spread_over_segments(session: Session, table: Table) -> bool:
+    """Whether each row is stored on one segment, so that a scan meets it there."""
+    if not session.greenplum or table.kind not in ("r", "p", "m"):
+        return False
+    external = "c.relstorage IN ('x', 'f')" if session.version < 100000 else "c.relkind = 'f'"
+    spread: bool = session.value(
+        "WITH RECURSIVE family(id) AS (SELECT $1::oid UNION"
+        "   SELECT i.inhrelid FROM pg_inherits i JOIN family f ON i.inhparent = f.id)"
+        f" SELECT bool_and(coalesce(p.policytype = 'p', false) AND NOT {external}"
+        "   AND has_table_privilege($1::oid, 'SELECT')) FROM family f"
+        " JOIN pg_class c ON c.oid = f.id LEFT JOIN gp_distribution_policy p ON p.localoid = f.id",
+        table.oid,
+    )
+    return spread

@@ -1,0 +1,1 @@
+"""The parts of the private PostgreSQL that `madgpu.devserver.server` starts."""

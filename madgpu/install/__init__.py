@@ -1,0 +1,1 @@
+"""Puts the extension into a server."""

@@ -1,0 +1,117 @@
+"""`madgpu install`: put the extension into a server and record the workers' interpreter."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+import stat
+import sys
+from pathlib import Path
+
+from madgpu.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
+from madgpu.host.installation import FILE_NAME, Installation, child_environment
+from madgpu.install.files import write_atomically
+from madgpu.install.pg_config import PgConfig
+from madgpu.install.programs import run
+
+PACKAGE_DIR = Path(__file__).resolve().parent.parent
+_PLACEHOLDER = "@INSTALLATION_HEX@"
+
+_logger = logging.getLogger(__name__)
+
+
+def install(
+    pg_config: str | None = None,
+    python: str | None = None,
+    run_dir: str = "",
+    cache_dir: str = "/var/tmp",
+) -> Path:
+    """Install into the server that `pg_config` describes, and return its extension directory."""
+    program = pg_config or shutil.which("pg_config")
+    if not program:
+        raise MadgpuError(
+            "there is no pg_config on PATH; name the server's with --pg-config "
+            "(on Greenplum, source greenplum_path.sh first)",
+            NOT_READY,
+        )
+    server = PgConfig.read(program)
+    server.require_supported()
+    # Links stay unresolved: a virtual environment's interpreter is a link to the base one.
+    interpreter = os.path.abspath(shutil.which(python) or python) if python else sys.executable
+    installation = Installation(
+        python=interpreter,
+        package_dir=str(PACKAGE_DIR),
+        run_dir=run_dir and os.path.abspath(run_dir),
+        cache_dir=os.path.abspath(cache_dir),
+    )
+    require_importable(installation)
+    install_into(server.extension_dir, installation)
+    _warn_if_private(installation)
+    return server.extension_dir
+
+
+def install_into(extension_dir: Path, installation: Installation) -> None:
+    """Write the extension's files, and the record of `installation` that they point to."""
+    record = extension_dir.absolute() / FILE_NAME
+    # As hex, no path can end the SQL or Python literal that holds it.
+    record_hex = os.fsencode(record).hex()
+    scripts = _scripts_dir()
+    files = {FILE_NAME: installation.to_json()}
+    # The control file goes last, so that the server never offers a version without its script.
+    for source in [*sorted(scripts.glob("*.sql")), scripts / "madgpu.control"]:
+        files[source.name] = source.read_text(encoding="utf-8").replace(_PLACEHOLDER, record_hex)
+    try:
+        for name, text in files.items():
+            write_atomically(extension_dir / name, text)
+    except OSError as error:
+        raise MadgpuError(
+            f"cannot write to {extension_dir}: {error.strerror}; run madgpu install as that "
+            "directory's owner, or start a private server with madgpu up",
+            NO_PRIVILEGE,
+        ) from error
+
+
+def require_importable(installation: Installation) -> None:
+    """Workers start in isolated mode, which ignores PYTHONPATH and `pip install --user`."""
+    remedy = "install this madgpu into a virtual environment and use that environment's python"
+    found = run(
+        installation.python,
+        "-I",
+        "-c",
+        "import madgpu, sys; sys.stdout.buffer.write(madgpu.__path__[0].encode())",
+        failure=f"{installation.python} -I cannot import madgpu; {remedy}",
+        env=child_environment(),
+    )
+    if os.path.realpath(found) != os.path.realpath(installation.package_dir):
+        raise MadgpuError(
+            f"{installation.python} -I imports madgpu from {found}, "
+            f"not from {installation.package_dir}; {remedy}",
+            NOT_READY,
+        )
+
+
+def _scripts_dir() -> Path:
+    in_wheel = PACKAGE_DIR / "sql"
+    return in_wheel if in_wheel.is_dir() else PACKAGE_DIR.parent / "sql"
+
+
+def _warn_if_private(installation: Installation) -> None:
+    python = Path(installation.python)
+    for what, paths in (
+        ("interpreter", [python, python.resolve()]),
+        ("package", [Path(installation.package_dir, "__init__.py")]),
+    ):
+        obstacle = next(filter(None, map(_closed_to_others, paths)), None)
+        if obstacle:
+            _logger.warning(
+                f"other users cannot read madgpu's {what}, because {obstacle} is "
+                "private; unless the server's user can, install madgpu in a place such as /opt"
+            )
+
+
+def _closed_to_others(file: Path) -> Path | None:
+    for directory in reversed(file.parents):
+        if not directory.stat().st_mode & stat.S_IXOTH:
+            return directory
+    return None if file.stat().st_mode & stat.S_IROTH else file

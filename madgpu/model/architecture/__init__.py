@@ -1,0 +1,1 @@
+"""Checks Keras architectures against allow-lists."""

@@ -1,0 +1,376 @@
+"""Turns untrusted Keras JSON into a clean Keras 3 architecture, and reads facts from one.
+
+The result is written afresh from the allow-lists, so nothing unchecked can reach Keras.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError, suggestion
+from madgpu.model import limits
+from madgpu.model.architecture import allowed_layers as allowed
+from madgpu.model.architecture import graph, keras2
+from madgpu.model.architecture.layer_arguments import (
+    check_argument,
+    class_of,
+    in_effect,
+    keras_object,
+    layer_name,
+    tensor_dtype,
+)
+from madgpu.model.options import load_json
+from madgpu.model.signatures import (
+    check_depth,
+    choice,
+    is_integer,
+    mapping,
+    sequence,
+    shown,
+    signature,
+)
+
+MODELS = ("Sequential", "Functional")
+
+_INPUT = signature("name dtype shape input_shape batch_shape batch_input_shape batch_size")
+_INPUT_RANK = 16
+_RUN_CODE = ("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
+
+
+@dataclass(frozen=True)
+class Head:
+    """One output of the default architecture, which ends in `x * scale + offset` if given."""
+
+    units: int
+    activation: str
+    scale: list[float] | None = None
+    offset: list[float] | None = None
+
+
+def parse_architecture(text: str) -> dict[str, Any]:
+    if len(text.encode(errors="replace")) > limits.ARCHITECTURE_BYTES:
+        raise MadgpuError(
+            f"the architecture is larger than {limits.ARCHITECTURE_BYTES // 2**20} MB;"
+            " pass model.to_json(), without weights",
+            LIMIT_EXCEEDED,
+        )
+    return check_architecture(load_json(text, "the architecture"))
+
+
+def check_architecture(config: Any) -> dict[str, Any]:
+    """Returns clean Keras 3 JSON, which passes this check unchanged."""
+    check_depth(config, limits.ARCHITECTURE_DEPTH, "the architecture")
+    if isinstance(config, list):
+        config = {"class_name": "Sequential", "config": config}
+    model = mapping(config, "the architecture")
+    class_name = class_of(model, "the architecture")
+    if class_name not in (*MODELS, "Model"):
+        raise MadgpuError(
+            f"the architecture must be a Sequential or Functional model, not {shown(class_name)};"
+            " a subclassed model is code, so rewrite it with the functional API",
+            NOT_SUPPORTED,
+        )
+    checked = _Checker(keras2.wrote(model)).layer(model)
+    # Conversion can add levels, and the result must pass again.
+    check_depth(checked, limits.ARCHITECTURE_DEPTH, "the architecture")
+    return checked
+
+
+class _Checker:
+    def __init__(self, from_keras2: bool) -> None:
+        self._from_keras2 = from_keras2
+        self._layer_count = 0
+
+    def layer(self, value: Any, may_be_input: bool = False) -> dict[str, Any]:
+        self._count(1)
+        serialized = mapping(value, "a layer")
+        class_name = class_of(serialized, "a layer")
+        class_name = allowed.LAYER_ALIASES.get(class_name, class_name)
+        config = serialized.get("config", {})
+        if class_name == "Sequential" and isinstance(config, list):
+            config = {"layers": config}
+        config = mapping(config, f"the config of {shown(class_name)}")
+        if class_name == "Sequential":
+            return self._sequential(config)
+        if class_name == "Functional":
+            return self._functional(config)
+        if class_name != "InputLayer":
+            return self._plain_layer(class_name, config)
+        if not may_be_input:
+            raise MadgpuError("an InputLayer can only start a model; move or remove it")
+        return _input_layer(config)
+
+    def _count(self, layers: int) -> None:
+        self._layer_count += layers
+        if self._layer_count > limits.LAYERS:
+            raise MadgpuError(
+                f"the architecture has more than {limits.LAYERS} layers, counting every use of a"
+                " shared one; use a smaller model",
+                LIMIT_EXCEEDED,
+            )
+
+    def _plain_layer(self, class_name: str, config: dict[str, Any]) -> dict[str, Any]:
+        class_name, config = keras2.upgrade_layer(class_name, config, self._from_keras2)
+        if class_name not in allowed.LAYERS:
+            remedy = (
+                " because it can run code or read files; use Keras's built-in layers"
+                if class_name in _RUN_CODE
+                else suggestion(class_name, allowed.LAYERS)
+            )
+            message = f"the layer class {shown(class_name)} is not allowed{remedy}"
+            raise MadgpuError(message, NOT_SUPPORTED)
+        where = f"{class_name} layer" + (f" {shown(config['name'])}" if "name" in config else "")
+        config = in_effect(config)
+        if "stateful" in config:
+            message = f"{where} is stateful, but a table's rows have no order; set stateful=False"
+            raise MadgpuError(message, NOT_SUPPORTED)
+        allowed.LAYERS[class_name].check(config, where, also=allowed.COMMON_ARGUMENTS)
+        if class_name == "Rescaling":
+            config.setdefault("offset", 0.0)  # Its from_config has no default.
+        checked = {
+            key: self.layer(value)
+            if (class_name, key) == ("TimeDistributed", "layer")
+            else self._argument(key, value, where)
+            for key, value in config.items()
+        }
+        return keras_object("keras.layers", class_name, checked)
+
+    def _argument(self, key: str, value: Any, where: str) -> Any:
+        what = f'"{key}" of {where}'
+        if key in ("layers", "cells"):
+            return [self._inner_layer(key, item, what) for item in sequence(value, what)]
+        is_object = isinstance(value, dict) and value.get("class_name") != "function"
+        if key in ("layer", "cell") or (key in allowed.INNER_LAYERS and is_object):
+            return self._inner_layer(key, value, what)
+        return check_argument(key, value, where)
+
+    def _inner_layer(self, key: str, value: Any, what: str) -> dict[str, Any]:
+        layer = self.layer(value)
+        choice(layer["class_name"], allowed.INNER_LAYERS[key], what)
+        return layer
+
+    def _sequential(self, config: dict[str, Any]) -> dict[str, Any]:
+        given = _layer_list(config)
+        if given[0].get("class_name") not in ("InputLayer", "Input"):
+            implied = keras2.declared_input(given[0])
+            given = [implied, *given] if implied else given
+        layers = [self.layer(item, may_be_input=not index) for index, item in enumerate(given)]
+        if layers[-1]["class_name"] == "InputLayer":
+            raise MadgpuError("the model has only an input; add a layer")
+        _check_unique([layer["config"].get("name") for layer in layers])
+        model = keras_object("keras", "Sequential", {**_model_settings(config), "layers": layers})
+        if layers[0]["class_name"] == "InputLayer":
+            model["build_config"] = {"input_shape": list(layers[0]["config"]["batch_shape"])}
+        return model
+
+    def _functional(self, config: dict[str, Any]) -> dict[str, Any]:
+        given = _layer_list(config)
+        ends = {
+            key: graph.endpoints(config.get(key), f'"{key}" of a Functional model')
+            for key in ("input_layers", "output_layers")
+        }
+        keras2.upgrade_graph(given, ends["output_layers"])
+        layers = [self._graph_layer(item) for item in given]
+        _check_unique([layer["name"] for layer in layers])
+        checked = {"name": "functional", **_model_settings(config), "layers": layers}
+        for key, endpoints in ends.items():
+            if not 0 < len(endpoints) <= limits.LAYERS:
+                raise MadgpuError(f'"{key}" must name between 1 and {limits.LAYERS} layers')
+            named = [[layer_name(name), call, index] for name, call, index in endpoints]
+            checked[key] = named[0] if len(named) == 1 else named
+        inputs = [[layer["name"], 0, 0] for layer in layers if layer["class_name"] == "InputLayer"]
+        if sorted(inputs) != sorted(graph.endpoints(checked["input_layers"], "input_layers")):
+            raise MadgpuError('"input_layers" must name each InputLayer of the model once')
+        graph.call_order(checked)
+        return keras_object("keras.src.models.functional", "Functional", checked)
+
+    def _graph_layer(self, serialized: dict[str, Any]) -> dict[str, Any]:
+        name = layer_name(serialized.get("name"))
+        where = f'layer "{name}"'
+        count_before = self._layer_count
+        # The module only tells the operation Add from the layer Add; it is never passed on.
+        module = serialized.get("module")
+        if isinstance(module, str) and module.startswith(("keras.src.ops", "keras.src.activ")):
+            self._count(1)
+            layer = _operation(serialized, where)
+        else:
+            layer = self.layer(serialized, may_be_input=True)
+        calls = serialized["inbound_nodes"]
+        if calls and layer["class_name"] == "InputLayer":
+            raise MadgpuError(f"{where} is an input, so its inbound_nodes must be empty")
+        # Shared models inside shared models would otherwise multiply the work without bound.
+        self._count((self._layer_count - count_before) * max(len(calls) - 1, 0))
+        layer["config"]["name"] = name
+        calls = [graph.check_call(call, where) for call in calls]
+        return {**layer, "name": name, "inbound_nodes": calls}
+
+
+def _layer_list(config: dict[str, Any]) -> list[dict[str, Any]]:
+    layers = sequence(config.get("layers"), 'the "layers" of a model')
+    if not layers:
+        raise MadgpuError("the model has no layers; add at least one")
+    # One more than the limit is enough for the count to refuse it.
+    return [mapping(layer, "a layer") for layer in layers[: limits.LAYERS + 1]]
+
+
+def _model_settings(config: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    if config.get("name") is not None:
+        settings["name"] = layer_name(config["name"])
+    # Passing trainable=True on would thaw the model's frozen layers.
+    if config.get("trainable") is False:
+        settings["trainable"] = False
+    return settings
+
+
+def _check_unique(names: list[str | None]) -> None:
+    for name, count in Counter(names).items():
+        if name is not None and count > 1:
+            raise MadgpuError(f'{count} layers are named "{name}"; give each its own name')
+
+
+def _input_layer(config: dict[str, Any]) -> dict[str, Any]:
+    config = {key: value for key, value in in_effect(config).items() if value is not None}
+    _INPUT.check(config, "an InputLayer")
+    what = "the shape of an InputLayer"
+    batch_shape = config.get("batch_shape", config.get("batch_input_shape"))
+    if batch_shape is None:
+        shape = sequence(config.get("shape", config.get("input_shape")), what)
+    else:
+        shape = sequence(batch_shape, what)[1:]
+    sizes = [size for size in shape if size is not None]
+    if len(shape) > _INPUT_RANK or not all(is_integer(size) and size > 0 for size in sizes):
+        raise MadgpuError(
+            f"{what} must be up to {_INPUT_RANK} positive integers or nulls, not {shown(shape)}"
+        )
+    if math.prod(sizes) > limits.ROW_VALUES:
+        raise MadgpuError(
+            f"an input of shape {shape} has more than {limits.ROW_VALUES} values a row;"
+            " use a smaller one",
+            LIMIT_EXCEEDED,
+        )
+    checked = {
+        "batch_shape": [None, *shape],
+        "dtype": tensor_dtype(config.get("dtype"), "the dtype of an InputLayer"),
+    }
+    if "name" in config:
+        checked["name"] = layer_name(config["name"])
+    return keras_object("keras.layers", "InputLayer", checked)
+
+
+def _operation(serialized: dict[str, Any], where: str) -> dict[str, Any]:
+    class_name = class_of(serialized, where)
+    for module, operations in allowed.OPERATIONS.items():
+        if class_name in operations:
+            config = mapping(serialized.get("config", {}), f"the config of {where}")
+            config.pop("name", None)
+            operations[class_name].check(config, where)
+            checked = {
+                key: tensor_dtype(value, f"the dtype of {where}")
+                if key == "dtype"
+                else check_argument(key, value, where)
+                for key, value in config.items()
+            }
+            return keras_object(module, class_name, checked)
+    raise MadgpuError(
+        f"the operation {shown(class_name)} in {where} is not allowed; use a Keras layer instead",
+        NOT_SUPPORTED,
+    )
+
+
+def input_shapes(architecture: dict[str, Any]) -> list[list[int | None]] | None:
+    """Each input's shape without the batch axis; None if a Sequential model declares none."""
+    config = architecture["config"]
+    if architecture["class_name"] == "Functional":
+        layers = {layer["name"]: layer for layer in config["layers"]}
+        inputs = graph.endpoints(config["input_layers"], "input_layers")
+        return [layers[name]["config"]["batch_shape"][1:] for name, _, _ in inputs]
+    first = config["layers"][0]
+    if first["class_name"] == "InputLayer":
+        return [first["config"]["batch_shape"][1:]]
+    return input_shapes(first) if first["class_name"] in MODELS else None
+
+
+def output_heads(architecture: dict[str, Any]) -> list[tuple[int | None, str | None]]:
+    """Each output's units and final activation, or None where the JSON does not show them."""
+    config = architecture["config"]
+    if architecture["class_name"] == "Sequential":
+        heads = [_UNKNOWN_HEAD]
+        for layer in config["layers"]:
+            heads = _heads_after(layer, heads[0])
+        return heads
+    layers = {layer["name"]: layer for layer in config["layers"]}
+    results: dict[tuple[str, int], list[tuple[int | None, str | None]]] = {}
+
+    def head(name: str, call: int, index: int) -> tuple[int | None, str | None]:
+        heads = results[name, call]
+        return heads[index] if index < len(heads) else _UNKNOWN_HEAD
+
+    for name, call in graph.call_order(config):
+        source = next(graph.sources(layers[name]["inbound_nodes"][call : call + 1]), None)
+        results[name, call] = _heads_after(layers[name], head(*source) if source else _UNKNOWN_HEAD)
+    return [head(*output) for output in graph.outputs(config)]
+
+
+_UNKNOWN_HEAD: tuple[int | None, str | None] = (None, None)
+
+
+def _heads_after(
+    layer: dict[str, Any], before: tuple[int | None, str | None]
+) -> list[tuple[int | None, str | None]]:
+    class_name, config = layer["class_name"], layer["config"]
+    activation = config.get("activation") or "linear"
+    named_activation = activation if isinstance(activation, str) else None
+    if class_name in MODELS:
+        return output_heads(layer)
+    if class_name == "Dense":
+        return [(config["units"], named_activation)]
+    if class_name in ("Softmax", "Sigmoid"):
+        return [(before[0], class_name.lower())]
+    if class_name == "Activation" and activation != "linear":
+        return [(before[0], named_activation)]
+    if class_name in ("Activation", "Dropout", "Rescaling", "Identity"):
+        return [before]
+    return [_UNKNOWN_HEAD]
+
+
+def default_architecture(
+    inputs: int, hidden_units: Sequence[int], outputs: Sequence[Head]
+) -> dict[str, Any]:
+    """A multilayer perceptron: Sequential for one output, Functional for several."""
+    trunk = [_layer("InputLayer", "features", shape=[inputs])] + [
+        _layer("Dense", f"hidden_{number}", units=units, activation="relu")
+        for number, units in enumerate(hidden_units, 1)
+    ]
+    if len(outputs) == 1:
+        config = {"name": "perceptron", "layers": trunk + _head_layers(outputs[0], "output")}
+        return check_architecture({"class_name": "Sequential", "config": config})
+    heads = [_head_layers(head, f"output_{number}") for number, head in enumerate(outputs, 1)]
+    for chain in [trunk, *([trunk[-1], *head] for head in heads)]:
+        for index in range(1, len(chain)):
+            history = [chain[index - 1]["name"], 0, 0]
+            tensor = {"class_name": graph.TENSOR, "config": {"keras_history": history}}
+            chain[index]["inbound_nodes"] = [{"args": [tensor]}]
+    config = {
+        "name": "perceptron",
+        "layers": trunk + [layer for head in heads for layer in head],
+        "input_layers": ["features", 0, 0],
+        "output_layers": [[head[-1]["name"], 0, 0] for head in heads],
+    }
+    return check_architecture({"class_name": "Functional", "config": config})
+
+
+def _layer(class_name: str, name: str, **config: Any) -> dict[str, Any]:
+    return {"class_name": class_name, "name": name, "config": {"name": name, **config}}
+
+
+def _head_layers(head: Head, name: str) -> list[dict[str, Any]]:
+    layers = [_layer("Dense", name, units=head.units, activation=head.activation)]
+    if head.scale is not None or head.offset is not None:
+        scale, offset = head.scale or 1.0, head.offset or 0.0
+        layers.append(_layer("Rescaling", f"{name}_in_label_units", scale=scale, offset=offset))
+    return layers

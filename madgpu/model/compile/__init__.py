@@ -1,0 +1,1 @@
+"""Checks optimizers, losses and metrics against allow-lists."""

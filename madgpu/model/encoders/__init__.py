@@ -1,0 +1,1 @@
+"""How a table's columns become a model's inputs and targets."""

@@ -1,0 +1,83 @@
+"""The options of fit, tune, predict and evaluate, besides the placement options."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from madgpu.model import limits
+from madgpu.model.options import Rule, bad_value, boolean, choice, integer, number, short_text
+
+_UNITS = integer(1, limits.PARAMETERS)
+_POSITIVE = number(0, 1e30, above_low=True)
+_TAG_CHARACTERS = 1000
+
+
+def hidden_units(key: str, value: Any) -> list[int]:
+    layers = value if isinstance(value, list) else [value]
+    if len(layers) >= limits.LAYERS:
+        raise bad_value(key, f"a list of fewer than {limits.LAYERS} layer sizes", value)
+    return [_UNITS(key, units) for units in layers]
+
+
+def _scale(key: str, value: Any) -> str | float:
+    rule = choice("standard", "none") if isinstance(value, str) else _POSITIVE
+    checked: str | float = rule(key, value)
+    return checked
+
+
+def _class_weight(key: str, value: Any) -> str | dict[str, float]:
+    if value == "balanced":
+        return "balanced"
+    if not isinstance(value, dict):
+        raise bad_value(key, '"balanced", or an object from classes to weights', value)
+    return {name: number(0, 1e30)(f"{key} of {name}", weight) for name, weight in value.items()}
+
+
+def _fraction(key: str, value: Any) -> float:
+    fraction: float = number(0, 1)(key, value)
+    if fraction == 1:
+        raise bad_value(key, "below 1, to leave rows for training", value)
+    return fraction
+
+
+def _tag(key: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) > _TAG_CHARACTERS:
+        raise bad_value(key, f"a string of up to {_TAG_CHARACTERS} characters", value)
+    return value
+
+
+EVALUATE_RULES: dict[str, Rule] = {"nulls": choice("error", "skip")}
+PREDICT_RULES: dict[str, Rule] = {**EVALUATE_RULES, "replace": boolean}
+_SHARED: dict[str, Rule] = {
+    **PREDICT_RULES,
+    "seed": integer(0, 2**63 - 1),
+    "hidden_units": hidden_units,
+    "scale": _scale,
+    "validation_split": _fraction,
+    "class_weight": _class_weight,
+    "patience": integer(0, limits.EPOCHS),
+    "shuffle": boolean,
+    "tag": _tag,
+}
+FIT_RULES: dict[str, Rule] = {
+    **_SHARED,
+    "warm_start": boolean,
+    "strategy": choice("average", "hop"),
+    "syncs_per_epoch": integer(1, 10_000),
+}
+TUNE_RULES: dict[str, Rule] = {
+    **_SHARED,
+    "method": choice("grid", "random", "tpe", "hyperband"),
+    "trials": integer(1, limits.TRIALS),
+    "max_concurrent_trials": integer(1, limits.TRIALS),
+    "objective": short_text,
+}
+IMPORT_MADLIB_RULES: dict[str, Rule] = {"replace": boolean, "tag": _tag}
+IMPORT_RULES: dict[str, Rule] = {
+    **IMPORT_MADLIB_RULES,
+    "scale": _POSITIVE,
+    "label_type": short_text,
+}
+
+check_epochs = integer(1, limits.EPOCHS)
+check_batch_size = integer(1, limits.BATCH_SIZE)

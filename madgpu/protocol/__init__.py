@@ -1,0 +1,3 @@
+"""The messages between a database process and a worker."""
+
+from madgpu.protocol.framing import *  # noqa: F403

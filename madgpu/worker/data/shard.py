@@ -1,0 +1,62 @@
+"""A worker's share of a table's rows."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from madgpu.worker.data.spill_file import Spool
+
+Rows = NDArray[np.float32]
+Positions = NDArray[np.uint32]
+
+_WINDOW_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Shard:
+    spool: Spool
+    mapping: mmap.mmap | None
+    rows: Rows
+    # Which of the spool's rows belong to this shard, in order.
+    positions: Positions
+    # For predict: each row's kept columns, ended by a zero byte.
+    text: Spool | None = None
+
+    @classmethod
+    def over(cls, spool: Spool, width: int, text: Spool | None = None) -> Shard:
+        mapping = spool.map() if spool.size else None
+        rows = np.frombuffer(mapping or b"", np.float32).reshape(-1, width)
+        return cls(spool, mapping, rows, np.arange(len(rows), dtype=np.uint32), text)
+
+    def select(self, positions: Positions) -> Shard:
+        return replace(self, positions=positions)
+
+    def take(self, positions: Positions) -> Rows:
+        if not self.spool.spilled or self.mapping is None:
+            return self.rows.take(positions, axis=0)
+        # Front to back, a window at a time: the disk reads in order, and few pages stay mapped.
+        taken = np.empty((len(positions), self.rows.shape[1]), np.float32)
+        order = np.argsort(positions)
+        windows = positions[order] // max(1, _WINDOW_BYTES // self.rows.strides[0])
+        for part in np.split(order, np.flatnonzero(np.diff(windows)) + 1):
+            taken[part] = self.rows[positions[part]]
+            self.mapping.madvise(mmap.MADV_DONTNEED)
+        return taken
+
+    def chunks(self, rows: int) -> Iterator[Rows]:
+        for start in range(0, len(self.positions), rows):
+            yield self.take(self.positions[start : start + rows])
+
+    def lines(self) -> Iterator[bytes]:
+        assert self.text is not None
+        unfinished = b""
+        for offset in range(0, self.text.size, 2**20):
+            block = os.pread(self.text.file.fileno(), 2**20, offset)
+            *lines, unfinished = (unfinished + block).split(b"\0")
+            yield from lines

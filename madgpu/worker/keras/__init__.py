@@ -1,0 +1,1 @@
+"""All that needs Keras or one of its backends."""
