@@ -9,7 +9,8 @@ from madgpu.errors import MadgpuError
 if TYPE_CHECKING:
     from madgpu.client.api import Client, connect
 
-__version__ = "0.1.0"
+# The extension's SQL changes only with the first two numbers.
+__version__ = "0.2.0"
 __all__ = ["Client", "MadgpuError", "__version__", "connect"]
 
 

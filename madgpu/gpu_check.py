@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import importlib.util
 import json
-import mmap
 import os
 import secrets
 import subprocess
@@ -13,12 +13,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import madgpu
-from madgpu import protocol
 from madgpu.errors import OUT_OF_MEMORY, MadgpuError
 from madgpu.host import workers
 from madgpu.host.installation import Installation
@@ -30,7 +28,9 @@ from madgpu.model.description import Model
 from madgpu.model.encoders.encoding import Encoding, Feature, Label
 from madgpu.placement import shares
 from madgpu.placement.cluster import Gpu, Host
-from madgpu.protocol import Header, Launch, Message
+from madgpu.protocol import Header, Launch, requests
+from madgpu.protocol.row_buffer import RowBuffer
+from madgpu.protocol.typed import Answer, Request
 
 _ROWS, _WIDTH, _CLASSES, _BATCH, _EPOCHS = 60_000, 784, 10, 128, 3
 _HIDDEN = [256, 128]
@@ -87,32 +87,27 @@ class _Check:
         used = {gpu.uuid: gpu.memory_used_mb for gpu in before.gpus}
         return {gpu.uuid: gpu.memory_used_mb - used[gpu.uuid] for gpu in self._host().gpus}
 
-    def _ask(self, op: str, **header: Any) -> Message:
-        return workers.ask(self._address, Message({"op": op, **header}), _no_pause)
+    def _ask(self, request: Request[Answer]) -> Answer:
+        return asyncio.run(workers.ask(self._address, request, lambda: asyncio.sleep(0)))
 
     def _load(self) -> None:
-        encoding = self._encoding.to_json()
-        self._ask("open", dataset="train", purpose="train", skip=False, encoding=encoding)
+        self._ask(requests.Open("train", "train", "error", self._encoding.to_json()))
         rows = np.random.default_rng(0).random((_ROWS, _WIDTH + 1), np.float32)
         rows[:, -1] = np.arange(_ROWS) % _CLASSES
-        (descriptor,) = self._ask("stream").descriptors
-        step = protocol.rows_per_buffer(_WIDTH + 1)
-        with open(descriptor, "r+b"), mmap.mmap(descriptor, 0) as buffer:
-            for start in range(0, _ROWS, step):
-                part = rows[start : start + step]
-                buffer.seek(0)
-                buffer.write(np.array([len(part), 0], np.int64).tobytes() + part.tobytes())
-                self._ask("drain")
-        self._ask("seal", shuffle=True, validation_split=0, measure=[])
+        channel = self._ask(requests.Stream())
+        buffer = RowBuffer(channel.descriptors[0], channel.width)
+        os.close(channel.descriptors[0])
+        for start in range(0, _ROWS, buffer.capacity):
+            buffer.fill(rows[start : start + buffer.capacity].tobytes())
+            self._ask(requests.Drain())
+        self._ask(requests.Seal(shuffle=True))
 
     def _recipe(self, architecture: Header) -> Header:
         compiled = parse_compile_params("loss='sparse_categorical_crossentropy'")
         return Model(self._encoding, architecture, compiled).recipe()
 
     def _train(self, epoch: int) -> float:
-        settings = {"seed": 0, "shard": 0, "shuffle": True, "class_weights": None}
-        reply = self._ask("train", epoch=epoch, batch_size=_BATCH, part=0, parts=1, **settings)
-        return float(reply.header["seconds"])
+        return self._ask(requests.Train(epoch, seed=0, batch_size=_BATCH)).seconds
 
     def _exceeds_the_cap(self, limit_mb: int) -> bool:
         """Asks for one activation that the card could hold and the worker's share could not."""
@@ -127,7 +122,7 @@ class _Check:
             {"class_name": "GlobalMaxPooling1D", "config": {}},
         ]
         try:
-            self._ask("build", recipe=self._recipe(architecture))
+            self._ask(requests.Build(self._recipe(architecture)))
             self._train(1)
         except MadgpuError as error:
             if error.sqlstate != OUT_OF_MEMORY:
@@ -149,13 +144,13 @@ class _Check:
         return float(done.stdout.split()[-1])
 
     def _with_worker(self, before: Host, gpu: Gpu, limit_mb: int) -> float | None:
-        opened = self._ask("device").header
-        detail = opened["problem"] or f"{opened['versions']} on {opened['gpu_uuid']}"
-        if not self._say("pinning", opened["gpu_uuid"] == gpu.uuid, detail):
+        opened = self._ask(requests.Device())
+        detail = opened.problem or f"{opened.versions} on {opened.gpu_uuid}"
+        if not self._say("pinning", opened.gpu_uuid == gpu.uuid, detail):
             return None
         self._load()
         network = default_architecture(_WIDTH, _HIDDEN, [Head(_CLASSES, "softmax")])
-        self._ask("build", recipe=self._recipe(network))
+        self._ask(requests.Build(self._recipe(network)))
         seconds = [self._train(epoch) for epoch in range(_EPOCHS + 1)][1:]
         if not gpu.simulated:
             growth = self._growth(before)
@@ -188,7 +183,7 @@ class _Check:
             cache_dir=tempfile.gettempdir(),
             cache_mb=1024,
         )
-        workers.start(self._installation, self._address, launch, None)
+        workers.start(self._installation, self._address, launch)
         try:
             rate = self._with_worker(before, gpu, limit_mb)
         finally:

@@ -1,45 +1,28 @@
-"""What the SQL wrappers call."""
+"""What the PL/Python functions call.
+
+Version 0.1.0's SQL constructs `Extension` before it notices that it needs an update, so that class
+keeps its place and its arguments.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from madgpu import errors, protocol
-from madgpu.db.api import exchange, fit, hosts, inference, reports, tune
-from madgpu.db.coordinator import jobs, madlib
-from madgpu.db.runtime import process as backend
-from madgpu.db.runtime.session import ERROR_PREFIX, Backend, Session
-from madgpu.db.segment import feeder
-from madgpu.db.segment.service import serve_dispatched
+from madgpu.db import api
+from madgpu.db.api.hosts import plan_devices
+from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
+from madgpu.db.runtime.direct import DirectDriver
+from madgpu.db.runtime.process import Process, python_interruptible
+from madgpu.db.runtime.session import Row, Session
+from madgpu.db.runtime.statements import DatabaseError, Result
+from madgpu.db.segment import dispatch, feeder, packed, predictions
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
-from madgpu.placement.routing import dealer
-
-_PUBLIC: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (
-        exchange.export_model,
-        exchange.import_madlib_model,
-        exchange.import_model,
-        fit.fit,
-        hosts.configure_host,
-        hosts.device_map,
-        hosts.doctor,
-        hosts.gpus,
-        hosts.hosts,
-        inference.evaluate,
-        inference.predict,
-        jobs.jobs,
-        reports.devices_used,
-        reports.history,
-        reports.models,
-        reports.trials,
-        tune.tune,
-    )
-}
+from madgpu.placement.routing import destinations
 
 
 class _Latest(dict[str, Any]):
@@ -56,71 +39,74 @@ class _Latest(dict[str, Any]):
 
 class Extension:
     def __init__(self, plpy: Any, installation_path: str) -> None:
-        self._plpy = plpy
         self._installation = Installation.read(installation_path)
-        self._backend = Backend.of(plpy)
-        self.resume_interrupts = backend.resume_interrupts
+        self._process = Process.this()
+        self._direct = DirectDriver(plpy, self._process)
+        self.interruptible = python_interruptible()
         # PL/Python starts the message with the class's name, and with its module unless built in.
         name = ERROR_PREFIX.rstrip(": ")
         self._sql_error = type(name, (plpy.SPIError,), {"__module__": "builtins"})
+        # There are several while a call's source makes a call of its own.
+        self._calls: dict[int, Call] = {}
+        self._numbers = itertools.count(1)
         self.feeds = _Latest(self._open_feed)
-        self.dealers = _Latest(lambda deal: dealer(json.loads(deal)[1]))
+        self.destinations = _Latest(lambda split: destinations(json.loads(split)[1]))
+
+    def _session(self) -> Session:
+        return Session(self._process, self._installation, self._direct.check_cancel)
+
+    # On the coordinator
+
+    def begin(self, name: str, arguments: str, data: bytes | None) -> int:
+        for number in [number for number, call in self._calls.items() if call.is_abandoned]:
+            self._calls.pop(number).close()
+        session, number = self._session(), next(self._numbers)
+        self._calls[number] = Call(session, lambda: api.call(session, name, arguments, data))
+        return number
+
+    def step(self, number: int, text: str | None, blobs: list[bytes | None] | None) -> Row:
+        return self._calls[number].step(Result(text, blobs))
+
+    def fail(self, number: int, error: list[str], rolled_back: bool) -> None:
+        self._calls[number].fail(DatabaseError(*error), rolled_back)
+
+    def end(self, number: int) -> Row:
+        self.feeds.clear()
+        with contextlib.closing(self._calls.pop(number)) as call:
+            return call.outcome()
+
+    # On a segment, or anywhere
 
     @contextlib.contextmanager
     def _errors_as_sql(self) -> Iterator[None]:
         try:
             yield
-        except MadgpuError as error:
-            converted = self._sql_error(
-                str(error).replace("\0", "").encode(errors="replace").decode()
-            )
+        except (MadgpuError, DatabaseError) as error:
+            converted = self._sql_error(storable(str(error)))
             converted.sqlstate = error.sqlstate
             raise converted from None
 
-    @contextlib.contextmanager
-    def _session(self) -> Iterator[Session]:
-        with backend.orderly_cancels(), self._errors_as_sql():
-            yield Session(self._plpy, self._installation, self._backend)
+    def plan_devices(self, cluster: str | None, options: str | None) -> list[Row]:
+        with self._errors_as_sql():
+            return plan_devices(cluster, options)
 
-    def call(self, name: str, arguments: list[Any]) -> Any:
-        try:
-            return self._call(name, arguments)
-        except self._plpy.SPIError as error:
-            # psql would print every frame under the message.
-            raise error.with_traceback(None) from None
-
-    def _call(self, name: str, arguments: list[Any]) -> Any:
-        with self._session() as session:
-            if name == "plan_devices":
-                return hosts.plan_devices(*arguments)
-            if session.greenplum and not session.dispatches:
-                # There its own queries would see one instance, and give wrong rows with no error.
-                raise MadgpuError(
-                    f"Greenplum has planned {name} away from the coordinator's session; call it in "
-                    "a statement of its own",
-                    errors.NOT_SUPPORTED,
-                )
-            try:
-                with session.pinned():
-                    return _PUBLIC[name](session, *arguments)
-            finally:
-                self.feeds.clear()
-
-    def segment(self, request: str, payload: bytes | None) -> bytes | None:
+    def segment(self, envelope: str, payload: bytes | None) -> bytes | None:
         self.feeds.clear()
-        with self._session() as session:
-            reply = serve_dispatched(session, request, payload)
-            return protocol.encode(reply) if reply else None
+        with self._errors_as_sql():
+            return self._direct.run(dispatch.serve(self._session(), envelope, payload or b""))
 
     def _open_feed(self, stream: str) -> feeder.Feed:
-        with self._session() as session:
-            return feeder.open_feed(session, stream, self._errors_as_sql)
-
-    def predictions(self, crew: str, worker: int, keeps: bool) -> Iterator[list[str]]:
         with self._errors_as_sql():
-            session = Session(self._plpy, self._installation, self._backend)
-            yield from inference.predictions(session, crew, worker, keeps)
+            return feeder.open_feed(self._session(), self._direct, stream, self._errors_as_sql)
 
-    def unpack(self, name: str, arguments: list[Any]) -> Any:
+    def predictions(self, secret: str, worker: int, keeps: bool) -> list[str]:
         with self._errors_as_sql():
-            return (madlib.unpack_classes if name == "classes" else madlib.unpack)(*arguments)
+            return self._direct.run(predictions.next_lines(self._session(), secret, worker, keeps))
+
+    def unpack(self, data: bytes, shape: list[int], constant: float | None) -> Any:
+        with self._errors_as_sql():
+            return packed.unpack(data, shape, constant)
+
+    def unpack_classes(self, data: bytes, shape: list[int], classes: list[str | None]) -> Any:
+        with self._errors_as_sql():
+            return packed.unpack_classes(data, shape, classes)

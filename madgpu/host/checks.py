@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 
 import madgpu
 from madgpu.errors import MadgpuError
-from madgpu.host import workers
 from madgpu.host.installation import Installation
-from madgpu.host.leases import Leases
+from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
 from madgpu.placement import shares
 from madgpu.placement.cluster import Gpu, Host
-from madgpu.protocol import Header, Launch, Message
+from madgpu.protocol import Launch
+from madgpu.protocol.replies import OpenedDevice
 
 
 @dataclass(frozen=True)
@@ -34,38 +34,33 @@ def _failed(name: str, message: str) -> Check:
     return Check(name, False, cause or remedy, remedy if cause else None)
 
 
-def examine(
+async def examine(
     installation: Installation,
     host: Host | None,
     backend: str,
-    address: str,
-    pause: Callable[[], None],
+    try_worker: Callable[[Launch, Lease | None], Awaitable[OpenedDevice]],
+    **holder: object,
 ) -> list[Check]:
     """`host` is None for a coordinator that has no segments, whose GPUs no job uses."""
 
-    def try_worker(launch: Launch, lease: int | None = None) -> Header:
-        try:
-            workers.start(installation, address, launch, lease)
-            return workers.ask(address, Message({"op": "device"}), pause).header
-        finally:
-            workers.stop([address])
-
-    def try_gpu(gpu: Gpu) -> Check:
+    async def try_gpu(gpu: Gpu) -> Check:
         name = f"gpu {gpu.index}"
         obstacle = shares.obstacle(gpu, 1.0)
         if obstacle:
+            # A card that is left out, or that other programs fill, is not at fault.
+            busy = not shares.obstacle(replace(gpu, outside_mb=0), 1.0)
             excluded = gpu.reason.startswith("left out")
-            return Check(name, None if excluded else False, obstacle, "no job will use it")
+            return Check(name, None if busy or excluded else False, obstacle, "no job will use it")
         if gpu.simulated:
             return Check(name, True, f"{gpu.uuid} is {gpu.reason}", "for tests and rehearsals only")
-        lease = Leases(run_directory(installation)).take(gpu.uuid, 1.0, 0)
+        lease = Leases(run_directory(installation)).take(gpu.uuid, 1.0, 0, **holder)
         if lease is None:
             return Check(name, None, f"a job holds {gpu.uuid}", "check again when it is free")
         limit = shares.memory_limit(gpu, 1.0, 0.0) or 0
         launch = Launch(backend, gpu_uuid=gpu.uuid, memory_mb=gpu.memory_mb, memory_limit_mb=limit)
         try:
             with contextlib.closing(lease):
-                problem = try_worker(launch, lease.fileno())["problem"]
+                problem = (await try_worker(launch, lease)).problem
         except MadgpuError as error:
             problem = str(error)
         if problem:
@@ -76,7 +71,7 @@ def examine(
     checks = [Check("version", True, f"madgpu {madgpu.__version__}, server's Python {python}")]
     for name, launch in (("interpreter", Launch(None)), ("framework", Launch(backend))):
         try:
-            checks.append(Check(name, True, try_worker(launch)["versions"]))
+            checks.append(Check(name, True, (await try_worker(launch, None)).versions))
         except MadgpuError as error:
             checks.append(_failed(name, str(error)))
     cache = installation.cache_dir
@@ -88,7 +83,7 @@ def examine(
         )
     if host is not None:
         checks.append(_driver(host))
-        checks += map(try_gpu, host.gpus)
+        checks += [await try_gpu(gpu) for gpu in host.gpus]
     return checks
 
 

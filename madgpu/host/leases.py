@@ -15,8 +15,14 @@ from madgpu.placement.cluster import fits
 class Lease:
     """Lasts until the last copy of its descriptor closes. Pass one to the worker."""
 
-    def __init__(self, record: io.FileIO) -> None:
+    def __init__(self, ledger: Ledger, record: io.FileIO, fields: dict[str, Any]) -> None:
+        self._ledger = ledger
         self._record = record
+        self._fields = fields
+
+    def name_worker(self, pid: int) -> None:
+        with self._ledger.locked() as ledger:
+            ledger.write(self._record, {**self._fields, "worker_pid": pid})
 
     def fileno(self) -> int:
         return self._record.fileno()
@@ -30,12 +36,16 @@ class Leases:
     def __init__(self, run_dir: str) -> None:
         self._ledger = Ledger(run_dir, "lease")
 
-    def take(self, uuid: str, fraction: float, job_id: int) -> Lease | None:
-        """A share of a GPU, or None if it has no room."""
+    def take(self, uuid: str, fraction: float, job_id: int, **holder: object) -> Lease | None:
+        """A share of a GPU, or None if it has no room. `holder` is for people to read."""
         with self._ledger.locked() as ledger:
             if not fits(_loads(ledger.read()).get(uuid, 0.0), fraction):
                 return None
-            return Lease(ledger.add({"uuid": uuid, "fraction": fraction, "job_id": job_id}))
+            fields = {**holder, "uuid": uuid, "fraction": fraction, "job_id": job_id}
+            return Lease(self._ledger, ledger.add(fields), fields)
+
+    def live(self) -> list[dict[str, Any]]:
+        return sorted(self._ledger.read(), key=lambda record: record["job_id"])
 
     def loads(self) -> dict[str, float]:
         """The sum of the leased fractions of each GPU that has any."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Callable
 
 from madgpu.errors import LOCK_NOT_AVAILABLE, MadgpuError
@@ -75,15 +75,15 @@ class _Line:
         return known or "held by a worker that is exiting, or by another cluster's job"
 
 
-def admit(
+async def admit(
     job: Job,
     jobs: Jobs,
     segments: Sequence[Segment],
     placement: Placement,
     idle: Collection[int],
-    hosts_now: Callable[[], Mapping[str, Host]],
-    start: Callable[[list[Assignment]], bool],
-    pause: Callable[[], None],
+    hosts_now: Callable[[], Awaitable[Mapping[str, Host]]],
+    start: Callable[[list[Assignment]], Awaitable[bool]],
+    pause: Callable[[], Awaitable[None]],
     notify: Callable[[str], None],
 ) -> list[Assignment]:
     """Waits for the job's turn, and returns the plan that `start` accepted.
@@ -105,19 +105,19 @@ def admit(
         while True:
             # In this order, a job that starts in between shows as a claim, a load or both.
             line = _Line(job, jobs)
-            hosts = hosts_now()
+            hosts = await hosts_now()
             claimed = line.claimed_ahead(_WAITING, _NEXT) | line.being_leased()
             assignments = plan_around(claimed, hosts)
             planned = {a.gpu.uuid: _name(a.segment.hostname, a.gpu) for a in assignments if a.gpu}
             if planned and line.someone_decides_first():
-                pause()
+                await pause()
                 time.sleep(POLL_SECONDS / 4)
                 continue
 
             awaited = _awaited(assignments, hosts, placement)
             if not awaited:
                 claim(_STARTING, planned)
-                if start(assignments):
+                if await start(assignments):
                     job.update(state="running", gpu_uuids=sorted(planned), reason=None, claim=None)
                     return assignments
             # Another job's admission passes in a moment, and is no reason to fail or to notify.
@@ -128,7 +128,7 @@ def admit(
             if blocked or patience.overrun():
                 wanted = awaited or planned
                 patience.wait_for(f"{_some(wanted.values())}: {line.obstacles(wanted)}")
-            pause()
+            await pause()
             time.sleep(POLL_SECONDS)
     except BaseException:
         with contextlib.suppress(MadgpuError):

@@ -35,6 +35,7 @@ _RULES: dict[str, Rule] = {
     "cache_mb": integer(0, 10**9),
     "simulated_gpus": _simulated,
     "idle_seconds": number(0, 86_400),
+    "orphan_seconds": integer(5, 86_400),
 }
 
 
@@ -48,6 +49,8 @@ class HostSettings:
     simulated_gpus: int | tuple[str, ...] | None = None
     # How long an idle CPU worker is kept; 0 keeps none.
     idle_seconds: float = 60
+    # The longest that a worker outlives the loss of the network to its coordinator.
+    orphan_seconds: int = 120
 
     @classmethod
     def parse(cls, json_text: str | None) -> HostSettings:

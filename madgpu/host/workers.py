@@ -9,16 +9,19 @@ import select
 import signal
 import socket
 import subprocess
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import IO
+from typing import IO, cast
 
 import madgpu
 from madgpu import memory_file, protocol
 from madgpu.errors import LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
 from madgpu.host.installation import Installation, child_environment
 from madgpu.model import limits
-from madgpu.protocol import Launch, Message
+from madgpu.protocol import Launch, Message, requests
+from madgpu.protocol.typed import Answer, Reply, Request, parse
+
+Pause = Callable[[], Awaitable[None]]
 
 _POLL_MS = 100
 _EXIT_SECONDS = 4
@@ -76,8 +79,17 @@ def _environment(launch: Launch) -> dict[str, str]:
     return environment
 
 
-def start(installation: Installation, address: str, launch: Launch, lease: int | None) -> None:
-    """Starts a worker, which inherits the lease's descriptor. It need not be waited for."""
+def start(
+    installation: Installation,
+    address: str,
+    launch: Launch,
+    lease: int | None = None,
+    lifelines: Sequence[int] = (),
+) -> int:
+    """Starts a worker without waiting for it, and returns its process id.
+
+    It inherits the lease's descriptor, and exits if one of the `lifelines` hangs up.
+    """
     stop([address, *(a for a, child in _children.items() if child.process.poll() is not None)])
     if len(_children) >= 2 * limits.WORKERS:
         raise MadgpuError("this connection has too many workers; reconnect", LIMIT_EXCEEDED)
@@ -108,6 +120,9 @@ def start(installation: Installation, address: str, launch: Launch, lease: int |
             ) from None
         _children[address] = _Child(process, log)
         on_failure.pop_all()
+        with _connect(address) as connection:
+            protocol.send(connection, requests.Claim(asdict(launch), lifelines).to_message())
+    return process.pid
 
 
 def stop(addresses: Iterable[str]) -> None:
@@ -122,7 +137,7 @@ def stop(addresses: Iterable[str]) -> None:
         else:
             # Another process of this connection may have started it.
             with contextlib.suppress(OSError), _connect(address) as connection:
-                protocol.send(connection, Message({"op": "quit"}))
+                protocol.send(connection, requests.Quit().to_message())
                 connection.settimeout(_EXIT_SECONDS)
                 connection.recv(1)
     for process in killed:
@@ -140,7 +155,7 @@ def _connect(address: str) -> socket.socket:
     return connection
 
 
-def exchange(requests: Mapping[str, Message], pause: Callable[[], None]) -> dict[str, Message]:
+async def exchange(messages: Mapping[str, Message], pause: Pause) -> dict[str, Message]:
     """Asks several workers at once. Returns early, with fewer replies, when one is an error."""
     replies: dict[str, Message] = {}
     waiting: dict[int, tuple[str, socket.socket]] = {}
@@ -148,15 +163,15 @@ def exchange(requests: Mapping[str, Message], pause: Callable[[], None]) -> dict
     address = ""
     with contextlib.ExitStack() as connections:
         try:
-            for address, request in requests.items():
+            for address, message in messages.items():
                 connection = connections.enter_context(_connect(address))
-                protocol.send(connection, request)
+                protocol.send(connection, message)
                 waiting[connection.fileno()] = (address, connection)
                 poller.register(connection, select.POLLIN)
             while waiting:
                 ready = poller.poll(_POLL_MS)
                 if not ready:
-                    pause()
+                    await pause()
                 for descriptor, _ in ready:
                     poller.unregister(descriptor)
                     address, connection = waiting.pop(descriptor)
@@ -168,5 +183,6 @@ def exchange(requests: Mapping[str, Message], pause: Callable[[], None]) -> dict
     return replies
 
 
-def ask(address: str, request: Message, pause: Callable[[], None]) -> Message:
-    return exchange({address: request}, pause)[address].raise_if_error()
+async def ask(address: str, request: Request[Answer], pause: Pause) -> Answer:
+    replies = await exchange({address: request.to_message()}, pause)
+    return cast(Answer, parse(replies[address], Reply))

@@ -14,9 +14,9 @@ from madgpu.host.installation import FILE_NAME, Installation, child_environment
 from madgpu.install.files import write_atomically
 from madgpu.install.pg_config import PgConfig
 from madgpu.install.programs import run
+from madgpu.install.scripts import extension_files
 
 PACKAGE_DIR = Path(__file__).resolve().parent.parent
-_PLACEHOLDER = "@INSTALLATION_HEX@"
 
 _logger = logging.getLogger(__name__)
 
@@ -52,15 +52,8 @@ def install(
 
 
 def install_into(extension_dir: Path, installation: Installation) -> None:
-    """Write the extension's files, and the record of `installation` that they point to."""
-    record = extension_dir.absolute() / FILE_NAME
-    # As hex, no path can end the SQL or Python literal that holds it.
-    record_hex = os.fsencode(record).hex()
-    scripts = _scripts_dir()
-    files = {FILE_NAME: installation.to_json()}
-    # The control file goes last, so that the server never offers a version without its script.
-    for source in [*sorted(scripts.glob("*.sql")), scripts / "madgpu.control"]:
-        files[source.name] = source.read_text(encoding="utf-8").replace(_PLACEHOLDER, record_hex)
+    """Write the extension's files, and the record of `installation` that they look for."""
+    files = {FILE_NAME: installation.to_json(), **extension_files()}
     try:
         for name, text in files.items():
             write_atomically(extension_dir / name, text)
@@ -89,11 +82,6 @@ def require_importable(installation: Installation) -> None:
             f"not from {installation.package_dir}; {remedy}",
             NOT_READY,
         )
-
-
-def _scripts_dir() -> Path:
-    in_wheel = PACKAGE_DIR / "sql"
-    return in_wheel if in_wheel.is_dir() else PACKAGE_DIR.parent / "sql"
 
 
 def _warn_if_private(installation: Installation) -> None:

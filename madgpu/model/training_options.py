@@ -11,6 +11,9 @@ _UNITS = integer(1, limits.PARAMETERS)
 _POSITIVE = number(0, 1e30, above_low=True)
 _TAG_CHARACTERS = 1000
 
+# As in the SQL functions' signatures.
+DEFAULT_BATCH_SIZE = 32
+
 
 def hidden_units(key: str, value: Any) -> list[int]:
     layers = value if isinstance(value, list) else [value]

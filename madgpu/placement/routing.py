@@ -1,4 +1,4 @@
-"""Decides when rows must move between segments for a job, and deals them out."""
+"""Decides when rows must move between segments for a job, and how they are split."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MEAN_DISTANCE = 0.25
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 # Either {"among": n}, evenly; or {"to": [worker positions], "shares": [their weights]}.
-Deal = dict[str, Any]
+Split = dict[str, Any]
 
 
 def sizes_skewed(rows: Sequence[int]) -> bool:
@@ -53,8 +53,8 @@ def means_skewed(shards: Sequence[tuple[int, float, float]]) -> bool:
 
 def balance(
     rows: Mapping[int, int], workers: Sequence[int], hostnames: Mapping[int, str]
-) -> dict[int, Deal]:
-    """Each segment's deal, such that all workers end up with as many rows.
+) -> dict[int, Split]:
+    """Each segment's split, such that all workers end up with as many rows.
 
     Rows stay on their segment if they can, and else on their host if they can.
     """
@@ -62,7 +62,7 @@ def balance(
     room = dict.fromkeys(workers, quota)
     left = {segment: float(count) for segment, count in rows.items()}
     position = {worker: index for index, worker in enumerate(workers)}
-    deals: dict[int, Deal] = {segment: {"to": [], "shares": []} for segment in rows}
+    splits: dict[int, Split] = {segment: {"to": [], "shares": []} for segment in rows}
     for place in (lambda segment: segment, hostnames.get, lambda segment: None):
         takers: dict[Any, list[int]] = {}
         for worker in reversed(workers):
@@ -72,22 +72,22 @@ def balance(
             while near and left[segment] > 1e-6:
                 moved = min(left[segment], room[near[-1]])
                 if moved > 1e-6:
-                    deals[segment]["to"].append(position[near[-1]])
-                    deals[segment]["shares"].append(moved)
+                    splits[segment]["to"].append(position[near[-1]])
+                    splits[segment]["shares"].append(moved)
                 left[segment] -= moved
                 room[near[-1]] -= moved
                 if room[near[-1]] <= 1e-6:
                     near.pop()
-    return deals
+    return splits
 
 
-def dealer(deal: Deal) -> Iterator[int]:
+def destinations(split: Split) -> Iterator[int]:
     """The worker for each row in turn: the same on every run, and blind to periodic labels."""
-    if "among" in deal:
-        generator, order = random.Random(0), list(range(deal["among"]))
+    if "among" in split:
+        generator, order = random.Random(0), list(range(split["among"]))
         while order:
             generator.shuffle(order)
             yield from order
-    bounds = list(itertools.accumulate(deal["shares"]))
+    bounds = list(itertools.accumulate(split["shares"]))
     for row in itertools.count():
-        yield deal["to"][bisect.bisect_left(bounds, row * _GOLDEN % 1 * bounds[-1])]
+        yield split["to"][bisect.bisect_left(bounds, row * _GOLDEN % 1 * bounds[-1])]

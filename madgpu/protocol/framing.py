@@ -1,4 +1,4 @@
-"""The messages between a database process and a worker: a JSON header and raw bytes."""
+"""A message on the wire: a JSON header, raw bytes and, on a socket, open files."""
 
 from __future__ import annotations
 
@@ -16,38 +16,13 @@ from madgpu.errors import WORKER_FAILED, MadgpuError
 Header = dict[str, Any]
 
 _MAGIC = b"MGPU"
-_VERSION = 1
+_VERSION = 2
 _PREFIX = struct.Struct("<4sHII")
 _LARGEST_PART = 2**29
+_MOST_DESCRIPTORS = 2
 
 # Weights travel in pieces, so that no database process ever holds a whole model.
 PIECE_BYTES = 8 * 2**20
-
-# Rows reach a worker through shared memory: two counters (rows, bytes of text), rows, text.
-COUNTERS_BYTES = 16
-ROWS_BYTES = 4 * 2**20
-TEXT_BYTES = 2 * 2**20
-UNSEEN_CODE = -1.0
-
-
-def rows_per_buffer(width: int) -> int:
-    return max(1, ROWS_BYTES // (4 * width))
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What is fixed for the life of a worker."""
-
-    # None: a helper that merges weights and samples trials, and loads no framework.
-    backend: str | None
-    threads: int = 1
-    gpu_uuid: str = ""
-    simulated: bool = False
-    memory_mb: int = 0
-    memory_limit_mb: int = 0
-    cache_dir: str = ""
-    cache_mb: int = 0
-    idle_seconds: float = 0
 
 
 @dataclass
@@ -55,6 +30,10 @@ class Message:
     header: Header
     payload: bytes = b""
     descriptors: Sequence[int] = field(default_factory=tuple)
+
+    @classmethod
+    def of_error(cls, error: MadgpuError) -> Message:
+        return cls({"error": str(error), "sqlstate": error.sqlstate})
 
     def raise_if_error(self) -> Message:
         if "error" in self.header:
@@ -130,7 +109,7 @@ def _read(connection: socket.socket, size: int) -> bytes:
 
 
 def receive(connection: socket.socket) -> Message:
-    start, descriptors, _, _ = socket.recv_fds(connection, _PREFIX.size, 1)
+    start, descriptors, _, _ = socket.recv_fds(connection, _PREFIX.size, _MOST_DESCRIPTORS)
     header_size, payload_size = _sizes(start + _read(connection, _PREFIX.size - len(start)))
     header = _parse_header(_read(connection, header_size))
     return Message(header, _read(connection, payload_size), descriptors)

@@ -10,11 +10,13 @@ import sys
 import uuid
 
 from madgpu.errors import NOT_READY, MadgpuError
-from madgpu.protocol import Header, Launch
+from madgpu.protocol import Launch
+from madgpu.protocol.replies import OpenedDevice
 from madgpu.worker.keras import imports
+from madgpu.worker.keras.backends import BACKENDS
 
 
-def open_device(launch: Launch) -> Header:
+def open_device(launch: Launch) -> OpenedDevice:
     """`problem` says why an assigned GPU is not used; the framework is then on the CPU."""
     if launch.backend is None:
         return _opened(None, None, f"Python {platform.python_version()} at {sys.executable}")
@@ -30,7 +32,7 @@ def open_device(launch: Launch) -> Header:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     use_gpu = wanted and not problem
     with imports.only(launch.backend):
-        opened = _OPENERS[launch.backend](launch, use_gpu)
+        opened = BACKENDS[launch.backend].open_framework(launch, use_gpu)
         importlib.import_module("keras")
     if use_gpu and not opened:
         problem = (
@@ -41,9 +43,8 @@ def open_device(launch: Launch) -> Header:
     return _opened(None if problem else launch.gpu_uuid or None, problem, versions)
 
 
-def _opened(gpu_uuid: str | None, problem: str | None, versions: str) -> Header:
-    device = "gpu" if gpu_uuid else "cpu"
-    return {"device": device, "gpu_uuid": gpu_uuid, "problem": problem, "versions": versions}
+def _opened(gpu_uuid: str | None, problem: str | None, versions: str) -> OpenedDevice:
+    return OpenedDevice(gpu_uuid, problem, versions, "gpu" if gpu_uuid else "cpu")
 
 
 def _driver_problem(gpu_uuid: str) -> str | None:
@@ -72,44 +73,3 @@ def _driver_problem(gpu_uuid: str) -> str | None:
             "CUDA_VISIBLE_DEVICES for the server's user"
         )
     return None
-
-
-def _open_tensorflow(launch: Launch, use_gpu: bool) -> bool:
-    import tensorflow as tf
-
-    tf.config.threading.set_intra_op_parallelism_threads(launch.threads)
-    tf.config.threading.set_inter_op_parallelism_threads(min(2, launch.threads))
-    gpus = tf.config.list_physical_devices("GPU") if use_gpu else []
-    if len(gpus) != 1:
-        tf.config.set_visible_devices([], "GPU")
-        return False
-    cap = tf.config.LogicalDeviceConfiguration(memory_limit=launch.memory_limit_mb)
-    tf.config.set_logical_device_configuration(gpus[0], [cap])
-    return "GPU" in (tf.ones(2) + 1).device
-
-
-def _open_jax(launch: Launch, use_gpu: bool) -> bool:
-    if use_gpu:
-        share = launch.memory_limit_mb / launch.memory_mb
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
-        os.environ.pop("XLA_PYTHON_CLIENT_ALLOCATOR", None)
-    # Empty lets JAX choose, and fall back to the CPU.
-    os.environ["JAX_PLATFORMS"] = "" if use_gpu else "cpu"
-    import jax
-
-    return [device.platform for device in jax.devices()] == ["gpu"]
-
-
-def _open_torch(launch: Launch, use_gpu: bool) -> bool:
-    import torch
-
-    torch.set_num_threads(launch.threads)
-    opened = use_gpu and torch.cuda.is_available() and torch.cuda.device_count() == 1
-    os.environ["KERAS_TORCH_DEVICE"] = "cuda" if opened else "cpu"
-    if opened:
-        torch.cuda.set_per_process_memory_fraction(launch.memory_limit_mb / launch.memory_mb)
-        torch.ones(2, device="cuda")
-    return bool(opened)
-
-
-_OPENERS = {"tensorflow": _open_tensorflow, "jax": _open_jax, "torch": _open_torch}

@@ -1,61 +1,49 @@
-"""What a worker holds for the length of one job, and the buffers that large values cross in."""
+"""What a worker holds for the length of one job.
+
+The parts that need Keras or Optuna are made on first use, so that a helper loads no framework.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from typing import TYPE_CHECKING
 
-from madgpu.protocol import PIECE_BYTES, Header, Launch, Message
+from madgpu.protocol import Launch
+from madgpu.worker.buffers import Buffers
+from madgpu.worker.data.loading import Datasets
 from madgpu.worker.data.spill_file import Cache
+from madgpu.worker.merging import Merger
 
 if TYPE_CHECKING:
-    from madgpu.worker.data.loading import Intake
-    from madgpu.worker.data.shard import Shard
+    from madgpu.worker.keras.exchange import Exchange
     from madgpu.worker.keras.learner import Learner
-    from madgpu.worker.merging import Merge
-    from madgpu.worker.sampling import Study
+    from madgpu.worker.sampling import Sampler
 
 
 class Job:
-    intake: Intake
-    learner: Learner
-    study: Study
-    merge: Merge
-
     def __init__(self, launch: Launch) -> None:
-        self.cache = Cache(launch.cache_dir, launch.cache_mb * 2**20)
-        self.shards: dict[str, Shard] = {}
-        self.buffers: dict[str, bytearray] = {}
-        self.remembered = bytearray()
-        self.predictions: Iterator[bytes] | None = None
+        self._cache = Cache(launch.cache_dir, launch.cache_mb * 2**20)
+        self.buffers = Buffers()
+        self.datasets = Datasets(self._cache)
+        self.merger = Merger(self.buffers)
 
-    def incoming(self, request: Message) -> bytearray:
-        """A request's whole payload: the pieces put ahead of it, and its own."""
-        data = self.buffers.pop("in", bytearray())
-        data += request.payload
-        return data
+    @functools.cached_property
+    def learner(self) -> Learner:
+        from madgpu.worker.keras.learner import Learner
 
-    def outgoing(self, request: Message, header: Header, data: bytearray) -> Message:
-        """A reply with the first piece of `data`; `get` fetches the others."""
-        self.buffers["out"] = data
-        first = bytes(memoryview(data)[: request.header.get("piece", PIECE_BYTES)])
-        return Message({**header, "size": len(data)}, first)
+        return Learner(self.buffers, self.datasets.shards)
+
+    @functools.cached_property
+    def exchange(self) -> Exchange:
+        from madgpu.worker.keras.exchange import Exchange
+
+        return Exchange(self.buffers, self.learner, self._cache.directory)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        from madgpu.worker.sampling import Sampler
+
+        return Sampler()
 
     def close(self) -> None:
-        self.cache.close()
-
-
-def put(job: Job, request: Message) -> Message:
-    job.buffers.setdefault(request.header["buffer"], bytearray()).extend(request.payload)
-    return Message({})
-
-
-def get(job: Job, request: Message) -> Message:
-    data = memoryview(job.buffers[request.header["buffer"]])
-    start = request.header["offset"]
-    return Message({"size": len(data)}, bytes(data[start : start + request.header["piece"]]))
-
-
-def forget(job: Job, request: Message) -> Message:
-    job.buffers.pop(request.header["buffer"], None)
-    return Message({})
+        self._cache.close()

@@ -7,18 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.protocol import Header, Message
-from madgpu.worker.job import Job
+from madgpu.protocol import Header, requests
+from madgpu.protocol.replies import Piece
+from madgpu.worker.buffers import Buffers
 
 
-class Merge:
+class WeightedMean:
     """Positions count four-byte words.
 
     `layout["exact"]` lists the ranges that hold no floats; they come from the largest shard.
     `layout["moments"]` lists where each batch normalization keeps its mean and its variance.
     """
 
-    def __init__(self, size: int, rows: Sequence[int], layout: Header) -> None:
+    def __init__(self, size: int, rows: Sequence[float], layout: Header) -> None:
         self.state = bytearray(size)
         self._values = np.frombuffer(self.state, np.float32)
         self._shares = np.array(rows, np.float64) / sum(rows)
@@ -50,12 +51,16 @@ class Merge:
         return self.state
 
 
-def merge(job: Job, request: Message) -> Message:
-    """Takes the same piece of every worker's state. The last piece brings the result."""
-    header = request.header
-    if header["offset"] == 0:
-        job.merge = Merge(header["size"], header["rows"], header["layout"])
-    job.merge.add(header["offset"], request.payload)
-    if header["offset"] + len(request.payload) // len(header["rows"]) < header["size"]:
-        return Message({})
-    return job.outgoing(request, {}, job.merge.finish())
+class Merger:
+    _mean: WeightedMean
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+
+    def merge(self, request: requests.Merge) -> Piece:
+        if request.offset == 0:
+            self._mean = WeightedMean(request.size, request.rows, request.layout)
+        self._mean.add(request.offset, request.payload)
+        if request.offset + len(request.payload) // len(request.rows) < request.size:
+            return Piece(request.size, b"")
+        return self._buffers.outgoing(self._mean.finish())

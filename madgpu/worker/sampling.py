@@ -15,8 +15,8 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from madgpu.protocol import Header, Message
-from madgpu.worker.job import Job
+from madgpu.protocol import Header, requests
+from madgpu.protocol.replies import Done, Sample, Verdict
 
 
 def _distribution(dimension: int | Header) -> BaseDistribution:
@@ -40,50 +40,40 @@ def _grid(dimensions: dict[str, int], trials: int, seed: int) -> Iterator[Header
     return (dict(zip(dimensions, point)) for point in points)
 
 
-class Study:
+class Sampler:
     """Scores are lower for better trials."""
 
-    def __init__(self, header: Header) -> None:
+    def study(self, request: requests.Study) -> Done:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        method, seed = header["method"], header["seed"] % 2**32
+        method, seed = request.method, request.seed % 2**32
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
         pruner: optuna.pruners.BasePruner = optuna.pruners.NopPruner()
         if method in ("tpe", "hyperband"):
-            warm_up = min(10, max(3, header["trials"] // 3))
+            warm_up = min(10, max(3, request.trials // 3))
             sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=warm_up)
         if method == "hyperband":
-            pruner = optuna.pruners.HyperbandPruner(min_resource=1, max_resource=header["epochs"])
+            pruner = optuna.pruners.HyperbandPruner(min_resource=1, max_resource=request.epochs)
         # Hyperband picks a trial's bracket from the study's name, so that must not be random.
-        self.study = optuna.create_study(study_name="madgpu", sampler=sampler, pruner=pruner)
-        self.distributions = {k: _distribution(v) for k, v in header["dimensions"].items()}
-        self.grid = (
-            _grid(header["dimensions"], header["trials"], seed) if method == "grid" else None
-        )
-        self.trials: dict[int, optuna.Trial] = {}
+        self._study = optuna.create_study(study_name="madgpu", sampler=sampler, pruner=pruner)
+        self._distributions = {k: _distribution(v) for k, v in request.dimensions.items()}
+        self._grid = _grid(request.dimensions, request.trials, seed) if method == "grid" else None
+        self._trials: dict[int, optuna.Trial] = {}
+        return Done()
 
+    def suggest(self, request: requests.Suggest) -> Sample:
+        if self._grid is not None:
+            self._study.enqueue_trial(next(self._grid))
+        trial = self._trials[request.trial] = self._study.ask(self._distributions)
+        return Sample(trial.params)
 
-def study(job: Job, request: Message) -> Message:
-    job.study = Study(request.header)
-    return Message({})
+    def prune(self, request: requests.Prune) -> Verdict:
+        trial = self._trials[request.trial]
+        trial.report(request.score, request.epoch)
+        return Verdict(bool(trial.should_prune()))
 
-
-def suggest(job: Job, request: Message) -> Message:
-    if job.study.grid is not None:
-        job.study.study.enqueue_trial(next(job.study.grid))
-    trial = job.study.study.ask(job.study.distributions)
-    job.study.trials[request.header["trial"]] = trial
-    return Message({"sample": trial.params})
-
-
-def prune(job: Job, request: Message) -> Message:
-    trial = job.study.trials[request.header["trial"]]
-    trial.report(request.header["score"], request.header["epoch"])
-    return Message({"prune": bool(trial.should_prune())})
-
-
-def conclude(job: Job, request: Message) -> Message:
-    header, states = request.header, optuna.trial.TrialState
-    state = {"complete": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
-    score = header["score"] if header["state"] == "complete" else None
-    job.study.study.tell(job.study.trials.pop(header["trial"]), score, state[header["state"]])
-    return Message({})
+    def conclude(self, request: requests.Conclude) -> Done:
+        states = optuna.trial.TrialState
+        state = {"complete": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
+        score = request.score if request.state == "complete" else None
+        self._study.tell(self._trials.pop(request.trial), score, state[request.state])
+        return Done()

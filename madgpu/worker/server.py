@@ -1,79 +1,34 @@
-"""A worker's requests: who answers them, in which thread, and how long the worker lives."""
+"""A worker's threads, and how long it lives."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import gc
-import importlib
+import math
 import os
 import queue
-import re
+import select
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from madgpu import errors, protocol
+from madgpu import protocol
 from madgpu.errors import MadgpuError
-from madgpu.protocol import Header, Launch, Message
-from madgpu.worker import device, job
-from madgpu.worker.data import loading
+from madgpu.protocol import Launch, Message, replies, requests
+from madgpu.protocol.replies import Done, Verdict
+from madgpu.protocol.typed import Reply, Request, parse
+from madgpu.worker import device, failures
+from madgpu.worker.handlers import HANDLERS
 from madgpu.worker.job import Job
 
-# Imported before any thread starts: NumPy cannot be imported by two at once.
-_AT_ONCE: dict[str, Callable[[Job, Message], Message]] = {
-    handler.__name__: handler
-    for handler in (
-        job.put,
-        job.get,
-        job.forget,
-        loading.open,
-        loading.stream,
-        loading.drain,
-        loading.seal,
-        loading.lend,
-        loading.adopt,
-    )
-}
-# By module. These are imported on first use, so that a helper never loads a framework.
-_IN_TURN = {
-    "keras.learner": ("build", "train", "evaluate", "report", "remember", "recall", "predict"),
-    "keras.exchange": ("export", "import_keras", "import_madlib"),
-    "merging": ("merge",),
-    "sampling": ("study", "suggest", "prune", "conclude"),
-}
 # Frameworks do not give all memory back; a worker that has grown this much is not kept.
 _LARGEST_IDLE_BYTES = 2 * 2**30
-
-
-def failure(error: BaseException) -> Header:
-    if isinstance(error, MadgpuError):
-        return {"error": str(error), "sqlstate": error.sqlstate}
-    text = " ".join(re.sub(r"\x1b\[\d+m|\0", "", str(error)).split())
-    if len(text) > 900:
-        text = f"{text[:300]} ... {text[-600:]}"
-    kind = type(error).__name__
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return {
-            "error": f"the worker's cache disk is full ({error.strerror}); free some space, "
-            "raise cache_mb, or give madgpu install another --cache-dir",
-            "sqlstate": errors.DISK_FULL,
-        }
-    if isinstance(error, MemoryError) or re.search(
-        "ResourceExhausted|RESOURCE_EXHAUSTED|OutOfMemory|can't allocate memory", kind + text
-    ):
-        return {
-            "error": "the worker ran out of memory; lower batch_size or the size of the model, "
-            f"or raise gpu_fraction ({text[-200:]})",
-            "sqlstate": errors.OUT_OF_MEMORY,
-        }
-    return {"error": f"the worker failed with {kind}: {text}", "sqlstate": errors.WORKER_FAILED}
 
 
 def _resident_bytes() -> int:
@@ -90,12 +45,13 @@ class Server:
     def __init__(self, launch: Launch, lease: int | None) -> None:
         self._launch = launch
         self._lease = lease
-        self._job = Job(launch)
+        self.job: Job = Job(launch)
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._posted: Future[Message] | None = None
-        self._idle_since: float | None = None
-        self._idle_lock = threading.Lock()
-        self._device = self._in_turn(self._open_device)
+        self._posted: Future[Reply] | None = None
+        self._claim: requests.Claim | None = None
+        self._idle_until = math.inf
+        self._claim_lock = threading.Lock()
+        self._device: Future[replies.OpenedDevice] = self._in_turn(self._open_device)
 
     def serve(self, listener: socket.socket) -> NoReturn:
         sys.setswitchinterval(0.0005)
@@ -107,9 +63,8 @@ class Server:
         try:
             task, future = self._tasks.get(timeout=0.5)
         except queue.Empty:
-            with self._idle_lock:
-                since = self._idle_since
-                if since is not None and time.monotonic() - since > self._launch.idle_seconds:
+            with self._claim_lock:
+                if time.monotonic() > self._idle_until:
                     os._exit(0)
             return
         try:
@@ -122,9 +77,9 @@ class Server:
         self._tasks.put((task, future))
         return future
 
-    def _open_device(self) -> Header:
+    def _open_device(self) -> replies.OpenedDevice:
         opened = device.open_device(self._launch)
-        if opened["device"] == "cpu" and self._lease is not None:
+        if opened.device == "cpu" and self._lease is not None:
             os.close(self._lease)
         return opened
 
@@ -139,77 +94,91 @@ class Server:
     def _converse(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             try:
-                reply = self._answer(protocol.receive(connection))
+                reply = self._answer(parse(protocol.receive(connection), Request)).to_message()
             except Exception as error:
-                reply = Message(failure(error))
+                reply = Message.of_error(failures.explain(error))
             protocol.send(connection, reply)
 
-    def _answer(self, request: Message) -> Message:
-        op = request.header.get("op")
-        if op == "quit":
-            os._exit(0)
-        if op == "claim":
-            return Message({"claimed": self._claim(request.header["launch"])})
-        if op == "release":
-            return Message({"kept": self._release()})
-        if op == "device":
-            return Message(self._device.result())
-        if op == "collect":
-            return self._collect(request.header["seconds"])
-        if op == "drain" and self._posted and self._posted.done():
-            # A model that does not build stops the scan at once.
-            self._posted.result()
-        if op in _AT_ONCE:
-            return _AT_ONCE[op](self._job, request)
-        for module, names in _IN_TURN.items():
-            if op in names:
-                return self._compute(module, request)
-        raise MadgpuError(f"a worker has no operation {op!r}")
+    def _answer(self, request: Request[Reply]) -> Reply:
+        handler = HANDLERS.get(type(request))
+        if handler is None:
+            raise MadgpuError(f"a worker has no operation {request.op}")
+        if handler.in_turn:
+            return self._compute(request).result()
+        return handler.method(self)(request)
 
-    def _compute(self, module: str, request: Message) -> Message:
-        def task() -> Message:
+    def _compute(self, request: Request[Reply]) -> Future[Reply]:
+        def task() -> Reply:
             self._device.result()
-            handlers = importlib.import_module(f"madgpu.worker.{module}")
-            reply: Message = getattr(handlers, request.header["op"])(self._job, request)
-            return reply
+            return HANDLERS[type(request)].method(self)(request)
 
-        future: Future[Message] = self._in_turn(task)
-        if request.header.get("post"):
-            self._posted = future
-            return Message({})
-        return future.result()
+        return self._in_turn(task)
 
-    def _collect(self, seconds: float) -> Message:
-        """The posted task's reply. Its failure is a value here: a search outlives its trials."""
+    def device(self, request: requests.Device) -> replies.OpenedDevice:
+        return self._device.result()
+
+    def post(self, request: requests.Post) -> Done:
+        posted = parse(Message(request.request, request.payload), requests.WorkerRequest)
+        self._posted = self._compute(posted)
+        return Done()
+
+    def collect(self, request: requests.Collect) -> Reply:
         posted = self._posted
-        if posted is None or not wait([posted], min(seconds, 1)).done:
-            return Message({"pending": True})
+        if posted is None or not wait([posted], min(request.seconds, 1)).done:
+            return replies.Pending()
         self._posted = None
         error = posted.exception()
-        return Message({"failed": failure(error)}) if error else posted.result()
+        return replies.Failed(str(failures.explain(error))) if error else posted.result()
 
-    def _claim(self, launch: Header) -> bool:
-        with self._idle_lock:
-            claimed = self._idle_since is not None and launch == asdict(self._launch)
-            if claimed:
-                self._idle_since = None
-            return claimed
+    def drain(self, request: requests.Drain) -> Done:
+        if self._posted and self._posted.done():
+            # A model that does not build stops the scan at once.
+            self._posted.result()
+        return self.job.datasets.drain(request)
 
-    def _release(self) -> bool:
-        """Drops the job's rows, and says whether this worker may wait for the next job."""
+    def claim(self, request: requests.Claim) -> Verdict:
+        with self._claim_lock:
+            free = self._claim is None and request.launch == asdict(self._launch)
+            if free:
+                self._claim, self._idle_until = request, math.inf
+        if not free:
+            _close(request.descriptors)
+        elif request.descriptors:
+            threading.Thread(target=self._exit_on_hang_up, args=(request,), daemon=True).start()
+        return Verdict(free)
+
+    def _exit_on_hang_up(self, claim: requests.Claim) -> None:
+        poller = select.poll()
+        for descriptor in claim.descriptors:
+            poller.register(descriptor, select.POLLRDHUP)
+        poller.poll()
+        if self._claim is claim:
+            os._exit(0)
+        _close(claim.descriptors)
+
+    def release(self, request: requests.Release) -> Verdict:
         launch = self._launch
         if launch.gpu_uuid or not launch.idle_seconds:
-            return False
+            return Verdict(False)
         if not wait([self._in_turn(self._clear)], 1).done or self._device.exception():
-            return False
+            return Verdict(False)
         if _resident_bytes() > _LARGEST_IDLE_BYTES:
-            return False
-        self._idle_since = time.monotonic()
-        return True
+            return Verdict(False)
+        with self._claim_lock:
+            self._claim, self._idle_until = None, time.monotonic() + launch.idle_seconds
+        return Verdict(True)
+
+    def quit(self, request: requests.Quit) -> NoReturn:
+        os._exit(0)
 
     def _clear(self) -> None:
-        self._job.close()
-        self._job, self._posted = Job(self._launch), None
+        self.job.close()
+        self.job, self._posted = Job(self._launch), None
         gc.collect()
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def _close(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -52,14 +52,14 @@ def test_finds_pg_config_on_path(tmp_path, monkeypatch):
     assert install() == tmp_path / "share/extension"
 
 
-def test_script_names_the_record_whatever_its_path(tmp_path):
-    extension_dir = tmp_path / "it's $$ \\ données"
-    extension_dir.mkdir()
-    install_into(extension_dir, Installation("python", "package"))
-
-    script = (extension_dir / SCRIPT).read_text(encoding="utf-8")
-    assert "@INSTALLATION_HEX@" not in script
-    assert str(extension_dir / "madgpu.json").encode().hex() in script
+def test_no_script_holds_a_path_of_this_installation(tmp_path):
+    """pg_upgrade carries the functions' bodies into a server with another directory."""
+    scripts = []
+    for name in ("one", "another"):
+        (tmp_path / name).mkdir()
+        install_into(tmp_path / name, Installation(name, name))
+        scripts.append((tmp_path / name / SCRIPT).read_text(encoding="utf-8"))
+    assert scripts[0] == scripts[1]
 
 
 def test_files_are_world_readable_under_a_strict_umask(tmp_path):

@@ -7,18 +7,25 @@ strictly within the life of a lease, by the clock that all processes share.
 
 import json
 import os
+import runpy
 import select
 import signal
 import subprocess
 import sys
 import time
 import traceback
+from pathlib import Path
+from types import SimpleNamespace
 
 from madgpu.host import queue
 from madgpu.host.jobs import Jobs
 from madgpu.host.leases import Leases
 from madgpu.placement.cluster import Gpu, Host, Segment
 from madgpu.placement.options import Placement
+
+# It runs as a script in isolated mode, which leaves the tests off the path.
+blocking = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("blocking.py"))))
+
 
 HOSTS = {
     name: Host(8, tuple(Gpu(index, f"{name}{index}", "T4", 16000) for index in range(2)))
@@ -51,7 +58,7 @@ def run_job(run_dir, order):
     placement = Placement(gpu_fraction=order["fraction"])
     with jobs.register("server", os.getpid(), "user", "db", None, None) as job:
         callbacks = (hosts_now, start, lambda: None, lambda notice: log(notice=notice))
-        plan = queue.admit(job, jobs, segments, placement, (), *callbacks)
+        plan = blocking.admit(job, jobs, segments, placement, (), *callbacks)
         began = time.monotonic()
         time.sleep(order["seconds"])
         shares = [(a.gpu.uuid, a.gpu_fraction) for a in plan if a.gpu]

@@ -9,6 +9,7 @@ from madgpu.host.jobs import Jobs
 from madgpu.host.leases import Leases
 from madgpu.placement.cluster import Gpu, Host, Segment
 from madgpu.placement.options import Placement
+from tests.host import blocking
 from tests.host.waiting import until
 
 # A GPU's UUID is its host's name and its index.
@@ -37,7 +38,7 @@ class Client:
         segments = [Segment(content, name) for content, name in enumerate(hostnames)]
         callbacks = (self.hosts_now, self.start, self.pause, self.notices.append)
         self.admission = pool.submit(
-            queue.admit, self.job, self.jobs, segments, Placement(**options), (), *callbacks
+            blocking.admit, self.job, self.jobs, segments, Placement(**options), (), *callbacks
         )
 
     def step(self, name):

@@ -11,7 +11,7 @@ def received(rows, workers, hostnames):
     """Who gets how many rows from whom."""
     moves = Counter()
     for segment, deal in routing.balance(rows, workers, hostnames).items():
-        for position in itertools.islice(routing.dealer(deal), rows[segment]):
+        for position in itertools.islice(routing.destinations(deal), rows[segment]):
             moves[segment, workers[position]] += 1
     return moves
 
@@ -47,7 +47,7 @@ def test_any_layout_is_evened_out_with_the_fewest_rows_crossing_hosts(seed):
 
 @pytest.mark.parametrize("deal", [{"among": 4}, {"to": [0, 1, 2, 3], "shares": [1] * 4}])
 def test_periodic_labels_do_not_line_up_with_workers(deal):
-    pairs = Counter(zip(routing.dealer(deal), [0, 1, 2, 3] * 1000))
+    pairs = Counter(zip(routing.destinations(deal), [0, 1, 2, 3] * 1000))
     assert len(pairs) == 16 and min(pairs.values()) > 200
 
 

@@ -201,13 +201,13 @@ def test_nor_is_a_table_whose_plan_would_run_code(db, ann):
     assert not db.rows("SELECT * FROM madgpu.models WHERE model ~ 'baited'")
 
 
-def send(db, crew, op, **arguments):
+def send(db, secret, op, **arguments):
     """A request by hand, to the first segment."""
     worker = 0 if db.greenplum else -1
     version = db.value("SELECT extversion FROM pg_extension WHERE extname = 'madgpu'")
     request = {
         "version": version,
-        "crew": crew,
+        "secret": secret,
         "op": op,
         "arguments": arguments,
         "to": {worker: {}},

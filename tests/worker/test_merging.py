@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from madgpu.worker.merging import Merge
+from madgpu.worker.merging import WeightedMean as Merge
 
 
 @pytest.mark.parametrize("piece_words", [2, 6, 1000])

@@ -7,8 +7,11 @@ from collections import Counter
 from dataclasses import asdict
 
 from madgpu import errors
-from madgpu.db.coordinator.cluster import HELPER, Cluster, cluster_for
+from madgpu.db.coordinator.cluster import cluster_for
+from madgpu.db.coordinator.hosts import ask_hosts, inventory
+from madgpu.db.coordinator.jobs import visible
 from madgpu.db.runtime.session import Row, Session
+from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError, suggestion
 from madgpu.host.settings import HostSettings
 from madgpu.model.options import parse_options
@@ -16,35 +19,26 @@ from madgpu.placement.cluster import Host
 from madgpu.placement.described import describe
 from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.placement.planner import plan
-from madgpu.protocol import Header
+from madgpu.protocol import requests
+
+_LEASE_KEYS = ("job_id", "username", "pid", "worker_pid", "fraction")
 
 
-def ask_hosts(cluster: Cluster, op: str, **arguments: object) -> dict[str, Header]:
-    """Asks one segment of each host."""
-    first = {segment.hostname: segment.content for segment in reversed(cluster.segments)}
-    orders = {content: {"hostname": hostname} for hostname, content in first.items()}
-    replies = cluster.call(op, orders, arguments)
-    return {hostname: replies[content].header for hostname, content in sorted(first.items())}
-
-
-def inventory(cluster: Cluster, placement: Placement, probe: bool = False) -> dict[str, Host]:
-    replies = ask_hosts(cluster, "inventory", cores_only=placement.device == "cpu" and not probe)
-    return {hostname: Host.from_json(reply["host"]) for hostname, reply in replies.items()}
-
-
-def device_map(session: Session, options: str | None) -> list[Row]:
+async def device_map(session: Session, options: str | None) -> list[Row]:
     placement = Placement.from_options(parse_options(options, PLACEMENT_RULES))
-    cluster = cluster_for(session, placement.workers)
-    hosts = inventory(cluster, placement, probe=True)
+    cluster = await cluster_for(session, placement.workers)
+    hosts = await inventory(cluster, placement, probe=True)
     return [assignment.row() for assignment in plan(cluster.segments, hosts, placement)]
 
 
-def plan_devices(described: str | None, options: str | None) -> list[Row]:
+def plan_devices(cluster: str | None, options: str | None) -> list[Row]:
+    """It runs no query, so it needs no driver and may run on any segment."""
     placement = Placement.from_options(parse_options(options, PLACEMENT_RULES))
-    return [assignment.row() for assignment in plan(*describe(described or "null"), placement)]
+    return [assignment.row() for assignment in plan(*describe(cluster or "null"), placement)]
 
 
-def gpus(session: Session) -> list[Row]:
+async def gpus(session: Session) -> list[Row]:
+    reports = await ask_hosts(await cluster_for(session), requests.Inventory)
     return [
         {
             **asdict(gpu),
@@ -53,54 +47,66 @@ def gpus(session: Session) -> list[Row]:
             "gpu_uuid": gpu.uuid,
             "gpu_name": gpu.name,
             "reason": gpu.reason or None,
+            "leases": [
+                {key: lease.get(key) for key in _LEASE_KEYS}
+                for lease in report.leases
+                if lease["uuid"] == gpu.uuid
+            ],
         }
-        for hostname, host in inventory(cluster_for(session), Placement()).items()
-        for gpu in host.gpus
+        for hostname, report in reports.items()
+        for gpu in Host.from_json(report.host).gpus
     ]
 
 
-def hosts(session: Session) -> list[Row]:
-    cluster = cluster_for(session)
+async def hosts(session: Session) -> list[Row]:
+    cluster = await cluster_for(session)
     segments = Counter(segment.hostname for segment in cluster.segments)
+    reports = await ask_hosts(cluster, lambda name: requests.Inventory(name, cpu_percent=True))
     return [
         {
             "hostname": hostname,
             "segments": segments[hostname],
-            "gpus": sum(gpu["usable"] for gpu in reply["host"]["gpus"]),
-            "cores": reply["host"]["cores"],
-            "cpu_percent": reply["cpu_percent"],
+            "gpus": sum(gpu["usable"] for gpu in report.host["gpus"]),
+            "cores": report.host["cores"],
+            "cpu_percent": report.cpu_percent,
         }
-        for hostname, reply in ask_hosts(cluster, "inventory", cpu_percent=True).items()
+        for hostname, report in reports.items()
     ]
 
 
-def doctor(session: Session, options: str | None) -> list[Row]:
+async def jobs(session: Session) -> list[Row]:
+    return await visible(session)
+
+
+async def doctor(session: Session, options: str | None) -> list[Row]:
     rules = {"backend": PLACEMENT_RULES["backend"]}
     backend = Placement.from_options(parse_options(options, rules)).backend
-    cluster = cluster_for(session)
-    reports = ask_hosts(cluster, "examine", backend=backend, computes=True)
+    cluster = await cluster_for(session)
+    await cluster.lock_own_tables()
+    reports = await ask_hosts(cluster, lambda name: requests.Examine(backend, name))
     if cluster.coordinator not in reports:
-        order = {"backend": backend, "computes": False}
-        reports[cluster.coordinator] = cluster.call("examine", {HELPER: order}, {})[HELPER].header
+        own = await cluster.call({HELPER: requests.Examine(backend, None)})
+        reports[cluster.coordinator] = own[HELPER]
     return [
         {"hostname": hostname, **check}
         for hostname, report in reports.items()
-        for check in report["checks"]
+        for check in report.checks
     ]
 
 
-def configure_host(session: Session, hostname: str | None, settings: str | None) -> None:
-    if session.setting("is_superuser") != "on":
+async def configure_host(session: Session, hostname: str | None, settings: str | None) -> None:
+    if await session.callers_setting("is_superuser") != "on":
         raise MadgpuError("only a superuser may configure a host", errors.NO_PRIVILEGE)
     HostSettings.parse(settings)
     given = {k: v for k, v in (json.loads(settings or "null") or {}).items() if v is not None}
-    known = ["*", cluster_for(session).coordinator]
+    known = ["*", (await cluster_for(session)).coordinator]
     if session.greenplum:
-        known += [r["hostname"] for r in session.rows("SELECT * FROM gp_segment_configuration")]
+        rows = await session.rows("SELECT hostname FROM gp_segment_configuration")
+        known += [row["hostname"] for row in rows]
     if hostname is None or (given and hostname not in known):
         raise MadgpuError(f"the cluster has no host {hostname!r}{suggestion(str(hostname), known)}")
-    session.rows("LOCK madgpu.host_settings IN EXCLUSIVE MODE")
-    session.rows("DELETE FROM madgpu.host_settings WHERE hostname = $1", hostname)
+    await session.change("LOCK madgpu.host_settings IN EXCLUSIVE MODE")
+    await session.change("DELETE FROM madgpu.host_settings WHERE hostname = $1", hostname)
     if given:
         sql = "INSERT INTO madgpu.host_settings VALUES ($1, $2::jsonb)"
-        session.rows(sql, hostname, json.dumps(given))
+        await session.change(sql, hostname, json.dumps(given))

@@ -3,46 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import json
-from typing import Any
 
+from madgpu import errors
+from madgpu.db.api.results import timestamp
 from madgpu.db.coordinator import store
-from madgpu.db.coordinator.jobs import timestamp
 from madgpu.db.coordinator.store import Stored
+from madgpu.db.runtime.call import storable
 from madgpu.db.runtime.names import parse_name, quote
 from madgpu.db.runtime.session import Row, Session
+from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import MadgpuError
 
-_JSON_COLUMNS = ("metrics", "val_metrics", "params", "placements")
-_TIME_COLUMNS = ("started_at", "finished_at")
+
+async def history(session: Session, model: str | None) -> list[Row]:
+    return (await Stored.named(session, model)).model.history
 
 
-def as_row(record: Row) -> Row:
-    def column(name: str, value: Any) -> Any:
-        if value is None:
-            return None
-        if name in _JSON_COLUMNS:
-            return json.dumps(value, ensure_ascii=False)
-        return timestamp(value) if name in _TIME_COLUMNS else value
-
-    return {name: column(name, value) for name, value in record.items()}
+async def devices_used(session: Session, model: str | None) -> list[Row]:
+    return (await Stored.named(session, model)).model.devices
 
 
-def history(session: Session, name: str | None) -> list[Row]:
-    return [as_row(epoch) for epoch in Stored.named(session, name).model.history]
-
-
-def devices_used(session: Session, name: str | None) -> list[Row]:
-    return Stored.named(session, name).model.devices
-
-
-def trials(session: Session, name: str | None) -> list[Row]:
-    return [as_row(trial) for trial in Stored.named(session, name).model.trials]
+async def trials(session: Session, model: str | None) -> list[Row]:
+    return (await Stored.named(session, model)).model.trials
 
 
 def _text(value: object) -> str | None:
     """Anyone can offer a table to all, so no value in one may break the view for its readers."""
-    return None if value is None else str(value).replace("\0", "").encode(errors="replace").decode()
+    return None if value is None else storable(str(value))
 
 
 def _summary(stored: Stored) -> Row:
@@ -62,14 +49,17 @@ def _summary(stored: Stored) -> Row:
     }
 
 
-def models(session: Session) -> list[Row]:
+async def models(session: Session) -> list[Row]:
     rows = []
-    for table in store.model_tables(session):
-        # A damaged model, or one in a newer format, is listed by its name alone.
-        row: Row = dict.fromkeys(
-            ["task", "label", "features", "classes", "epochs", "created_at", "tag"]
-        )
-        with contextlib.suppress(MadgpuError, ArithmeticError, OSError, TypeError, ValueError):
-            row = _summary(Stored.read(session, table))
-        rows.append({"model": store.display_name(session, table), **row})
+    for table in await store.model_tables(session):
+        row: Row = {"model": await store.display_name(session, table)}
+        try:
+            # A damaged model, or one in a newer format, is listed by its name alone.
+            with contextlib.suppress(MadgpuError, ArithmeticError, OSError, TypeError, ValueError):
+                row.update(_summary(await Stored.read(session, table, guarded=True)))
+        except DatabaseError as error:
+            if error.sqlstate != errors.UNDEFINED_TABLE:
+                raise
+        else:
+            rows.append(row)
     return rows

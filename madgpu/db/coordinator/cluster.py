@@ -3,92 +3,79 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import json
-import re
 import secrets
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Optional, cast
 
-import madgpu
-from madgpu import errors, protocol
-from madgpu.db.runtime.session import Session
-from madgpu.db.segment.service import Orders, Replies, SegmentService
+from madgpu import errors
+from madgpu.db.runtime.session import Parameter, Session
+from madgpu.db.segment import dispatch
+from madgpu.db.segment.addresses import HELPER, Owner, describe
+from madgpu.db.segment.service import SegmentService
 from madgpu.errors import MadgpuError
 from madgpu.placement.cluster import Segment
-from madgpu.placement.routing import Deal
+from madgpu.placement.routing import Split
 from madgpu.protocol import Header
+from madgpu.protocol.typed import Answer, Reply, Request
 
-# The worker on the coordinator: it merges, samples trials and reads Keras files.
-HELPER = -1
+# Part of the address of this connection's workers.
+SECRET = secrets.token_hex(16)
 
-# Part of the address of this connection's workers, so that no other local user can guess it.
-CREW = secrets.token_hex(16)
-
-# These are about the request, not about the segment that happened to notice.
-_USER_ERRORS = (errors.INVALID_PARAMETER, errors.BAD_DATA, errors.LIMIT_EXCEEDED)
-_GREENPLUM_SUFFIX = re.compile(r"(\s+\(\w+\.c:\d+\)|\s+\(seg\d+ [^()]*\))+$")
+# None where rows stay on their segments; else one split for all, or one for each segment.
+Splits = Optional[Sequence[Optional[Split]]]
+Query = tuple[str, list[Parameter]]
 
 
 class Cluster(abc.ABC):
-    segments: list[Segment]
-    coordinator: str
     # What a table that madgpu creates needs after its columns.
     distribution = ""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(
+        self, session: Session, owner: Owner, coordinator: str, segments: list[Segment]
+    ) -> None:
         self.session = session
+        self.coordinator = coordinator
+        self.segments = segments
+        self._hostnames = {HELPER: coordinator, **{s.content: s.hostname for s in segments}}
+        self._local = SegmentService(session, owner, self._hostnames)
 
-    def call(self, op: str, to: Orders, arguments: Header, payload: bytes = b"") -> Replies:
-        """Sends `arguments`, and each one's own from `to`, to workers, and waits for them all."""
-        with self.naming_the_culprit():
-            return self._call(op, to, arguments, payload) if to else {}
+    async def call(self, requests: Mapping[int, Request[Answer]]) -> dict[int, Answer]:
+        """Sends each worker its request, and waits for them all. See `dispatch.pack`."""
+        return cast("dict[int, Answer]", await self._call(requests)) if requests else {}
 
-    def _call(self, op: str, to: Orders, arguments: Header, payload: bytes) -> Replies:
-        orders = {worker: {**arguments, **own} for worker, own in to.items()}
-        return SegmentService(self.session, CREW).serve(op, orders, payload)
+    async def _call(self, requests: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+        # No statement runs for a local worker, so nothing else lets a cancel in.
+        await self.session.pause()
+        return await self._local.serve(requests)
 
     def describe(self, worker: int) -> str:
-        if worker == HELPER:
-            return f"the coordinator on host {self.coordinator}"
-        hostname = next((s.hostname for s in self.segments if s.content == worker), "unknown")
-        return f"segment {worker} on host {hostname}"
+        return describe(worker, self._hostnames[worker])
 
-    @contextlib.contextmanager
-    def naming_the_culprit(self) -> Iterator[None]:
-        try:
-            yield
-        except MadgpuError as error:
-            culprit = re.match(r"\[worker (-?\d+)\] ", str(error))
-            cause = _GREENPLUM_SUFFIX.sub("", str(error)[culprit.end() if culprit else 0 :])
-            culprit = culprit or re.search(r"\(seg(\d+) ", str(error))
-            if culprit and error.sqlstate not in _USER_ERRORS:
-                cause = f"{self.describe(int(culprit[1]))}: {cause}"
-            raise MadgpuError(cause, error.sqlstate) from None
-
-    def job_settings(self) -> dict[str, str]:
+    def _job_settings(self) -> dict[str, str]:
         return {
             # Labels and kept columns travel as text, which must read back as the same value.
             "extra_float_digits": "3",
             "DateStyle": "ISO",
+            "IntervalStyle": "postgres",
             # A seed can only reproduce a result if every scan starts at the same row.
             "synchronize_seqscans": "off",
             **({"jit": "off"} if self.session.version >= 110000 else {}),
         }
 
-    @abc.abstractmethod
-    def feed(
-        self,
-        stream: Header,
-        row: Sequence[str],
-        source: str,
-        workers: Sequence[int],
-        deals: Deal | Mapping[int, Deal] | None,
-    ) -> None:
-        """Runs the aggregate over `source`.
+    def prepare_scans(self) -> None:
+        self.session.use_settings(self._job_settings())
 
-        `deals` is None where rows stay on their segments, one deal for all, or one for each.
-        """
+    async def lock_own_tables(self) -> None:
+        """Ahead of a job, which must not wait for a lock once it has a GPU."""
+        await self.session.change("LOCK TABLE madgpu.host_settings IN ACCESS SHARE MODE")
+
+    async def feed_query(
+        self, stream: Header, row: Sequence[str], source: str, splits: Splits
+    ) -> Query:
+        """The query that runs the aggregate over `source`."""
+        return f"SELECT madgpu._feed($1, {', '.join(row)}) FROM {source}", [json.dumps(stream)]
 
     @abc.abstractmethod
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
@@ -96,107 +83,91 @@ class Cluster(abc.ABC):
 
 
 class PostgreSQL(Cluster):
-    def __init__(self, session: Session, workers: int) -> None:
-        super().__init__(session)
-        self.coordinator = socket.gethostname()
-        self.segments = [Segment(content, self.coordinator) for content in range(workers)]
-
-    def feed(
-        self,
-        stream: Header,
-        row: Sequence[str],
-        source: str,
-        workers: Sequence[int],
-        deals: Deal | Mapping[int, Deal] | None,
-    ) -> None:
-        sql = f"SELECT madgpu._feed($1, {', '.join(row)}) FROM {source}"
-        self.session.scan(sql, json.dumps(stream))
-
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
-        return f"unnest(ARRAY[{', '.join(map(str, workers))}]) AS w(id)", "w.id"
+        return f"pg_catalog.unnest(ARRAY[{', '.join(map(str, workers))}]) AS w(id)", "w.id"
 
 
 class Greenplum(Cluster):
     distribution = " DISTRIBUTED RANDOMLY"
+    _keys: Mapping[int, int] = {}
 
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        rows = session.rows(
-            "SELECT content, hostname FROM gp_segment_configuration WHERE role = 'p' ORDER BY 1"
-        )
-        self.coordinator = rows[0]["hostname"]
-        self.segments = [Segment(row["content"], row["hostname"]) for row in rows[1:]]
-        self._keys: dict[int, int] = {}
-
-    def job_settings(self) -> dict[str, str]:
+    def _job_settings(self) -> dict[str, str]:
         # The aggregate must run on the segments, in two stages, whatever its estimated cost.
-        planner = {"optimizer": "off", "gp_enable_multiphase_agg": "on", "enable_hashjoin": "on"}
-        return {**super().job_settings(), **planner}
+        planner = {"gp_enable_multiphase_agg": "on", "enable_hashjoin": "on"}
+        if self.session.version >= 120000:
+            planner["gp_eager_two_phase_agg"] = "on"
+        return {**super()._job_settings(), **planner}
 
-    def _key(self, segment: int) -> int:
+    async def lock_own_tables(self) -> None:
+        await self.session.change(
+            "LOCK TABLE madgpu.host_settings, madgpu._routes IN ACCESS SHARE MODE"
+        )
+
+    async def _key(self, segment: int) -> int:
         """A value that Greenplum's hash sends to this segment."""
         if not self._keys:
             sql = "SELECT gp_segment_id AS id, min(key) AS key FROM madgpu._routes GROUP BY 1"
-            self._keys = {row["id"]: row["key"] for row in self.session.rows(sql)}
-        if segment not in self._keys:
-            raise MadgpuError(
-                f"segment {segment} is newer than the extension; finish the cluster's expansion, "
-                "or run ALTER TABLE madgpu._routes EXPAND TABLE",
-                errors.NOT_READY,
-            )
+            self._keys = {row["id"]: row["key"] for row in await self.session.rows(sql)}
         return self._keys[segment]
 
-    def _call(self, op: str, to: Orders, arguments: Header, payload: bytes) -> Replies:
-        if HELPER in to:
-            return super()._call(op, to, arguments, payload)
-        request = {"version": madgpu.__version__, "crew": CREW, "op": op, "arguments": arguments}
+    async def _call(self, requests: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+        if HELPER in requests:
+            return await super()._call(requests)
+        envelope, payload = dispatch.pack(SECRET, requests, self._hostnames)
         where = "gp_dist_random('gp_id')"
-        if len(to) == 1 and payload:
+        if len(requests) == 1 and payload:
             # Dispatched to that segment alone, so the others do not receive the payload.
-            where = f"madgpu._routes WHERE key = {self._key(*to)}"
-        rows = self.session.rows(
-            f"SELECT gp_segment_id AS id, madgpu._segment($1, $2) AS reply FROM {where}",
-            json.dumps({**request, "to": to}),
-            payload,
-        )
-        return {row["id"]: protocol.decode(row["reply"]) for row in rows if row["reply"]}
+            where = f"madgpu._routes WHERE key = {await self._key(*requests)}"
+        sql = f"SELECT madgpu._segment($1, $4) FROM {where}"
+        return dispatch.unpack(await self.session.blobs(sql, envelope, data=payload))
 
-    def feed(
-        self,
-        stream: Header,
-        row: Sequence[str],
-        source: str,
-        workers: Sequence[int],
-        deals: Deal | Mapping[int, Deal] | None,
-    ) -> None:
-        if deals is None:
-            sql = f"SELECT madgpu._feed($1, {', '.join(row)}) FROM {source}"
-            self.session.scan(sql, json.dumps(stream))
-            return
-        by_segment = {segment: deal for segment, deal in deals.items() if segment != "among"}
-        chosen = "gp_segment_id + 1" if by_segment else "1"
-        listed = [by_segment.get(s) for s in range(len(self.segments))] if by_segment else [deals]
-        keys = ",".join(str(self._key(worker)) for worker in workers)
+    async def feed_query(
+        self, stream: Header, row: Sequence[str], source: str, splits: Splits
+    ) -> Query:
+        if splits is None:
+            return await super().feed_query(stream, row, source, splits)
+        keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
+        split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"
         # A full join cannot be planned as a broadcast: rows must move to their key's segment.
-        self.session.scan(
+        sql = (
             "SELECT madgpu._feed($1, r.a, r.b, r.c) FILTER (WHERE r.key IS NOT NULL) FROM ("
-            f" SELECT ('{{{keys}}}'::int4[])[madgpu._deal($2[{chosen}])], {', '.join(row)}"
+            f" SELECT ('{{{keys}}}'::int4[])[madgpu._destination({split})], {', '.join(row)}"
             f" FROM {source} OFFSET 0) AS r(key, a, b, c)"
-            " FULL JOIN (SELECT key FROM madgpu._routes WHERE key < 0) AS n ON n.key = r.key",
-            json.dumps(stream),
-            [json.dumps([stream["scan"], deal]) for deal in listed],
+            " FULL JOIN (SELECT key FROM madgpu._routes WHERE key < 0) AS n ON n.key = r.key"
         )
+        return sql, [json.dumps(stream), [json.dumps([stream["scan"], each]) for each in splits]]
 
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
         chosen = ", ".join(map(str, workers))
         return f"gp_dist_random('gp_id') WHERE gp_segment_id IN ({chosen})", "gp_segment_id"
 
 
-def cluster_for(session: Session, workers: int = 1) -> Cluster:
+async def _require_expanded(session: Session, segments: int) -> None:
+    """A new segment would otherwise ignore its host's settings, and be out of a row's reach."""
+    for row in await session.rows(
+        "SELECT localoid::regclass::text AS name FROM gp_distribution_policy"
+        " WHERE localoid IN ('madgpu.host_settings'::regclass, 'madgpu._routes'::regclass)"
+        f" AND numsegments < {segments}"
+    ):
+        raise MadgpuError(
+            f"the cluster has segments that {row['name']} does not reach; finish its expansion, "
+            f"or run ALTER TABLE {row['name']} EXPAND TABLE",
+            errors.NOT_READY,
+        )
+
+
+async def cluster_for(session: Session, workers: int = 1) -> Cluster:
+    owner = await Owner.of(session, SECRET)
     if not session.greenplum:
-        return PostgreSQL(session, workers)
+        here = socket.gethostname()
+        return PostgreSQL(session, owner, here, [Segment(n, here) for n in range(workers)])
     if workers != 1:
         raise MadgpuError(
             '"workers" is for PostgreSQL; on Greenplum each segment is a worker, so leave it out'
         )
-    return Greenplum(session)
+    rows = await session.rows(
+        "SELECT content, hostname FROM gp_segment_configuration WHERE role = 'p' ORDER BY 1"
+    )
+    coordinator, *segments = (Segment(row["content"], row["hostname"]) for row in rows)
+    await _require_expanded(session, len(segments))
+    return Greenplum(session, owner, coordinator.hostname, segments)

@@ -45,8 +45,8 @@ def _is_category(column: Column) -> bool:
     return column.type.is_text or column.type.is_enum
 
 
-def _shape(source: Source, column: Column) -> list[int]:
-    shape = source.shape_of(column)
+async def _shape(source: Source, column: Column) -> list[int]:
+    shape = await source.shape_of(column)
     if shape is None:
         raise MadgpuError(
             f"column {quote(column.name)} of {source.table.sql} has only NULL or empty arrays",
@@ -55,7 +55,7 @@ def _shape(source: Source, column: Column) -> list[int]:
     return shape
 
 
-def _feature(source: Source, column: Column) -> Feature:
+async def _feature(source: Source, column: Column) -> Feature:
     if _is_category(column):
         return Feature(column.name, [], values=[])
     if not column.type.is_numeric:
@@ -64,17 +64,17 @@ def _feature(source: Source, column: Column) -> Feature:
             "boolean, text, an enum or an array of numbers; convert it in a view, or list the "
             "other columns in features"
         )
-    return Feature(column.name, _shape(source, column))
+    return Feature(column.name, await _shape(source, column))
 
 
-def _label(source: Source, column: Column, loss: dict[str, Any] | None) -> Label:
+async def _label(source: Source, column: Column, loss: dict[str, Any] | None) -> Label:
     kind, regression = column.type, is_regression(column, loss)
     if (regression or kind.element) and not kind.is_numeric:
         raise MadgpuError(
             f"label {quote(column.name)} is {column.declared}, but a regression loss or an array "
             "label needs numbers; for classes, use one value a row and a cross-entropy loss"
         )
-    label = Label(column.name, _shape(source, column), None, kind.schema, kind.name)
+    label = Label(column.name, await _shape(source, column), None, kind.schema, kind.name)
     if not regression and not kind.element:
         label.values = []
     elif kind.scalar_name == "bool" or not (regression or (loss and loss_family(loss) == "sparse")):
@@ -83,22 +83,22 @@ def _label(source: Source, column: Column, loss: dict[str, Any] | None) -> Label
     return label
 
 
-def describe(
+async def describe(
     source: Source,
     features: list[Column],
     labels: list[Column],
     losses: list[dict[str, Any]] | None,
 ) -> Encoding:
-    if not source.count_up_to(1):
+    if not await source.count_up_to(1):
         raise MadgpuError(f"{source.table.sql} has no rows", errors.BAD_DATA)
     given = [losses[index] if losses else None for index in range(len(labels))]
     encoding = Encoding(
-        [_feature(source, column) for column in features],
-        [_label(source, column, loss) for column, loss in zip(labels, given)],
+        [await _feature(source, column) for column in features],
+        [await _label(source, column, loss) for column, loss in zip(labels, given)],
     )
     most = {f.name: limits.CATEGORIES for f in encoding.features if f.values is not None}
     most.update({f.name: limits.CLASSES for f in encoding.labels if f.values is not None})
-    values = source.distinct_values(most)
+    values = await source.distinct_values(most)
     for field in encoding.row_fields(labelled=True):
         if field.values is None:
             continue

@@ -1,23 +1,84 @@
-"""An epoch's results: worked out from the workers' counters, compared, and put into words."""
+"""The loop over epochs that every kind of training shares, and its records in words."""
 
 from __future__ import annotations
 
+import abc
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
-from madgpu.protocol import Header
+from madgpu.model.description import Json
+from madgpu.protocol.replies import Scores
 
 
-def epoch_record(epoch: int, train: Header, validation: Header | None, seconds: float) -> Header:
-    return {
-        "epoch": epoch,
-        "loss": train["loss"],
-        "metrics": train["metrics"],
-        "val_loss": validation and validation["loss"],
-        "val_metrics": validation and validation["metrics"],
-        "seconds": seconds,
-    }
+class Trainee(abc.ABC):
+    """A model in training. It decides where each pass over the rows runs."""
+
+    @abc.abstractmethod
+    async def train(self, epoch: int) -> Scores: ...
+
+    @abc.abstractmethod
+    async def validate(self) -> Scores | None: ...
+
+    @abc.abstractmethod
+    def judge(self, record: Json) -> float | None:
+        """Is shown each epoch's record, and gives its score. Lower is better."""
+
+    @abc.abstractmethod
+    async def remember(self) -> None:
+        """Makes the present state the final one, unless a later one is remembered."""
+
+    async def gives_up(self, epoch: int, score: float) -> bool:
+        return False
+
+
+class EpochLoop:
+    """With `patience` it keeps the epoch with the lowest score, and otherwise the last."""
+
+    def __init__(self, history: list[Json], epochs: int, patience: int | None) -> None:
+        self.history = history
+        self.first, self.last = len(history) + 1, len(history) + epochs
+        self._patience = patience
+        # The record and the score of the epoch whose weights are kept.
+        self.kept: Json = {}
+        self.score = math.inf
+
+    async def run(self, trainee: Trainee) -> None:
+        patience = self._patience
+        for epoch in range(self.first, self.last + 1):
+            record = await self._epoch(trainee, epoch)
+            self.history.append(record)
+            score = trainee.judge(record)
+            score = math.inf if score is None else score
+            if patience is None or not self.kept or score < self.score:
+                self.kept, self.score = record, score
+                if patience is not None:
+                    await trainee.remember()
+            elif epoch - self.kept["epoch"] >= patience:
+                return
+            if epoch < self.last and await trainee.gives_up(epoch, score):
+                return
+
+    @staticmethod
+    async def _epoch(trainee: Trainee, epoch: int) -> Json:
+        started = time.monotonic()
+        train, validation = await trainee.train(epoch), await trainee.validate()
+        return {
+            "epoch": epoch,
+            "loss": train.loss,
+            "metrics": train.metrics,
+            "val_loss": validation and validation.loss,
+            "val_metrics": validation and validation.metrics,
+            "seconds": time.monotonic() - started,
+        }
+
+    @property
+    def seconds_left(self) -> float:
+        done = len(self.history)
+        # The first epoch includes tracing the model, so it says little about the others.
+        recent = self.history[min(self.first, done - 1) :][-5:]
+        return (self.last - done) * math.fsum(each["seconds"] for each in recent) / len(recent)
 
 
 def figures(record: Mapping[str, Any]) -> dict[str, float]:
@@ -37,25 +98,3 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-class Best:
-    """The epoch with the lowest score so far."""
-
-    def __init__(self, patience: int | None) -> None:
-        self._patience = patience
-        self.score = math.inf
-        self.record: Header | None = None
-        self._since = 0
-
-    def offer(self, record: Header, score: float | None) -> bool:
-        score = math.inf if score is None else score
-        improved = self.record is None or score < self.score
-        self._since = 0 if improved else self._since + 1
-        if improved:
-            self.score, self.record = score, record
-        return improved
-
-    @property
-    def out_of_patience(self) -> bool:
-        return self._patience is not None and self._since >= max(1, self._patience)

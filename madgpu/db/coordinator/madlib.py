@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import array
 import json
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,16 +30,17 @@ class Summary:
     compile_params: str | None
 
     @classmethod
-    def of(cls, session: Session, table: Table) -> Summary:
-        summary = catalog.beside(session, table, "_summary")
+    async def of(cls, session: Session, table: Table) -> Summary:
+        summary = await catalog.beside(session, table, "_summary")
         if summary is None:
             raise MadgpuError(
                 f"MADlib's table {table.sql} needs {quote(table.name + '_summary')} beside it",
                 errors.UNDEFINED_TABLE,
             )
-        rows = session.scan(f"SELECT pg_catalog.row_to_json(s) FROM {summary.sql} AS s LIMIT 1")
+        sql = f"SELECT pg_catalog.row_to_json(s.*)::text AS text FROM {summary.sql} AS s LIMIT 1"
+        rows = await session.scan(sql)
         try:
-            return cls._parse(session, json.loads(rows[0]["row_to_json"], parse_float=str))
+            return await cls._parse(session, json.loads(rows[0]["text"], parse_float=str))
         except (LookupError, TypeError, ValueError) as error:
             raise MadgpuError(
                 f"{summary.sql} is not a summary that MADlib's deep-learning module wrote "
@@ -51,7 +49,7 @@ class Summary:
             ) from None
 
     @classmethod
-    def _parse(cls, session: Session, row: dict[str, Any]) -> Summary:
+    async def _parse(cls, session: Session, row: dict[str, Any]) -> Summary:
         def listed(key: str) -> list[str]:
             # Before version 1.18 there was one feature and one label, and no arrays.
             return [str(v) for v in (row[key] if isinstance(row[key], list) else [row[key]])]
@@ -65,20 +63,22 @@ class Summary:
         return cls(
             features=[parse_name(name) or name for name in listed("independent_varname")],
             labels=labels,
-            label_types=[catalog.type_called(session, n) for n in listed("dependent_vartype")],
+            label_types=[
+                await catalog.type_called(session, n) for n in listed("dependent_vartype")
+            ],
             classes=[classes(label) for label in labels],
             normalizing_constant=float(row["normalizing_const"] or 1),
             compile_params=row.get("compile_params"),
         )
 
 
-def open_source(session: Session, name: str | None, what: str) -> Source:
-    """Any table or view. A packed table is seen as the rows that it was packed from."""
-    source = Source.of(session, catalog.existing(session, name, what))
+async def unpacked(source: Source) -> Source:
+    """A packed table as the rows that it was packed from. Any other source stays as it is."""
+    session = source.session
     packed = [c for c in source.columns.values() if f"{c.name}_shape" in source.columns]
     if "buffer_id" not in source.columns or not any(c.type.name == "bytea" for c in packed):
         return source
-    summary = Summary.of(session, source.table)
+    summary = await Summary.of(session, source.table)
 
     def buffer(name: str, older_name: str) -> str:
         name = older_name if older_name in source.columns else source.column(name).name
@@ -95,37 +95,18 @@ def open_source(session: Session, name: str | None, what: str) -> Source:
             columns.append(Column(name, _FLOATS, "real[]"))
             values.append(f"madgpu._unpack({arguments}, NULL)")
             continue
-        type_sql = catalog.named_type(session, kind.schema, kind.name) or "text"
-        literals = session.value("SELECT quote_literal($1)", classes)
+        type_sql = await catalog.named_type(session, kind.schema, kind.name) or "text"
+        literals = await session.value("SELECT quote_literal($1)", classes)
         columns.append(Column(name, kind, type_sql))
         values.append(f"madgpu._unpack_classes({arguments}, {literals})::{type_sql}")
-    names = ", ".join(quote(column.name) for column in columns)
     # Set-returning functions side by side, with as many rows each, advance together.
-    sql = f"(SELECT {', '.join(values)} FROM {source.table.sql} AS p OFFSET 0) AS s({names})"
-    unpacked = Source(session, source.table, {c.name: c for c in columns}, sql, spread=False)
-    unpacked.packed_scale = summary.normalizing_constant
-    unpacked.packed_classes = {n: c for n, c in zip(summary.labels, summary.classes) if c}
-    return unpacked
-
-
-def _rows(data: bytes, shape: list[int], code: str) -> Iterator[array.array[Any]]:
-    values: array.array[Any] = array.array(code)
-    if min(shape) < 1 or len(data) != math.prod(shape) * values.itemsize:
-        raise MadgpuError(
-            f"a packed buffer of {len(data)} bytes does not have the shape {shape}; pack it again",
-            errors.WRONG_OBJECT,
-        )
-    values.frombytes(data)
-    width = len(values) // shape[0]
-    return (values[start : start + width] for start in range(0, len(values), width))
-
-
-def unpack(data: bytes, shape: list[int], constant: float | None) -> Iterator[list[float]]:
-    """Features with their normalization undone or, without a constant, a label's int16 values."""
-    rows = _rows(data, shape, "h" if constant is None else "f")
-    return ([value * (constant or 1) for value in row] for row in rows)
-
-
-def unpack_classes(data: bytes, shape: list[int], classes: list[str | None]) -> list[str | None]:
-    hot = [row.index(max(row)) for row in _rows(data, shape, "h")]
-    return [classes[index] if index < len(classes) else None for index in hot]
+    named = ", ".join(f"{value} AS {quote(c.name)}" for value, c in zip(values, columns))
+    return Source(
+        session,
+        source.table,
+        {column.name: column for column in columns},
+        f"(SELECT {named} FROM {source.relation} AS p OFFSET 0)",
+        spread=False,
+        packed_scale=summary.normalizing_constant,
+        packed_classes={n: c for n, c in zip(summary.labels, summary.classes) if c},
+    )

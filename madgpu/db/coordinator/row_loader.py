@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from madgpu.db.coordinator.cluster import CREW, Cluster
+from madgpu.db.coordinator.cluster import SECRET, Cluster, Splits
 from madgpu.db.coordinator.row_sql import RowSql
 from madgpu.db.coordinator.source import Source, as_numbers, as_text
-from madgpu.db.coordinator.worker_group import Crew
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.db.runtime.statements import DatabaseError
+from madgpu.errors import BAD_DATA, LOCK_NOT_AVAILABLE, MadgpuError
 from madgpu.model.encoders.encoding import Encoding, Label
 from madgpu.placement import routing
-from madgpu.protocol import Header
+from madgpu.protocol import requests
+from madgpu.protocol.replies import RowCounts
 
+# The source's own tables are locked ahead of the job, but a function in a view may read others.
+_LOCK_TIMEOUT = "2s"
 _LABEL_BUCKETS = 64
 
 
@@ -32,10 +35,10 @@ class Survey:
     labels_skewed: bool = False
 
 
-def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Survey:
+async def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Survey:
     contents = [segment.content for segment in cluster.segments]
     if not source.spread:
-        rows = source.count_up_to(len(contents))
+        rows = await source.count_up_to(len(contents))
         return Survey(set(contents[rows:]), empty=not rows)
     bucket, number = "0", "NULL::float8"
     if label and label.values is not None:
@@ -44,7 +47,7 @@ def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Surv
     elif label and not label.shape:
         value = as_numbers(source.column(label.name))
         number = f"CASE WHEN pg_catalog.abs({value}) < 1e38::float8 THEN {value} END"
-    groups = source.session.scan(
+    groups = await source.session.scan(
         "SELECT id, bucket, pg_catalog.count(*), pg_catalog.avg(x), pg_catalog.var_pop(x) FROM"
         f" (SELECT gp_segment_id, {bucket}, {number} FROM {source.sql}) AS t(id, bucket, x)"
         " GROUP BY 1, 2"
@@ -52,7 +55,7 @@ def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Surv
     buckets: dict[int, Counter[int]] = defaultdict(Counter)
     for group in groups:
         buckets[group["id"]][group["bucket"]] = group["count"]
-    moments = [(g["count"], g["avg"], g["var_pop"]) for g in groups if g["avg"] is not None]
+    moments = [(g["count"], g["avg"], float(g["var_pop"])) for g in groups if g["avg"] is not None]
     skewed = routing.classes_skewed(list(buckets.values()))
     return Survey(
         idle=set(contents) - set(buckets),
@@ -62,90 +65,109 @@ def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Surv
     )
 
 
-class Delivery:
-    """One source on its way to the workers. `purpose` is train, evaluate or predict."""
+@dataclass
+class RowLoader:
+    """One source on its way to the workers."""
 
-    def __init__(
-        self, cluster: Cluster, source: Source, encoding: Encoding, purpose: str, skip: bool
-    ) -> None:
-        self.source = source
-        self._encoding = encoding
-        self._purpose = purpose
-        self._skip = skip
-        self._row = RowSql(source, encoding.row_fields(labelled=purpose != "predict"))
-        self.survey = survey(cluster, source, encoding.labels[0] if purpose == "train" else None)
-        if self.survey.empty and purpose != "predict":
+    source: Source
+    survey: Survey
+    _encoding: Encoding
+    _purpose: requests.Purpose
+    _nulls: requests.Nulls
+    _row: RowSql
+
+    @classmethod
+    async def of(
+        cls,
+        cluster: Cluster,
+        source: Source,
+        encoding: Encoding,
+        purpose: requests.Purpose,
+        nulls: requests.Nulls,
+    ) -> RowLoader:
+        fields = encoding.row_fields(labelled=purpose != "predict")
+        row = RowSql(source, fields, await source.check_fits(fields))
+        found = await survey(cluster, source, encoding.labels[0] if purpose == "train" else None)
+        if found.empty and purpose != "predict":
             raise MadgpuError(f"{source.table.sql} has no rows", BAD_DATA)
+        return cls(source, found, encoding, purpose, nulls, row)
 
-    def start(self, crew: Crew) -> None:
-        crew.start(self.survey.idle, may_receive=self.survey.rows is not None)
+    async def start(self, group: WorkerGroup) -> None:
+        await group.start(self.survey.idle, may_receive=self.survey.rows is not None)
 
-    def _deals(
-        self, crew: Crew, workers: list[int]
-    ) -> routing.Deal | Mapping[int, routing.Deal] | None:
+    def _splits(self, group: WorkerGroup, workers: list[int]) -> Splits:
         rows, name = self.survey.rows, self.source.table.sql
         if rows is None:
-            return {"among": len(workers)}
+            return [{"among": len(workers)}]
         training = self._purpose == "train" and len(workers) > 1
         lasting = "for this job; to save that step, distribute it randomly or by a unique key"
         if training and self.survey.labels_skewed:
-            crew.session.notice(
+            group.session.notice(
                 f"the labels of {name} are skewed across segments, which would cost accuracy: its "
                 f"rows are redistributed {lasting}"
             )
-            return {"among": len(workers)}
+            return [{"among": len(workers)}]
         sizes = [rows.get(worker, 0) for worker in workers]
         if set(rows) <= set(workers):
             if not (training and routing.sizes_skewed(sizes)):
                 return None
-            crew.session.notice(
+            group.session.notice(
                 f"the shards of {name} are skewed in size ({min(sizes)} to {max(sizes)} rows): "
                 f"its rows are redistributed {lasting}"
             )
-        hostnames = {segment.content: segment.hostname for segment in crew.cluster.segments}
-        return routing.balance(rows, workers, hostnames)
+        hostnames = {segment.content: segment.hostname for segment in group.cluster.segments}
+        by_segment = routing.balance(rows, workers, hostnames)
+        return [by_segment.get(segment) for segment in sorted(hostnames)]
 
-    def run(
+    async def run(
         self,
-        crew: Crew,
+        group: WorkerGroup,
         dataset: str,
         workers: Sequence[int] | None = None,
         keep: Sequence[str] | None = None,
-        **sealing: Any,
-    ) -> dict[int, Header]:
-        """Scans the source, and returns each worker's account of what it got."""
-        workers = sorted(workers or crew.workers)
+        seal: requests.Seal | None = None,
+    ) -> dict[int, RowCounts]:
+        """Scans the source, and returns what each worker got."""
+        workers = sorted(workers or group.workers)
         encoding = self._encoding.to_json()
-        crew.ask(
-            "open",
-            workers,
-            dataset=dataset,
-            purpose=self._purpose,
-            skip=self._skip,
-            encoding=encoding,
-        )
+        await group.ask(requests.Open(dataset, self._purpose, self._nulls, encoding), workers)
+        try:
+            await self._scan(group, workers, keep)
+            counts = await group.ask(seal or requests.Seal(), workers)
+        except (MadgpuError, DatabaseError) as error:
+            if error.sqlstate == LOCK_NOT_AVAILABLE:
+                raise MadgpuError(
+                    f"reading {self.source.table.sql} needs a lock that another transaction holds "
+                    f"({error}); run this again, or LOCK that table first",
+                    LOCK_NOT_AVAILABLE,
+                ) from None
+            if error.sqlstate != BAD_DATA:
+                raise
+            raise await self._row.diagnose(self._nulls != "error") or error from None
+        self._report(group, list(counts.values()))
+        return counts
+
+    async def _scan(
+        self, group: WorkerGroup, workers: list[int], keep: Sequence[str] | None
+    ) -> None:
         stream = {
-            "crew": CREW,
+            "secret": SECRET,
             "scan": secrets.token_hex(4),
             "workers": workers,
             "singles": self._row.singles_shape,
         }
-        row, deals = self._row.arguments(keep), self._deals(crew, workers)
-        try:
-            with crew.cluster.naming_the_culprit():
-                crew.cluster.feed(stream, row, self.source.sql, workers, deals)
-            accounts = {w: r.header for w, r in crew.ask("seal", workers, **sealing).items()}
-        except MadgpuError as error:
-            if error.sqlstate != BAD_DATA:
-                raise
-            raise self._row.diagnose(self._skip or self._purpose == "predict") or error from None
-        self._report(crew, accounts)
-        return accounts
+        row, splits = self._row.arguments(keep), self._splits(group, workers)
+        sql, parameters = await group.cluster.feed_query(stream, row, self.source.sql, splits)
+        if any(each.gpu for each in group.workers.values()):
+            group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
+        settings = group.session.callers_path()
+        await group.session.rows(sql, *parameters, settings=settings, guarded=True)
 
-    def _report(self, crew: Crew, accounts: Mapping[int, Header]) -> None:
-        name, notice = self.source.table.sql, crew.session.notice
-        incomplete, unseen = total(accounts, "incomplete"), total(accounts, "unseen")
-        if incomplete and self._purpose == "predict":
+    def _report(self, group: WorkerGroup, counts: Sequence[RowCounts]) -> None:
+        name, notice = self.source.table.sql, group.session.notice
+        incomplete = sum(each.incomplete for each in counts)
+        unseen = sum(each.unseen for each in counts)
+        if incomplete and self._nulls == "keep":
             notice(f"{incomplete} rows have a NULL, NaN or infinite feature, and no prediction")
         elif incomplete:
             notice(f"skipped {incomplete} rows of {name} with a NULL, NaN or infinite value")
@@ -160,11 +182,7 @@ class Delivery:
                 f"{unseen} rows of {name} have a class that the model never saw: they count as "
                 "wrong in accuracy, and are left out of the loss and the other metrics"
             )
-        if self._purpose != "predict" and not total(accounts, "rows") + unseen:
+        if self._purpose != "predict" and not sum(each.rows for each in counts) + unseen:
             raise MadgpuError(f"{name} has no complete rows", BAD_DATA)
-        if any(account["spilled"] for account in accounts.values()):
+        if any(each.spilled for each in counts):
             notice(f"{name} exceeds cache_mb, so workers read it from disk; raise that for speed")
-
-
-def total(accounts: Mapping[int, Header], key: str) -> int:
-    return sum(account[key] for account in accounts.values())

@@ -21,10 +21,13 @@ def _fits_real(column: Column) -> bool:
 
 
 class RowSql:
-    def __init__(self, source: Source, fields: Sequence[Field]) -> None:
+    def __init__(
+        self, source: Source, fields: Sequence[Field], shapes: dict[str, list[int]]
+    ) -> None:
+        """`shapes` comes from `Source.check_fits`."""
         self.source = source
         self._fields = fields
-        self._shapes = source.check_fits(fields)
+        self._shapes = shapes
         numeric = [field.name for field in fields if field.values is None]
         # The usual case, a leading array or run of columns that real can hold, has a fast path.
         narrow = list(itertools.takewhile(lambda name: _fits_real(source.columns[name]), numeric))
@@ -37,8 +40,14 @@ class RowSql:
         columns = self.source.columns
         texts = [as_text(columns[f.name]) for f in self._fields if f.values is not None]
         if keep is not None:
-            texts.append(f"ROW({', '.join(f's.{quote(name)}' for name in keep)})::text")
+            texts.append(self._literal(f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"))
         return [self._all_singles(), self._all_doubles(), f"ARRAY[{', '.join(texts)}]::text[]"]
+
+    def _literal(self, row: str) -> str:
+        # Greenplum does not pass a call's settings to every process that may scan.
+        if self.source.session.greenplum:
+            return f"pg_catalog.textin(madgpu._exact_literal({row}))"
+        return f"{row}::text"
 
     def _all_singles(self) -> str:
         values = [as_numbers(self.source.columns[name], "float4") for name in self._singles]
@@ -93,7 +102,7 @@ class RowSql:
             faults.append((f"NOT {finite}", "'has a NaN, an infinity or a number beyond 3.4e38'"))
         return faults
 
-    def diagnose(self, incomplete_allowed: bool) -> MadgpuError | None:
+    async def diagnose(self, incomplete_allowed: bool) -> MadgpuError | None:
         """Looks for a bad row. It takes a second scan, so that good tables pay nothing for it."""
         source = self.source
         cases = [
@@ -104,7 +113,7 @@ class RowSql:
         naming = source.key() or list(source.columns.values())[:_NAMING_COLUMNS]
         naming = [column for column in naming if column.readable]
         shown = ", ".join(f"pg_catalog.left(s.{quote(c.name)}::text, 40)" for c in naming)
-        rows = cases and source.session.scan(
+        rows = cases and await source.session.scan(
             f"SELECT * FROM (SELECT CASE {' '.join(cases)} END AS fault,"
             f" ARRAY[{shown}]::text[] AS shown FROM {source.sql}) AS t"
             " WHERE fault IS NOT NULL LIMIT 1"

@@ -24,8 +24,8 @@ class Source:
     session: Session
     table: Table
     columns: dict[str, Column]
-    # A FROM item called s.
-    sql: str
+    # What a scan reads: the table, or a query that stands for it.
+    relation: str
     # Whether a scan meets each row on the one segment that stores it.
     spread: bool
     # For a table that MADlib packed: its normalizing constant, and its classes in their order.
@@ -33,10 +33,15 @@ class Source:
     packed_classes: dict[str, list[str | None]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, session: Session, table: Table) -> Source:
-        columns = catalog.columns_of(session, table)
-        spread = catalog.is_spread_over_segments(session, table)
-        return cls(session, table, columns, f"{table.sql} AS s", spread)
+    async def of(cls, session: Session, table: Table) -> Source:
+        columns = await catalog.columns_of(session, table)
+        spread = await catalog.is_spread_over_segments(session, table)
+        return cls(session, table, columns, table.sql, spread)
+
+    @property
+    def sql(self) -> str:
+        """A FROM item called s."""
+        return f"{self.relation} AS s"
 
     def column(self, name: str) -> Column:
         if name not in self.columns:
@@ -71,19 +76,20 @@ class Source:
             or [column for column in columns if column.name.lower() == "id"]
         )
 
-    def count_up_to(self, most: int) -> int:
+    async def count_up_to(self, most: int) -> int:
         sql = f"SELECT pg_catalog.count(*) FROM (SELECT 1 FROM {self.sql} LIMIT {most}) AS t"
-        return int(self.session.scan(sql)[0]["count"])
+        return int((await self.session.scan(sql))[0]["count"])
 
-    def shape_of(self, column: Column) -> list[int] | None:
+    async def shape_of(self, column: Column) -> list[int] | None:
         """The shape of the first array that has elements; None if there is no such array."""
         if column.type.element is None:
             return []
         dims = f"pg_catalog.array_dims(s.{quote(column.name)})"
-        rows = self.session.scan(f"SELECT {dims} FROM {self.sql} WHERE {dims} IS NOT NULL LIMIT 1")
+        sql = f"SELECT {dims} FROM {self.sql} WHERE {dims} IS NOT NULL LIMIT 1"
+        rows = await self.session.scan(sql)
         return parse_dims(rows[0]["array_dims"]) if rows else None
 
-    def distinct_values(self, most: dict[str, int]) -> dict[str, list[str | None]]:
+    async def distinct_values(self, most: dict[str, int]) -> dict[str, list[str | None]]:
         """Each named column's values as text, in their type's order, if there are few enough."""
         columns = [self.column(name) for name in most]
         if self.packed_classes or not columns:
@@ -100,7 +106,7 @@ class Source:
                 # Grouping the numbers first spares making a text of each.
                 numbers = f"SELECT s.{quote(columns[0].name)} FROM {rows}"
                 rows = f"(SELECT DISTINCT * FROM ({numbers}) AS t) AS s"
-            for row in self.session.scan(
+            for row in await self.session.scan(
                 f"SELECT DISTINCT i, v FROM (SELECT {pairs} FROM {rows}) AS t(i, v)"
                 f" WHERE v IS NOT NULL LIMIT {sum(most.values()) + 1}"
             ):
@@ -113,17 +119,17 @@ class Source:
                         "that is a quantity, give a regression loss such as mse",
                         errors.LIMIT_EXCEEDED,
                     )
-        return {column.name: self._ordered(column, found[column.name]) for column in columns}
+        return {column.name: await self._ordered(column, found[column.name]) for column in columns}
 
-    def _ordered(self, column: Column, values: list[str]) -> list[str | None]:
+    async def _ordered(self, column: Column, values: list[str]) -> list[str | None]:
         if column.type.is_enum:
             present = set(values)
-            return [v for v in catalog.enum_order(self.session, column.type) if v in present]
+            return [v for v in await catalog.enum_order(self.session, column.type) if v in present]
         numbers = column.type.scalar_name in (*catalog.INTEGERS, *catalog.FLOATS)
         ordered = sorted(values, key=Decimal) if numbers else sorted(values)
         return [*ordered]
 
-    def check_fits(self, fields: Sequence[Field]) -> dict[str, list[int]]:
+    async def check_fits(self, fields: Sequence[Field]) -> dict[str, list[int]]:
         """Each numeric field's shape here. Fields of an imported model learn theirs."""
         shapes = {}
         for each in fields:
@@ -137,7 +143,7 @@ class Source:
                     f"column {quote(column.name)} is {column.declared}, but the model takes "
                     "numbers there; cast it in a view"
                 )
-            shape = self.shape_of(column)
+            shape = await self.shape_of(column)
             shapes[each.name] = shape if shape is not None else each.shape or [1]
             if each.shape is None:
                 each.shape = shapes[each.name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 
 from madgpu import errors
@@ -20,7 +20,7 @@ _COLUMNS = "madgpu_format integer, piece integer, revision text, info json, data
 _LOCK_CLASS = 0x6D616467
 
 
-def model_tables(session: Session, only: Table | None = None) -> list[Table]:
+async def model_tables(session: Session, only: Table | None = None) -> list[Table]:
     """Plain tables with a model's columns.
 
     Reading anything else could run its author's code with the reader's rights. That includes the
@@ -38,7 +38,7 @@ def model_tables(session: Session, only: Table | None = None) -> list[Table]:
             " AND NOT EXISTS (SELECT 1 FROM pg_statistic_ext WHERE stxrelid = c.oid)"
             " AND NOT EXISTS (SELECT 1 FROM pg_attrdef WHERE adrelid = c.oid)"
         )
-    rows = session.rows(
+    rows = await session.rows(
         "SELECT n.nspname, c.relname, c.oid::int8 AS id FROM pg_attribute m"
         " JOIN pg_class c ON c.oid = m.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace"
         f" WHERE m.attname = 'madgpu_format' AND c.relkind = 'r' AND {plain}"
@@ -49,14 +49,15 @@ def model_tables(session: Session, only: Table | None = None) -> list[Table]:
             " AND has_schema_privilege(n.oid, 'USAGE') AND NOT pg_is_other_temp_schema(n.oid)"
         )
         + " AND (SELECT count(*) FROM pg_attribute a WHERE a.attrelid = c.oid"
-        "   AND a.attname || ' ' || format_type(a.atttypid, -1) = ANY ($1)) = 5 ORDER BY 1, 2",
+        "   AND a.attname || ' ' || format_type(a.atttypid, -1) = ANY ($1::text[])) = 5"
+        " ORDER BY 1, 2",
         _COLUMNS.split(", "),
     )
     return [Table(row["nspname"], row["relname"], row["id"], "r") for row in rows]
 
 
-def _require_model(session: Session, table: Table) -> None:
-    if not model_tables(session, table):
+async def _require_model(session: Session, table: Table) -> None:
+    if not await model_tables(session, table):
         raise MadgpuError(
             f"{table.sql} is not a madgpu model, or has gained a constraint, a policy or an index "
             "on an expression; see madgpu.models, or choose another name",
@@ -64,26 +65,40 @@ def _require_model(session: Session, table: Table) -> None:
         )
 
 
+async def lock_model(session: Session, name: str | None) -> Table:
+    """Keeps the table in place until the transaction ends. Others may still replace its rows."""
+    table = await catalog.existing(session, name, "model")
+    return await _locked(session, table, "ACCESS SHARE")
+
+
+async def _locked(session: Session, table: Table, mode: str) -> Table:
+    await _require_model(session, table)
+    await session.change(f"LOCK TABLE ONLY {table.sql} IN {mode} MODE")
+    # The lock's last holder may have put another table in its place.
+    await session.new_snapshot()
+    table = await catalog.existing(session, table.sql, "model")
+    await _require_model(session, table)
+    return table
+
+
 @dataclass
 class Stored:
     session: Session
     table: Table
     model: Model
-    revision: str
     pieces: int
     checksum: int
 
     @classmethod
-    def named(cls, session: Session, name: str | None) -> Stored:
-        table = catalog.existing(session, name, "model")
-        _require_model(session, table)
-        return cls.read(session, table)
+    async def named(cls, session: Session, name: str | None) -> Stored:
+        return await cls.read(session, await lock_model(session, name))
 
     @classmethod
-    def read(cls, session: Session, table: Table) -> Stored:
-        rows = session.rows(
-            f"SELECT madgpu_format, revision, info::text FROM ONLY {table.sql}"
-            " WHERE piece = 0 LIMIT 2"
+    async def read(cls, session: Session, table: Table, guarded: bool = False) -> Stored:
+        """Its state must be read under the same snapshot."""
+        rows = await session.rows(
+            f"SELECT madgpu_format, info::text FROM ONLY {table.sql} WHERE piece = 0 LIMIT 2",
+            guarded=guarded,
         )
         if rows and (rows[0]["madgpu_format"] or 0) > FORMAT:
             raise MadgpuError(
@@ -95,9 +110,7 @@ class Stored:
             (row,) = rows
             info = json.loads(row["info"])
             model = Model.from_json(info["model"])
-            return cls(
-                session, table, model, row["revision"], int(info["pieces"]), info["checksum"]
-            )
+            return cls(session, table, model, int(info["pieces"]), info["checksum"])
         except (
             MadgpuError,
             ArithmeticError,
@@ -108,21 +121,15 @@ class Stored:
         ) as e:
             raise _damaged(table, f"its description is not valid ({e})") from None
 
-    def state(self, weights_only: bool = False) -> Iterator[bytes]:
+    async def state(self, weights_only: bool = False) -> AsyncIterator[bytes]:
         """Every piece is read, so that the checksum vouches for the ones that are used."""
         checksum, left = 0, self.model.weights_bytes
         for number in range(1, self.pieces + 1):
-            rows = self.session.rows(
-                f"SELECT revision, data FROM ONLY {self.table.sql} WHERE piece = {number} LIMIT 2"
+            found = await self.session.blobs(
+                f"SELECT data FROM ONLY {self.table.sql} WHERE piece = {number} LIMIT 2"
             )
-            if rows and rows[0]["revision"] != self.revision:
-                raise MadgpuError(
-                    f"model {self.table.sql} was replaced during this statement; run it again",
-                    errors.SERIALIZATION_FAILURE,
-                )
-            if len(rows) != 1 or not rows[0]["data"]:
+            if len(found) != 1 or not (piece := found[0]):
                 raise _damaged(self.table, f"piece {number} is missing or doubled")
-            piece = rows[0]["data"]
             checksum = zlib.crc32(piece, checksum)
             if not weights_only or left > 0:
                 yield piece[:left] if weights_only else piece
@@ -138,78 +145,100 @@ def _damaged(table: Table, cause: str) -> MadgpuError:
     )
 
 
+@dataclass
 class Slot:
-    """The place of a model that this statement will write. It is claimed before the work starts."""
+    """The place of a model that this call will write.
 
-    def __init__(
-        self, session: Session, name: str | None, replace: bool = False, warm_start: bool = False
-    ) -> None:
+    It is claimed before the work starts, so that the write neither fails nor waits for a lock.
+    """
+
+    session: Session
+    table: Table
+    name: str
+
+    @classmethod
+    async def claim(
+        cls, session: Session, name: str | None, replace: bool = False, warm_start: bool = False
+    ) -> Slot:
         if replace and warm_start:
             raise MadgpuError("give either replace, to start afresh, or warm_start, to go on")
-        self._session = session
         place = catalog.existing if warm_start else catalog.target
-        found = catalog.find(session, name, "model") if replace else None
-        self.table = found or place(session, name, "model")
-        self._lock()
-        self.table = catalog.target(session, self.table.sql, "model")
-        if self.table.oid is None:
-            self._create()
-            return
-        _require_model(session, self.table)
-        if not (replace or warm_start):
-            raise MadgpuError(
-                f'model {self.table.sql} already exists; give the option {{"replace": true}} to '
-                'start afresh, or {"warm_start": true} to train it further',
-                errors.DUPLICATE_TABLE,
-            )
-        if not session.value(
-            "SELECT has_table_privilege($1::oid, 'INSERT')"
-            " AND has_table_privilege($1::oid, 'DELETE')",
-            self.table.oid,
-        ):
-            raise MadgpuError(
-                f"changing model {self.table.sql} takes INSERT and DELETE on its table",
-                errors.NO_PRIVILEGE,
-            )
+        found = await catalog.find(session, name, "model") if replace else None
+        table = found or await place(session, name, "model")
+        await require_writable(session, table)
+        await _wait_for_other_writers(session, table)
+        table = await place(session, table.sql, "model")
+        if table.oid is None:
+            await _create(session, table)
+            await session.new_snapshot()
+            table = await catalog.existing(session, table.sql, "model")
+        else:
+            await _require_replaceable(session, table, replace or warm_start)
+            # Readers go on seeing the old model.
+            table = await _locked(session, table, "EXCLUSIVE")
+        return cls(session, table, await display_name(session, table))
 
-    def _lock(self) -> None:
-        """Writers of one name take turns. Readers go on seeing the old model."""
-        if self.table.schema.startswith("pg_temp"):
-            return
-        key = f"({_LOCK_CLASS}, hashtext($1::name || '.' || $2::name))"
-        name = self.table.schema, self.table.name
-        if not self._session.value(f"SELECT pg_try_advisory_xact_lock{key}", *name):
-            self._session.notice(f"waiting for another transaction that writes {self.table.sql}")
-            self._session.rows(f"SELECT pg_advisory_xact_lock{key}", *name)
-
-    def _create(self) -> None:
-        session = self._session
-        # One piece is read at a time, and from a heap whatever the cluster's default storage.
-        layout = " WITH (appendonly = false) DISTRIBUTED BY (piece)" * session.greenplum
-        session.rows(f"CREATE TABLE {self.table.sql} ({_COLUMNS}){layout}")
-        # Weights do not compress, and trying is slow.
-        session.rows(f"ALTER TABLE {self.table.sql} ALTER data SET STORAGE EXTERNAL")
-        self.table = catalog.existing(session, self.table.sql, "model")
-
-    @property
-    def name(self) -> str:
-        return display_name(self._session, self.table)
-
-    def write(self, model: Model, state: Iterable[bytes]) -> None:
+    async def write(self, model: Model, state: AsyncIterable[bytes]) -> None:
         """Rewrites the rows in place, so that the table keeps its owner and its grants."""
-        session, table, revision = self._session, self.table.sql, secrets.token_hex(8)
+        session, table, revision = self.session, self.table.sql, secrets.token_hex(8)
         insert = (
             f"INSERT INTO {table} (madgpu_format, piece, revision, info, data) VALUES ({FORMAT}"
         )
-        session.rows(f"DELETE FROM ONLY {table}")
+        await session.change(f"DELETE FROM ONLY {table}")
         checksum = pieces = 0
-        for pieces, piece in enumerate(state, 1):
-            checksum = zlib.crc32(piece, checksum)
-            session.rows(f"{insert}, {pieces}, $1, NULL, $2)", revision, piece)
+        async for piece in state:
+            checksum, pieces = zlib.crc32(piece, checksum), pieces + 1
+            await session.change(f"{insert}, {pieces}, $1, NULL, $4)", revision, data=piece)
         info = {"model": model.to_json(), "pieces": pieces, "checksum": checksum}
-        session.rows(f"{insert}, 0, $1, $2::json, NULL)", revision, json.dumps(info))
+        await session.change(f"{insert}, 0, $1, $2::json, NULL)", revision, json.dumps(info))
 
 
-def display_name(session: Session, table: Table) -> str:
+async def require_writable(session: Session, table: Table) -> None:
+    if await session.callers_setting("transaction_read_only") == "on" and not (
+        table.oid and table.is_temporary
+    ):
+        raise MadgpuError(
+            f"cannot write {table.sql} in a read-only transaction; run this in one that may write",
+            errors.READ_ONLY_TRANSACTION,
+        )
+
+
+async def _wait_for_other_writers(session: Session, table: Table) -> None:
+    """Writers of one name take turns, even if it has no table yet."""
+    if table.is_temporary:
+        return
+    key = f"({_LOCK_CLASS}, hashtext($1::name || '.' || $2::name))"
+    if not await session.value(f"SELECT pg_try_advisory_xact_lock{key}", table.schema, table.name):
+        session.notice(f"waiting for another transaction that writes {table.sql}")
+        await session.rows(f"SELECT pg_advisory_xact_lock{key}::text", table.schema, table.name)
+    await session.new_snapshot()
+
+
+async def _create(session: Session, table: Table) -> None:
+    # One piece is read at a time, and from a heap whatever the cluster's default storage.
+    layout = " WITH (appendonly = false) DISTRIBUTED BY (piece)" * session.greenplum
+    await session.change(f"CREATE TABLE {table.sql} ({_COLUMNS}){layout}")
+    # Weights do not compress, and trying is slow.
+    await session.change(f"ALTER TABLE {table.sql} ALTER data SET STORAGE EXTERNAL")
+
+
+async def _require_replaceable(session: Session, table: Table, asked: bool) -> None:
+    await _require_model(session, table)
+    if not asked:
+        raise MadgpuError(
+            f'model {table.sql} already exists; give the option {{"replace": true}} to '
+            'start afresh, or {"warm_start": true} to train it further',
+            errors.DUPLICATE_TABLE,
+        )
+    if not await session.value(
+        "SELECT has_table_privilege($1::oid, 'INSERT') AND has_table_privilege($1::oid, 'DELETE')",
+        str(table.oid),
+    ):
+        raise MadgpuError(
+            f"changing model {table.sql} takes INSERT and DELETE on its table", errors.NO_PRIVILEGE
+        )
+
+
+async def display_name(session: Session, table: Table) -> str:
     sql = "SELECT quote_ident($1) || '.' || quote_ident($2)"
-    return str(session.value(sql, table.schema, table.name))
+    return str(await session.value(sql, table.schema, table.name))

@@ -3,32 +3,52 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Generator
+from dataclasses import dataclass, field, replace
+from typing import Union
 
-from madgpu.db.coordinator import epochs as progress
-from madgpu.db.coordinator.cluster import HELPER
+from madgpu.db.coordinator.epochs import EpochLoop, Trainee, figures
 from madgpu.db.coordinator.preparation import Preparation
-from madgpu.db.coordinator.strategies import Tally
-from madgpu.db.coordinator.worker_group import Crew
+from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError, suggestion
 from madgpu.model.defaults import metrics_for
 from madgpu.model.description import Json, Model
-from madgpu.protocol import PIECE_BYTES, Header, Message
+from madgpu.model.space import Choices, Space
+from madgpu.protocol import requests
+from madgpu.protocol.replies import Failed, Passed, Scores, Tally
+
+Pass = Union[requests.Train, requests.Evaluate]
 
 _LOWER_IS_BETTER = ("Error", "Crossentropy", "Hinge", "Divergence", "Poisson", "False")
 
 
 @dataclass
 class Step:
-    op: str
-    arguments: Header
+    """A trial awaits this, and the search answers with the worker that ran it and its reply."""
+
+    request: Pass
     # It may run on any one of these.
     workers: list[int]
 
+    def __await__(self) -> Generator[Step, Outcome, Outcome]:
+        return (yield self)
 
-# Is sent each step's worker and reply.
-Steps = Generator[Step, tuple[int, Message], None]
+
+Outcome = tuple[int, Union[Passed, Failed]]
+
+
+class _TrialError(Exception):
+    """Ends one trial, and not the search."""
+
+
+def model_for(preparation: Preparation, point: Json) -> tuple[Model, int | None]:
+    """The model at a point of the space, and its batch size if the point has one."""
+    choices = Choices.of(point, preparation.compile)
+    if choices.hidden_units is not None and (choices.architecture or preparation.architecture):
+        raise MadgpuError("hidden_units shapes the default network; search it or architectures")
+    model = preparation.model(choices.architecture, choices.compile, choices.hidden_units)
+    return model, choices.batch_size
 
 
 @dataclass(frozen=True)
@@ -52,17 +72,14 @@ class Objective:
             )
         return cls(name, signs[name])
 
-    def score(self, record: Header) -> float | None:
-        value = progress.figures(record).get(self.name)
-        return None if value is None else self.sign * value
-
 
 @dataclass
 class Setting:
     """What all the trials of a search share."""
 
-    crew: Crew
+    group: WorkerGroup
     preparation: Preparation
+    space: Space
     objective: Objective
     # Whether every worker has all the rows, rather than a shard of them.
     shared: bool
@@ -70,125 +87,129 @@ class Setting:
     started: float = field(default_factory=time.time)
 
 
-class Trial:
+class Trial(Trainee):
     """Between steps its state lies with the helper, so that any worker can take it up."""
 
-    def __init__(self, setting: Setting, number: int, params: Json) -> None:
-        self._setting, self._crew = setting, setting.crew
+    def __init__(self, setting: Setting, number: int) -> None:
+        self._setting, self._group = setting, setting.group
+        self._preparation = preparation = setting.preparation
         self.number = number
-        self.params = params
+        self.params: Json = {}
         self.state = "running"
         self.error: str | None = None
-        self.history: list[Header] = []
-        self.best = progress.Best(setting.preparation.options.get("patience"))
+        self.loop = EpochLoop([], preparation.epochs, preparation.options.get("patience"))
         self.placements: list[Json] = []
         self.trained: dict[int, int] = {}
         self.seconds: dict[int, float] = {}
         self.started_at = self.finished_at = time.time()
-        # Names of the helper's buffers, with the latest state and with the state to be stored.
+        # Names of the helper's buffers, with the latest state and with a remembered one.
         self._latest = self._kept = ""
 
-    def steps(self, model: Model, batch_size: int | None) -> Steps:
-        self.model = model
-        setting, preparation = self._setting, self._setting.preparation
-        for epoch in range(1, preparation.epochs + 1):
-            started, self.trained = time.monotonic(), {}
-            arguments = {**preparation.training_arguments(epoch, batch_size), "part": 0, "parts": 1}
-            if setting.shared:
-                # The same shuffle on whichever worker, so that placement does not change a result.
-                arguments["shard"] = 0
-            train = yield from self._visit("train", {**arguments, "send": "all"}, preparation.rows)
-            validation = yield from self._visit(
-                "evaluate",
-                {"dataset": "validation", "unseen": preparation.unseen},
-                preparation.validation_rows,
-            )
-            record = progress.epoch_record(epoch, train, validation, time.monotonic() - started)
-            self.history.append(record)
-            if not self._goes_on(record):
-                return
-        self.state = "complete"
+    async def run(self) -> None:
+        sample = await self._group.ask_helper(requests.Suggest(self.number))
+        self.params = self._setting.space.point(sample.point)
+        try:
+            self._choose_model()
+            await self.loop.run(self)
+        except _TrialError as error:
+            self.state, self.error = "failed", str(error)
+        if self.state == "running":
+            self.state = "complete"
+        await self._group.ask_helper(requests.Conclude(self.number, self.state, self.loop.score))
 
-    def _visit(
-        self, op: str, arguments: Header, rows: dict[int, int]
-    ) -> Generator[Step, tuple[int, Message], Header]:
+    def _choose_model(self) -> None:
+        try:
+            self.model, self._batch_size = model_for(self._preparation, self.params)
+        except MadgpuError as error:
+            # Choices that are each valid may not go together.
+            raise _TrialError(error) from None
+
+    async def train(self, epoch: int) -> Scores:
+        self.trained = {}
+        request = self._preparation.train_request(epoch, self._batch_size)
+        return await self._visit(replace(request, send="all"), self._preparation.rows)
+
+    async def validate(self) -> Scores:
+        request = requests.Evaluate("validation", unseen=self._preparation.unseen)
+        return await self._visit(request, self._preparation.validation_rows)
+
+    async def _visit(self, request: Pass, rows: dict[int, int]) -> Scores:
         """Meets every row once, and returns the loss and the metrics over them."""
         shared = self._setting.shared
-        left = sorted(self._crew.workers if shared else (w for w in rows if rows[w]))
+        left = sorted(self._group.workers if shared else (w for w in rows if rows[w]))
         tally: Tally = []
         while True:
             recipe = self.model.recipe(restart=not self._latest)
-            worker, reply = yield Step(op, {**arguments, "recipe": recipe, "earlier": tally}, left)
-            tally = reply.header["total"]
-            if op == "train":
-                self._keep(worker, reply)
+            worker, reply = await Step(replace(request, recipe=recipe, earlier=tally), left)
+            if isinstance(reply, Failed):
+                raise _TrialError(reply.cause)
+            tally = reply.total
+            if isinstance(request, requests.Train):
+                await self._keep(worker, reply)
             left = [] if shared else [each for each in left if each != worker]
             if not left:
-                report: Header = reply.header["report"]
-                return report
+                return Scores(reply.loss, reply.metrics)
 
-    def _keep(self, worker: int, reply: Message) -> None:
-        self.trained[worker] = round(reply.header["tally"][1])
-        self.seconds[worker] = self.seconds.get(worker, 0) + reply.header["seconds"]
-        self.model.weights_bytes = reply.header["weights_bytes"]
+    async def _keep(self, worker: int, reply: Passed) -> None:
+        self.trained[worker] = round(reply.tally[1])
+        self.seconds[worker] = self.seconds.get(worker, 0) + reply.seconds
+        self.model.weights_bytes = reply.weights_bytes
         previous, self._latest = self._latest, f"trial {self.number} step {len(self.placements)}"
-        for piece in self._crew.download(worker, reply):
-            self._crew.ask_one(HELPER, "put", [piece], buffer=self._latest)
-        self._forget(previous)
+        async for piece in self._group.download(worker, reply):
+            await self._group.ask_helper(requests.Put(self._latest, piece))
+        await self._forget(previous)
 
-    def _forget(self, buffer: str) -> None:
+    async def _forget(self, buffer: str) -> None:
         if buffer and buffer not in (self._latest, self._kept):
-            self._crew.ask_one(HELPER, "forget", buffer=buffer)
+            await self._group.ask_helper(requests.Forget(buffer))
 
-    def _goes_on(self, record: Header) -> bool:
-        setting = self._setting
-        score = setting.objective.score(record)
-        if score is None:
-            self.error = f"{setting.objective.name} is not one finite number"
-            return False
-        if "patience" not in setting.preparation.options:
-            # Like fit, a trial ends with its last epoch unless told to keep the best.
-            self.best = progress.Best(None)
-        if self.best.offer(record, score):
-            previous, self._kept = self._kept, self._latest
-            self._forget(previous)
-        if self.best.out_of_patience:
-            self.state = "complete"
-        elif setting.prunes and record["epoch"] < setting.preparation.epochs:
-            arguments = {"trial": self.number, "epoch": record["epoch"], "score": score}
-            if self._crew.ask_one(HELPER, "prune", **arguments).header["prune"]:
-                self.state = "pruned"
-        return self.state == "running"
+    def judge(self, record: Json) -> float:
+        objective = self._setting.objective
+        value = figures(record).get(objective.name)
+        if value is None:
+            raise _TrialError(f"{objective.name} is not one finite number")
+        return objective.sign * value
 
-    def _stored(self, buffer: str) -> Iterator[bytes]:
+    async def remember(self) -> None:
+        previous, self._kept = self._kept, self._latest
+        await self._forget(previous)
+
+    async def gives_up(self, epoch: int, score: float) -> bool:
+        prune = requests.Prune(self.number, epoch, score)
+        if self._setting.prunes and (await self._group.ask_helper(prune)).yes:
+            self.state = "pruned"
+        return self.state == "pruned"
+
+    async def _stored(self, buffer: str) -> AsyncIterator[bytes]:
         if buffer:
-            first = self._crew.ask_one(HELPER, "get", buffer=buffer, offset=0, piece=PIECE_BYTES)
-            yield from self._crew.download(HELPER, first, buffer)
+            first = await self._group.ask_helper(requests.Get(0, buffer))
+            async for piece in self._group.download(HELPER, first, buffer):
+                yield piece
 
-    def latest_state(self) -> Iterator[bytes]:
+    def latest_state(self) -> AsyncIterator[bytes]:
         return self._stored(self._latest)
 
-    def kept_state(self) -> Iterator[bytes]:
-        return self._stored(self._kept)
+    def final_state(self) -> AsyncIterator[bytes]:
+        return self._stored(self._kept or self._latest)
 
-    def drop_state(self) -> None:
+    async def drop_state(self) -> None:
         buffers, self._latest, self._kept = {self._latest, self._kept}, "", ""
         for buffer in buffers:
-            self._forget(buffer)
+            await self._forget(buffer)
 
     def note_step(self, worker: int, start: float) -> None:
         self.finished_at = time.time()
-        device = self._crew.devices[worker]["gpu_uuid"] or "cpu"
+        device = self._group.devices[worker]["gpu_uuid"] or "cpu"
         start, end = (round(t - self._setting.started, 3) for t in (start, self.finished_at))
         self.placements.append({"segment_id": worker, "device": device, "start": start, "end": end})
 
     def row(self, best: bool) -> Json:
-        record = self.best.record or {}
+        record = self.loop.kept
         return {
             "trial": self.number,
             "params": self.params,
             "state": self.state,
-            "epochs": len(self.history),
+            "epochs": len(self.loop.history),
             **{key: record.get(key) for key in ("loss", "metrics", "val_loss", "val_metrics")},
             "best": best,
             "gpu_uuids": sorted({each["device"] for each in self.placements} - {"cpu"}),

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, Optional, cast
 
 from madgpu import errors
-from madgpu.db.api.hosts import ask_hosts, inventory
 from madgpu.db.coordinator import jobs
-from madgpu.db.coordinator.cluster import CREW, HELPER, Cluster
-from madgpu.db.runtime import process as backend
+from madgpu.db.coordinator.cluster import Cluster
+from madgpu.db.coordinator.hosts import ask_hosts, inventory
 from madgpu.db.runtime.session import Row
-from madgpu.db.segment.service import Replies, addresses
+from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError
 from madgpu.host.jobs import Job
 from madgpu.host.queue import admit
 from madgpu.placement.cluster import Host
 from madgpu.placement.options import Placement
 from madgpu.placement.planner import Assignment, plan
-from madgpu.protocol import PIECE_BYTES, Header, Message
+from madgpu.protocol import requests
+from madgpu.protocol.replies import Piece
+from madgpu.protocol.typed import Answer, Request
 
 # While a job waits its leases are read on every poll, but NVML is asked only this often.
 _PROBE_SECONDS = 10
@@ -29,12 +32,11 @@ _STOP_ATTEMPTS = 3
 # What a worker on the CPU computes with: its share of the host's cores; one thread; or one thread
 # unless a worker with the whole share is already waiting.
 Threads = Literal["share", "one", "either"]
+# A value too large for one message.
+Pieces = Optional[AsyncIterable[bytes]]
 
-# This connection's job, and how to release what it holds on the coordinator.
-_running: list[tuple[backend.Watcher, contextlib.ExitStack]] = []
 
-
-class Crew:
+class WorkerGroup:
     def __init__(self, cluster: Cluster, placement: Placement, job: Job, threads: Threads) -> None:
         self.cluster = cluster
         self.session = cluster.session
@@ -48,34 +50,34 @@ class Crew:
         self._hosts: dict[str, Host] = {}
         self._probed = 0.0
 
-    def hosts(self) -> Mapping[str, Host]:
+    async def _hosts_now(self) -> Mapping[str, Host]:
         if not self._hosts or time.monotonic() - self._probed > _PROBE_SECONDS:
-            self._hosts = inventory(self.cluster, self.placement)
+            self._hosts = await inventory(self.cluster, self.placement)
             self._probed = time.monotonic()
         elif any(host.gpus for host in self._hosts.values()):
-            for name, reply in ask_hosts(self.cluster, "loads").items():
-                self._hosts[name] = self._hosts[name].with_loads(reply["loads"])
+            for name, loads in (await ask_hosts(self.cluster, lambda _: requests.Loads())).items():
+                self._hosts[name] = self._hosts[name].with_loads(loads.by_uuid)
         return self._hosts
 
-    def start(self, idle: Collection[int] = (), may_receive: bool = False) -> None:
+    async def start(self, idle: Collection[int] = (), may_receive: bool = False) -> None:
         """Waits for the devices and starts a worker on each. `idle` segments have no rows.
 
         With `may_receive`, they still compute if others have rows and no GPU to compute them on.
         """
         if idle and may_receive and self.placement.device == "gpu":
-            with_rows = len(self.cluster.segments) - len(idle)
+            with_rows, hosts = len(self.cluster.segments) - len(idle), await self._hosts_now()
             try:
-                trial = plan(self.cluster.segments, self.hosts(), self.placement, idle)
+                trial = plan(self.cluster.segments, hosts, self.placement, idle)
                 idle = idle if sum(bool(each.gpu) for each in trial) == with_rows else ()
             except MadgpuError:
                 idle = ()
-        assignments = admit(
+        assignments = await admit(
             self.job,
             jobs.registry(self.session),
             self.cluster.segments,
             self.placement,
             idle,
-            self.hosts,
+            self._hosts_now,
             self._launch,
             self.session.pause,
             self.session.notice,
@@ -84,49 +86,50 @@ class Crew:
         if any(each.gpu and each.gpu.simulated for each in assignments):
             self.session.notice("this job uses simulated GPUs: the arithmetic runs on the CPU")
 
-    def _launch(self, assignments: list[Assignment]) -> bool:
-        orders = {
-            each.segment.content: {
-                "hostname": each.segment.hostname,
-                "threads": each.cpu_threads if each.gpu or self._threads == "share" else 1,
-                "or_threads": each.cpu_threads if self._threads == "either" else None,
-                "gpu_uuid": each.gpu and each.gpu.uuid,
-                "fraction": each.gpu_fraction,
-                "memory_limit_mb": each.memory_limit_mb,
-            }
+    async def _launch(self, assignments: list[Assignment]) -> bool:
+        starts = {
+            each.segment.content: requests.Start(
+                each.segment.hostname,
+                self.placement.backend,
+                threads=each.cpu_threads if each.gpu or self._threads == "share" else 1,
+                or_threads=each.cpu_threads if self._threads == "either" else None,
+                gpu_uuid=each.gpu.uuid if each.gpu else None,
+                fraction=each.gpu_fraction,
+                memory_limit_mb=each.memory_limit_mb,
+                job_id=self.job.job_id,
+                pid=os.getpid(),
+            )
             for each in assignments
             if each.device != "none"
         }
-        self._started.update(orders)
-        common = {"backend": self.placement.backend, "job_id": self.job.job_id}
-        if all(r.header["started"] for r in self.cluster.call("start", orders, common).values()):
+        self._started.update(starts)
+        if all(verdict.yes for verdict in (await self.cluster.call(starts)).values()):
             return True
-        self.cluster.call("stop", {worker: {} for worker in orders}, {"keep": False})
+        await self.ask(requests.Stop(keep=False), starts)
         return False
 
-    def start_helper(self) -> None:
+    async def start_helper(self) -> None:
         """The coordinator's own worker, which never has a GPU."""
         self._started.add(HELPER)
-        order = {"hostname": self.cluster.coordinator, "threads": 1, "gpu_uuid": None}
-        self.cluster.call("start", {HELPER: order}, {"backend": None})
+        await self.ask_helper(
+            requests.Start(self.cluster.coordinator, None, job_id=self.job.job_id)
+        )
 
-    def confirm_devices(self) -> None:
+    async def confirm_devices(self) -> None:
         """Waits for the frameworks to load, and holds each worker to the device it was given."""
-        for worker, reply in sorted(self.ask("device").items()):
-            gpu, opened = self.workers[worker].gpu, reply.header
-            if gpu and opened["problem"]:
-                fault = (
-                    f"{self.cluster.describe(worker)} cannot use {gpu.uuid}: {opened['problem']}"
-                )
+        for worker, opened in sorted((await self.ask(requests.Device())).items()):
+            gpu = self.workers[worker].gpu
+            if gpu and opened.problem:
+                fault = f"{self.cluster.describe(worker)} cannot use {gpu.uuid}: {opened.problem}"
                 if self.placement.device == "gpu":
                     raise MadgpuError(fault, errors.NO_RESOURCES)
                 self.session.warning(f"{fault}. It uses the CPU instead")
             self.devices[worker] = {
                 "segment_id": worker,
                 "hostname": self.workers[worker].segment.hostname,
-                "device": opened["device"],
-                "gpu_uuid": opened["gpu_uuid"],
-                "gpu_name": gpu.name if gpu and opened["gpu_uuid"] else None,
+                "device": opened.device,
+                "gpu_uuid": opened.gpu_uuid,
+                "gpu_name": gpu.name if gpu and opened.gpu_uuid else None,
             }
         uuids = {device["gpu_uuid"] for device in self.devices.values()} - {None}
         self.job.update(gpu_uuids=sorted(uuids))
@@ -134,46 +137,53 @@ class Crew:
     def count(self, device: str) -> int:
         return sum(each["device"] == device for each in self.devices.values())
 
-    def ask(
-        self,
-        op: str,
-        to: Iterable[int] | None = None,
-        payload: Iterable[bytes] = (),
-        **arguments: Any,
-    ) -> Replies:
-        """Asks the workers in `to`, or all. The payload's last piece travels with the request."""
-        orders: dict[int, Header] = {worker: {} for worker in (self.workers if to is None else to)}
+    async def ask_each(
+        self, asked: Mapping[int, Request[Answer]], payload: Pieces = None
+    ) -> dict[int, Answer]:
+        """All get the same payload, whose last piece travels with the request."""
         last = b""
-        for piece in payload:
-            if last:
-                self.cluster.call("put", orders, {"buffer": "in"}, last)
-            last = piece
-        return self.cluster.call(op, orders, arguments, last)
+        if payload:
+            async for piece in payload:
+                if last:
+                    await self.ask(requests.Put(payload=last), asked)
+                last = piece
+        if last:
+            asked = {w: replace(cast(Any, request), payload=last) for w, request in asked.items()}
+        return await self.cluster.call(asked)
 
-    def ask_one(
-        self, worker: int, op: str, payload: Iterable[bytes] = (), **arguments: Any
-    ) -> Message:
-        return self.ask(op, [worker], payload, **arguments)[worker]
+    async def ask(
+        self, request: Request[Answer], to: Iterable[int] | None = None, payload: Pieces = None
+    ) -> dict[int, Answer]:
+        """Asks the workers in `to`, or all."""
+        workers = self.workers if to is None else to
+        return await self.ask_each(dict.fromkeys(workers, request), payload)
 
-    def download(self, worker: int, reply: Message, buffer: str = "out") -> Iterator[bytes]:
-        """The whole of a payload, of which `reply` has the first piece."""
-        piece, offset = reply.payload, 0
+    async def ask_one(
+        self, worker: int, request: Request[Answer], payload: Pieces = None
+    ) -> Answer:
+        return (await self.ask(request, [worker], payload))[worker]
+
+    async def ask_helper(self, request: Request[Answer]) -> Answer:
+        return await self.ask_one(HELPER, request)
+
+    async def download(
+        self, worker: int, first: Piece, buffer: str = "out"
+    ) -> AsyncIterator[bytes]:
+        piece, offset = first.payload, 0
         while piece:
             yield piece
             offset += len(piece)
-            if offset >= reply.header["size"]:
+            if offset >= first.size:
                 return
-            piece = self.ask_one(
-                worker, "get", buffer=buffer, offset=offset, piece=PIECE_BYTES
-            ).payload
+            piece = (await self.ask_one(worker, requests.Get(offset, buffer))).payload
 
-    def stop(self, keep: bool) -> None:
+    async def stop(self, keep: bool) -> None:
         """Tries again after a failure: a second cancel must not leave a GPU held."""
         first_failure = None
-        for group in (self._started & {HELPER}, self._started - {HELPER}):
+        for workers in (self._started & {HELPER}, self._started - {HELPER}):
             for _ in range(_STOP_ATTEMPTS):
                 try:
-                    self.cluster.call("stop", {worker: {} for worker in group}, {"keep": keep})
+                    await self.ask(requests.Stop(keep), workers)
                     break
                 except Exception as failure:
                     first_failure, keep = first_failure or failure, False
@@ -181,35 +191,23 @@ class Crew:
             raise first_failure
 
 
-@contextlib.contextmanager
-def running_job(
+@contextlib.asynccontextmanager
+async def running_job(
     cluster: Cluster,
     placement: Placement,
     model: str | None,
     epochs: int | None = None,
     threads: Threads = "share",
-) -> Iterator[Crew]:
-    session = cluster.session
-    for watcher, abandoned in _running[:]:
-        if not watcher.statement_aborted:
-            raise MadgpuError(
-                "the source of one madgpu call cannot make another; store that result in a table",
-                errors.NOT_SUPPORTED,
-            )
-        abandoned.close()
-    with cluster.naming_the_culprit(), contextlib.ExitStack() as stack:
-        job = stack.enter_context(jobs.register(session, model, epochs))
-        watcher = backend.Watcher(session.installation, job.path, addresses(session, CREW)(HELPER))
-        stack.callback(watcher.close)
-        _running.append((watcher, stack))
-        stack.callback(_running.clear)
-        crew = Crew(cluster, placement, job, threads)
+) -> AsyncIterator[WorkerGroup]:
+    await cluster.lock_own_tables()
+    async with jobs.registered(cluster.session, model, epochs) as job:
+        group = WorkerGroup(cluster, placement, job, threads)
         try:
-            yield crew
-        except BaseException as error:
+            yield group
+        except Exception as error:
             # A mistake in the request says nothing against the workers.
             sqlstate = error.sqlstate if isinstance(error, MadgpuError) else None
             with contextlib.suppress(Exception):
-                crew.stop(keep=sqlstate in (errors.INVALID_PARAMETER, errors.BAD_DATA))
+                await group.stop(keep=sqlstate in (errors.INVALID_PARAMETER, errors.BAD_DATA))
             raise
-        crew.stop(keep=True)
+        await group.stop(keep=True)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from madgpu import errors
 from madgpu.db.runtime.names import parse_table_name, quote
-from madgpu.db.runtime.session import Row, Session
+from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError, suggestion
 
 INTEGERS = ("int2", "int4", "int8")
@@ -26,6 +25,10 @@ class Table:
     @property
     def sql(self) -> str:
         return quote(self.schema, self.name)
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.schema.startswith("pg_temp")
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,12 @@ class Column:
     readable: bool = True
 
 
-def _lookup(session: Session, schemas: list[str], name: str) -> Table | None:
-    rows = session.rows(
+async def _lookup(session: Session, schemas: list[str], name: str) -> Table | None:
+    rows = await session.rows(
         "SELECT n.nspname, c.relname, c.oid::int8 AS id, c.relkind FROM pg_class c"
         " JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.relname = $1::name AND"
-        " (n.nspname = ANY ($2::name[]) OR n.oid = pg_my_temp_schema() AND 'pg_temp' = ANY ($2))",
+        " (n.nspname = ANY ($2::name[])"
+        " OR n.oid = pg_my_temp_schema() AND 'pg_temp' = ANY ($2::name[]))",
         name,
         schemas,
     )
@@ -74,16 +78,16 @@ def _lookup(session: Session, schemas: list[str], name: str) -> Table | None:
     )
 
 
-def find(session: Session, text: str | None, what: str) -> Table | None:
+async def find(session: Session, text: str | None, what: str) -> Table | None:
     schema, name = parse_table_name(text, what)
-    return _lookup(session, [schema] if schema else session.schemas, name)
+    return await _lookup(session, [schema] if schema else session.schemas, name)
 
 
-def existing(session: Session, text: str | None, what: str) -> Table:
-    table = find(session, text, what)
+async def existing(session: Session, text: str | None, what: str) -> Table:
+    table = await find(session, text, what)
     if table is None:
         schema, name = parse_table_name(text, what)
-        visible = session.rows(
+        visible = await session.rows(
             "SELECT c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace"
             " WHERE n.nspname = ANY ($1::name[]) AND n.nspname <> 'pg_catalog'"
             " AND strpos($2, c.relkind::text) > 0 LIMIT 5000",
@@ -100,36 +104,36 @@ def existing(session: Session, text: str | None, what: str) -> Table:
     return table
 
 
-def target(session: Session, text: str | None, what: str) -> Table:
+async def target(session: Session, text: str | None, what: str) -> Table:
     """Where CREATE TABLE would put this name, and what is there now."""
     schema, name = parse_table_name(text, what)
     schema = schema or session.creation_schema
     if schema is None:
         raise MadgpuError(f"search_path has no schema to create {what} in; write schema.{name}")
-    return _lookup(session, [schema], name) or Table(schema, name)
+    return await _lookup(session, [schema], name) or Table(schema, name)
 
 
-def beside(session: Session, table: Table, suffix: str) -> Table | None:
-    return _lookup(session, [table.schema], table.name + suffix)
+async def beside(session: Session, table: Table, suffix: str) -> Table | None:
+    return await _lookup(session, [table.schema], table.name + suffix)
 
 
-def type_of(session: Session, oid: int) -> Type:
-    (row,) = session.rows(
+async def type_of(session: Session, oid: int) -> Type:
+    (row,) = await session.rows(
         "SELECT n.nspname, t.typname, t.typtype, t.typcategory, t.typbasetype::int8 AS base,"
         " t.typelem::int8 AS element FROM pg_type t JOIN pg_namespace n ON n.oid = t.typnamespace"
         " WHERE t.oid = $1::oid",
-        oid,
+        str(oid),
     )
     if row["typtype"] == "d":
-        return type_of(session, row["base"])
-    element = type_of(session, row["element"]) if row["typcategory"] == "A" else None
+        return await type_of(session, row["base"])
+    element = await type_of(session, row["element"]) if row["typcategory"] == "A" else None
     is_text = row["typcategory"] == "S" or row["typname"] == "char"
     return Type(oid, row["nspname"], row["typname"], row["typtype"] == "e", is_text, element)
 
 
-def named_type(session: Session, schema: str, name: str) -> str | None:
+async def named_type(session: Session, schema: str, name: str) -> str | None:
     """The type as SQL, if it exists. A model's text goes into no statement unchecked."""
-    found: str | None = session.value(
+    found: str | None = await session.value(
         "SELECT format_type(t.oid, -1) FROM pg_type t JOIN pg_namespace n"
         " ON n.oid = t.typnamespace WHERE n.nspname = $1::name AND t.typname = $2::name"
         " AND t.typtype IN ('b', 'e')",
@@ -139,22 +143,23 @@ def named_type(session: Session, schema: str, name: str) -> str | None:
     return found
 
 
-def type_called(session: Session, text: str) -> Type:
+async def type_called(session: Session, text: str) -> Type:
     """The type that a name in SQL's spelling stands for, under the caller's search path."""
-    (row,) = session.scan("SELECT $1::pg_catalog.regtype::oid::int8 AS id", text)
-    return type_of(session, row["id"])
+    (row,) = await session.scan("SELECT $1::pg_catalog.regtype::oid::int8 AS id", text)
+    return await type_of(session, row["id"])
 
 
-def enum_order(session: Session, enum: Type) -> list[str]:
-    rows = session.rows(
-        "SELECT enumlabel FROM pg_enum WHERE enumtypid = $1::oid ORDER BY enumsortorder", enum.oid
+async def enum_order(session: Session, enum: Type) -> list[str]:
+    rows = await session.rows(
+        "SELECT enumlabel FROM pg_enum WHERE enumtypid = $1::oid ORDER BY enumsortorder",
+        str(enum.oid),
     )
     return [row["enumlabel"] for row in rows]
 
 
-def columns_of(session: Session, table: Table) -> dict[str, Column]:
+async def columns_of(session: Session, table: Table) -> dict[str, Column]:
     identity = "a.attidentity <> ''" if session.version >= 100000 else "false"
-    rows = session.rows(
+    rows = await session.rows(
         "SELECT a.attname, a.atttypid::int8 AS type, format_type(a.atttypid, a.atttypmod) AS sql,"
         " EXISTS (SELECT 1 FROM pg_index i WHERE i.indrelid = a.attrelid AND i.indisprimary"
         "   AND a.attnum = ANY (i.indkey)) AS primary,"
@@ -163,28 +168,33 @@ def columns_of(session: Session, table: Table) -> dict[str, Column]:
         " has_column_privilege(a.attrelid, a.attnum, 'SELECT') AS readable"
         " FROM pg_attribute a WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped"
         " ORDER BY a.attnum",
-        table.oid,
+        str(table.oid),
     )
-    types = functools.cache(functools.partial(type_of, session))
+    types = {oid: await type_of(session, oid) for oid in {row["type"] for row in rows}}
+    return {
+        row["attname"]: Column(
+            row["attname"],
+            types[row["type"]],
+            row["sql"],
+            row["primary"],
+            row["serial"],
+            row["readable"],
+        )
+        for row in rows
+    }
 
-    def column(row: Row) -> Column:
-        flags = row["primary"], row["serial"], row["readable"]
-        return Column(row["attname"], types(row["type"]), row["sql"], *flags)
 
-    return {row["attname"]: column(row) for row in rows}
-
-
-def is_spread_over_segments(session: Session, table: Table) -> bool:
+async def is_spread_over_segments(session: Session, table: Table) -> bool:
     """Whether each row is stored on one segment, so that a scan meets it there."""
     if not session.greenplum or table.kind not in ("r", "p", "m"):
         return False
     external = "c.relstorage IN ('x', 'f')" if session.version < 100000 else "c.relkind = 'f'"
-    spread: bool = session.value(
+    spread: bool = await session.value(
         "WITH RECURSIVE family(id) AS (SELECT $1::oid UNION"
         "   SELECT i.inhrelid FROM pg_inherits i JOIN family f ON i.inhparent = f.id)"
         f" SELECT bool_and(coalesce(p.policytype = 'p', false) AND NOT {external}"
         "   AND has_table_privilege($1::oid, 'SELECT')) FROM family f"
         " JOIN pg_class c ON c.oid = f.id LEFT JOIN gp_distribution_policy p ON p.localoid = f.id",
-        table.oid,
+        str(table.oid),
     )
     return spread

@@ -1,28 +1,25 @@
-"""What madgpu needs from the backend process itself, and SQL does not offer.
-
-Greenplum wraps each query from PL/Python in a subtransaction that it opens on all segments, outside
-PL/Python's error handling. An error there, from a cancel or a dead segment, jumps out of the
-interpreter with no `finally` run. `holding_interrupts` prevents the first; `Watcher` tidies up
-after the second.
-"""
+"""What madgpu needs from the database process, and SQL does not offer. All ctypes on it is here."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
-import subprocess
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from madgpu.host.installation import Installation, child_environment
+from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 
+# Well under the number of transient files at which the server raises an error of its own.
+_MOST_LIFELINES = 200
+
+_lifelines: set[Lifeline] = set()
 _server = ctypes.CDLL(None)
+_server.GetConfigOption.restype = ctypes.c_char_p
 
 
 @functools.cache
-def _variable(name: str, kind: Any = ctypes.c_void_p) -> Any:
+def _variable(name: str, kind: Any) -> Any:
     """One of the server's variables, or None if it has none of that name."""
     try:
         return kind.in_dll(_server, name)
@@ -30,81 +27,76 @@ def _variable(name: str, kind: Any = ctypes.c_void_p) -> Any:
         return None
 
 
-@contextlib.contextmanager
-def orderly_cancels() -> Iterator[None]:
-    """Makes a cancel arrive only through a query, as it does on PostgreSQL.
+def _setting(name: str) -> str | None:
+    value: bytes | None = _server.GetConfigOption(name.encode(), True, False)
+    return None if value is None else value.decode()
 
-    Greenplum has a hook that raises KeyboardInterrupt at any instruction, clean-up included, and
-    sometimes again in a later statement.
+
+@dataclass(frozen=True)
+class Process:
+    """What never changes in it. This says whether a query is safe, so no query can find it out."""
+
+    version: int
+    # Cloudberry's single-node mode has no segments, and counts as PostgreSQL.
+    greenplum: bool = False
+    # -1 on the coordinator, and on PostgreSQL.
+    content: int = -1
+    # Whether its queries reach Greenplum's segments.
+    dispatches: bool = False
+    # Greenplum's reader processes end their transaction with each statement.
+    keeps_transaction: bool = True
+
+    @classmethod
+    def this(cls) -> Process:
+        version, content = int(_setting("server_version_num") or 0), _setting("gp_contentid")
+        if content is None or _setting("gp_internal_is_singlenode") == "on":
+            return cls(version)
+        role = _setting("gp_session_role") or _setting("gp_role")
+        writes = role != "execute" or _setting("gp_is_writer") == "on"
+        return cls(version, True, int(content), role == "dispatch", writes)
+
+
+def python_interruptible() -> ctypes.c_bool:
+    """Greenplum's switch for raising KeyboardInterrupt on a cancel, at any instruction.
+
+    It sets it at each call of PL/Python. Clearing it makes a cancel wait for a query, as on
+    PostgreSQL, so that it cuts no clean-up short and cannot go off in a later statement.
     """
-    hook = _variable("cancel_pending_hook")
-    if hook is None:
-        yield
-        return
-    installed, hook.value = hook.value, None
-    try:
-        yield
-    finally:
-        hook.value = hook.value or installed
+    switch: ctypes.c_bool | None = _variable("PLy_enter_python_intepreter", ctypes.c_bool)
+    return ctypes.c_bool() if switch is None else switch
 
 
-@contextlib.contextmanager
-def holding_interrupts() -> Iterator[None]:
-    """Puts off a cancel until the block ends, or until a query in it calls madgpu._resume()."""
-    _variable("InterruptHoldoffCount", ctypes.c_int32).value = 1
-    try:
-        yield
-    finally:
-        resume_interrupts()
-
-
-def resume_interrupts() -> None:
-    _variable("InterruptHoldoffCount", ctypes.c_int32).value = 0
-
-
-def _client_socket() -> int:
-    """-1 in a background worker. The socket is the structure's first member in every version."""
-    port = _variable("MyProcPort")
+def client_socket() -> int:
+    """-1 in a background worker. On a segment, the client is the coordinator."""
+    port = _variable("MyProcPort", ctypes.c_void_p)
+    # The socket is the structure's first member in every version.
     return ctypes.c_int.from_address(port.value).value if port else -1
 
 
-class Watcher:
-    """The process that stands by while a job runs: see `host/watcher.py`."""
+class Lifeline:
+    """A pipe that hangs up when the present transaction, or subtransaction, aborts or ends.
 
-    def __init__(self, installation: Installation, record: str, helper: str) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        client = _client_socket()
-        script = os.path.join(installation.package_dir, "host", "watcher.py")
-        arguments = str(client), str(os.getpid()), record, helper
-        # The server closes a transient file when the transaction aborts, however that came about.
-        self._lifeline = _server.OpenTransientFile(os.devnull.encode(), os.O_WRONLY, 0)
-        readable, writable = os.pipe()
-        try:
-            os.dup2(writable, self._lifeline, inheritable=False)
-            # Without an interpreter no worker starts either, and that error says more.
-            with contextlib.suppress(OSError):
-                self._process = subprocess.Popen(
-                    [installation.python, "-I", "-S", script, *arguments],
-                    env=child_environment(),
-                    stdin=readable,
-                    pass_fds=[client] if client >= 0 else [],
-                    start_new_session=True,
-                )
-            self._pipe = os.fstat(readable)
-        finally:
-            os.close(readable)
-            os.close(writable)
+    No code of madgpu need run for that: the writing end is one of the server's transient files.
+    """
+
+    def __init__(self) -> None:
+        if len(_lifelines) >= _MOST_LIFELINES:
+            raise MadgpuError("this connection has too many workers; reconnect", LIMIT_EXCEEDED)
+        _lifelines.add(self)
+        self._writable = _server.OpenTransientFile(os.devnull.encode(), os.O_WRONLY, 0)
+        self.readable, writable = os.pipe()
+        os.dup2(writable, self._writable, inheritable=False)
+        os.close(writable)
 
     @property
-    def statement_aborted(self) -> bool:
+    def is_cut(self) -> bool:
         try:
-            return not os.path.samestat(os.fstat(self._lifeline), self._pipe)
+            return not os.path.sameopenfile(self._writable, self.readable)
         except OSError:
             return True
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-        if not self.statement_aborted:
-            _server.CloseTransientFile(self._lifeline)
+        if not self.is_cut:
+            _server.CloseTransientFile(self._writable)
+        os.close(self.readable)
+        _lifelines.remove(self)

@@ -1,159 +1,191 @@
-"""The connection that a function runs in: queries, messages and settings."""
+"""One call's use of its connection: queries, messages and settings. It does no I/O itself."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Union
 
-from madgpu.db.runtime import process as backend
 from madgpu.db.runtime.names import quote
-from madgpu.errors import MadgpuError
+from madgpu.db.runtime.process import Process
+from madgpu.db.runtime.statements import Action, Result, Statement
 from madgpu.host.installation import Installation
 
 Row = dict[str, Any]
+# A list is sent as the text of an array, so its statement must cast it.
+Parameter = Union[str, Sequence[Union[str, None]], None]
 
-ERROR_PREFIX = "madgpu: "
 _PINNED_PATH = "pg_catalog, pg_temp"
-_TYPES = {str: "text", int: "int8", bytes: "bytea", list: "text[]", type(None): "text"}
+_PAUSE_SECONDS = 0.05
 
 
-def _sqlstate_of(error: Any) -> str:
-    """Greenplum 6 gives a database error's SQLSTATE only in its packed form."""
-    packed = getattr(error, "spidata", None)
-    if not packed:
-        return ""
-    return "".join(chr(48 + (packed[0] >> shift & 63)) for shift in range(0, 30, 6))
+def array_literal(values: Iterable[object]) -> str:
+    def element(value: object) -> str:
+        text = str(value).replace("\\", "\\\\").replace('"', '\\"')
+        return "NULL" if value is None else f'"{text}"'
+
+    return "{" + ",".join(map(element, values)) + "}"
 
 
-@dataclass(frozen=True)
-class Backend:
-    """What never changes in a database process."""
-
-    version: int
-    greenplum: bool = False
-    # -1 on the coordinator, and on PostgreSQL.
-    content: int = -1
-    # Whether its queries reach Greenplum's segments.
-    dispatches: bool = False
-
-    @classmethod
-    def of(cls, plpy: Any) -> Backend:
-        def setting(name: str) -> str:
-            return str(plpy.execute(f"SELECT pg_catalog.current_setting('{name}') AS v")[0]["v"])
-
-        version = int(setting("server_version_num"))
-        if not plpy.execute("SELECT pg_catalog.to_regclass('pg_catalog.gp_id') AS v")[0]["v"]:
-            return cls(version)
-        return cls(version, True, int(setting("gp_contentid")), setting("gp_role") == "dispatch")
+def _as_json(sql: str) -> str:
+    return f"SELECT pg_catalog.json_agg(found.*), NULL::pg_catalog.bytea[] FROM ({sql}) AS found"
 
 
 class Session:
-    def __init__(self, plpy: Any, installation: Installation, process: Backend) -> None:
-        self._plpy = plpy
-        self.installation = installation
-        self.DatabaseError: type[Exception] = plpy.SPIError
+    """Reads see the database as it was at the call's start, or at the last `new_snapshot`."""
+
+    def __init__(
+        self, process: Process, installation: Installation, check_cancel: Callable[[], None]
+    ) -> None:
+        self.process = process
         self.version, self.greenplum = process.version, process.greenplum
-        self.content, self.dispatches = process.content, process.dispatches
-        self._uninterrupted: Callable[[], contextlib.AbstractContextManager[None]] = (
-            backend.holding_interrupts if self.dispatches else contextlib.nullcontext
-        )
+        self.installation = installation
+        # For code that waits and is no coroutine. It has no effect on Greenplum's coordinator.
+        self.check_cancel = check_cancel
         # The caller's search path, and where its new tables go.
         self.schemas: list[str] = []
         self.creation_schema: str | None = None
+        # The driver sends these ahead of the next statement.
+        self.messages: deque[Statement] = deque()
+        # Settings: as the next statement needs them, as they are, and as the caller had them.
+        self._wanted: dict[str, str] = {}
+        self._applied: dict[str, str] = {}
+        self._callers: dict[str, str] = {}
+        self._last_statement = time.monotonic()
 
-    def _execute(self, sql: str, parameters: Sequence[Any]) -> Any:
-        """On Greenplum, a query with parameters cannot be cancelled while it waits for a table's
-        lock; so the first query of a user's table has none."""
-        if self.dispatches:
-            sql = f"SELECT madgpu._resume(); {sql}"
-        try:
-            if not parameters:
-                with self._uninterrupted():
-                    return self._plpy.execute(sql)
-            types = [f"pg_catalog.{_TYPES[type(value)]}" for value in parameters]
-            with self._uninterrupted():
-                plan = self._plpy.prepare(sql, types)
-                return self._plpy.execute(plan, parameters)
-        except self.DatabaseError as error:
-            # What a set-returning function raises midway becomes the detail of another error.
-            for text in (str(error), getattr(error, "spidata", [0, None])[1] or ""):
-                if text.startswith(ERROR_PREFIX):
-                    raise MadgpuError(text[len(ERROR_PREFIX) :], _sqlstate_of(error)) from None
-            raise
-
-    def rows(self, sql: str, *parameters: Any) -> list[Row]:
-        return list(self._execute(sql, parameters))
-
-    def value(self, sql: str, *parameters: Any) -> Any:
-        rows = self.rows(sql, *parameters)
-        return next(iter(rows[0].values())) if rows else None
-
-    def change(self, sql: str) -> int:
-        """Runs a statement, and returns how many rows it touched."""
-        return int(self._execute(sql, ()).nrows())
-
-    def setting(self, name: str) -> str:
-        return str(self.value("SELECT pg_catalog.current_setting($1)", name))
-
-    def pause(self) -> None:
-        """Lets a cancel or a timeout through; the server cannot while Python runs."""
-        self._execute("SELECT 1", ())
-
-    def _say(self, level: str, text: str) -> None:
-        # Greenplum 6 would give a cancel that arrived here another SQLSTATE.
-        with self._uninterrupted():
-            getattr(self._plpy, level)(text)
-
-    def debug(self, text: str) -> None:
-        self._say("debug", text)
-
-    def notice(self, text: str) -> None:
-        self._say("notice", text)
-
-    def warning(self, text: str) -> None:
-        self._say("warning", text)
-
-    @contextlib.contextmanager
-    def settings(self, wanted: Mapping[str, str]) -> Iterator[None]:
-        before = {name: self.setting(name) for name in wanted}
-        changed = [name for name in wanted if wanted[name] != before[name]]
-        for name in changed:
-            self._set(name, wanted[name])
-        try:
-            yield
-        except Exception:
-            # The rollback would do it too, but the error may be handled on the way up.
-            with contextlib.suppress(self.DatabaseError):
-                for name in changed:
-                    self._set(name, before[name])
-            raise
-        for name in changed:
-            self._set(name, before[name])
-
-    def _set(self, name: str, value: str) -> None:
-        self.rows("SELECT pg_catalog.set_config($1, $2, true)", name, value)
-
-    @contextlib.contextmanager
-    def pinned(self) -> Iterator[None]:
-        """Notes the caller's search path, then resolves names in pg_catalog alone."""
-        (caller,) = self.rows(
+    async def pin_search_path(self) -> None:
+        """Notes the caller's search path. From here on, names resolve in pg_catalog alone."""
+        (caller,) = await self.rows(
             "SELECT pg_catalog.current_schemas(true) AS path, pg_catalog.current_schema() AS first"
         )
-        outer = self.schemas, self.creation_schema
         self.schemas, self.creation_schema = caller["path"], caller["first"]
-        try:
-            with self.settings({"search_path": _PINNED_PATH}):
-                yield
-        finally:
-            self.schemas, self.creation_schema = outer
+        self.use_settings({"search_path": _PINNED_PATH})
 
-    def scan(self, sql: str, *parameters: Any) -> list[Row]:
-        """A query of a user's table. Its views and policies may rely on the caller's path.
+    def use_settings(self, settings: Mapping[str, str]) -> None:
+        """For the rest of the call."""
+        self._wanted.update(settings)
 
-        So `sql` must qualify each function, and use operators only on exactly matching types.
+    def callers_path(self) -> dict[str, str]:
+        """The setting for a statement that runs the caller's views, policies or domains.
+
+        That statement must qualify each function, and use operators only on exactly matching types.
         """
         own = [quote(name) for name in self.schemas if not name.startswith("pg_")]
-        with self.settings({"search_path": ", ".join(["pg_catalog", *own, "pg_temp"])}):
-            return self.rows(sql, *parameters)
+        return {"search_path": ", ".join(["pg_catalog", *own, "pg_temp"])}
+
+    async def callers_setting(self, name: str) -> str:
+        if name in self._callers:
+            return self._callers[name]
+        return str(await self.value("SELECT pg_catalog.current_setting($1)", name))
+
+    async def restore_settings(self) -> None:
+        self._wanted = {}
+        await self._apply({})
+
+    def note_rollback(self) -> None:
+        self._applied, self._callers = {}, {}
+
+    async def _apply(self, settings: Mapping[str, str]) -> None:
+        wanted = {**self._callers, **self._wanted, **settings}
+        if new := [name for name in wanted if name not in self._callers]:
+            found = await self._for_each(
+                "pg_catalog.current_setting({name})", dict.fromkeys(new, "")
+            )
+            self._callers.update(found)
+            self._applied.update(found)
+        # On Greenplum each change is a round trip to every segment.
+        if changes := {
+            name: wanted[name] for name in wanted if wanted[name] != self._applied[name]
+        }:
+            await self._for_each("pg_catalog.set_config({name}, {value}, true)", changes)
+            self._applied.update(changes)
+
+    async def _for_each(self, expression: str, settings: Mapping[str, str]) -> dict[str, str]:
+        # No FROM clause, which Greenplum might evaluate away from the coordinator.
+        calls = ", ".join(
+            expression.format(name=f"($1::text[])[{n}]", value=f"($2::text[])[{n}]")
+            for n in range(1, len(settings) + 1)
+        )
+        sql = f"SELECT pg_catalog.to_json(ARRAY[{calls}]), NULL::pg_catalog.bytea[]"
+        texts = array_literal(settings), array_literal(settings.values())
+        result = await Statement(Action.QUERY, sql, texts)
+        return dict(zip(settings, json.loads(result.text or "")))
+
+    async def _run(
+        self,
+        action: Action,
+        sql: str,
+        parameters: Sequence[Parameter] = (),
+        data: bytes | None = None,
+        settings: Mapping[str, str] | None = None,
+    ) -> Result:
+        await self._apply(settings or {})
+        texts = [p if p is None or isinstance(p, str) else array_literal(p) for p in parameters]
+        result = await Statement(action, sql, texts, data)
+        self._last_statement = time.monotonic()
+        return result
+
+    async def rows(
+        self,
+        sql: str,
+        *parameters: Parameter,
+        settings: Mapping[str, str] | None = None,
+        guarded: bool = False,
+    ) -> list[Row]:
+        """The rows, with the types of JSON. Only after a `guarded` query's error can work go on."""
+        action = Action.GUARDED if guarded else Action.QUERY
+        result = await self._run(action, _as_json(sql), parameters, settings=settings)
+        rows: list[Row] = json.loads(result.text or "[]")
+        return rows
+
+    async def value(self, sql: str, *parameters: Parameter) -> Any:
+        rows = await self.rows(sql, *parameters)
+        return next(iter(rows[0].values())) if rows else None
+
+    async def scan(self, sql: str, *parameters: Parameter) -> list[Row]:
+        """A query of a user's table: see `callers_path`."""
+        return await self.rows(sql, *parameters, settings=self.callers_path())
+
+    async def blobs(
+        self,
+        sql: str,
+        *parameters: Parameter,
+        data: bytes | None = None,
+        settings: Mapping[str, str] | None = None,
+    ) -> Sequence[bytes | None]:
+        """The values of a query's one bytea column. In it, $4 is `data`."""
+        gathered = f"SELECT NULL::pg_catalog.text, ARRAY({sql})"
+        return (await self._run(Action.QUERY, gathered, parameters, data, settings)).blobs or ()
+
+    async def change(
+        self,
+        sql: str,
+        *parameters: Parameter,
+        data: bytes | None = None,
+        settings: Mapping[str, str] | None = None,
+    ) -> int:
+        """Runs a statement that writes or locks, and returns how many rows it touched."""
+        return int((await self._run(Action.WRITE, sql, parameters, data, settings)).text or 0)
+
+    async def new_snapshot(self) -> None:
+        await Statement(Action.NEW_SNAPSHOT)
+
+    async def pause(self) -> None:
+        """Lets messages out and a cancel in; the server can do neither while Python runs."""
+        if self.messages or time.monotonic() - self._last_statement > _PAUSE_SECONDS:
+            await Statement(Action.QUERY, "SELECT NULL::pg_catalog.text, NULL::pg_catalog.bytea[]")
+            self._last_statement = time.monotonic()
+
+    def debug(self, text: str) -> None:
+        self.messages.append(Statement(Action.DEBUG, text))
+
+    def notice(self, text: str, progress: Mapping[str, Any] | None = None) -> None:
+        """`progress` says the same for programs, as JSON in the notice's field "column"."""
+        self.messages.append(
+            Statement(Action.NOTICE, text, [json.dumps(progress)] if progress else [])
+        )
+
+    def warning(self, text: str) -> None:
+        self.messages.append(Statement(Action.WARNING, text))

@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
 import os
 import struct
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from madgpu import protocol
+from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.session import Session
-from madgpu.db.segment.service import addresses, blaming
+from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.errors import BAD_DATA, NOT_SUPPORTED, MadgpuError
 from madgpu.host import workers
 from madgpu.model import limits
-from madgpu.placement.routing import dealer
-from madgpu.protocol import Message
+from madgpu.placement.routing import destinations
+from madgpu.protocol import requests
+from madgpu.protocol.replies import RowChannel
+from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer
+from madgpu.protocol.typed import Answer, Request
 
 # Takes a row's real[] part as bytes, its float8[] part, and its categories, classes and kept text.
 Feed = Callable[[Any, Any, Any], None]
@@ -33,7 +35,7 @@ _REAL_OID = 700
 
 class _Codes(dict[Any, float]):
     def __missing__(self, value: str | None) -> float:
-        return math.nan if value is None else protocol.UNSEEN_CODE
+        return math.nan if value is None else UNSEEN_CODE
 
 
 def _codes(vocabulary: list[str | None]) -> _Codes:
@@ -71,21 +73,19 @@ def _irregular_doubles(values: list[Any] | None, size: int) -> list[float]:
     return [math.nan if v is None or not abs(v) < 3.4e38 else v for v in values or []]
 
 
-def _writer(session: Session, address: str, worker: int, shape: list[int], guard: Guard) -> Feed:
-    def ask(op: str, payload: bytes = b"") -> Message:
-        with guard(), blaming(worker):
-            return workers.ask(address, Message({"op": op}, payload), session.pause)
-
-    stream = ask("stream")
-    buffer = mmap.mmap(stream.descriptors[0], 0)
-    os.close(stream.descriptors[0])
-    counters = memoryview(buffer)[: protocol.COUNTERS_BYTES].cast("q")
-    width, has_text = stream.header["width"], stream.header["has_text"]
-    vocabularies = [_codes(vocabulary) for vocabulary in stream.header["vocabularies"]]
+def _writer(
+    channel: RowChannel, drain: Callable[..., None], shape: list[int], guard: Guard
+) -> Feed:
+    width, has_text = channel.width, channel.has_text
+    shared = RowBuffer(channel.descriptors[0], width)
+    os.close(channel.descriptors[0])
+    # As local names, because these are used for every row.
+    buffer, counters = shared.memory, shared.counters
+    capacity, stride, start = shared.capacity, shared.stride, shared.rows_start
+    text_start, text_room = shared.text_start, shared.text_room
+    vocabularies = [_codes(vocabulary) for vocabulary in channel.vocabularies]
     singles_size = math.prod(shape) if shape else 0
     header, data_start = _array_header(shape) if shape else b"", 12 + 8 * len(shape)
-    capacity, stride, start = protocol.rows_per_buffer(width), 4 * width, protocol.COUNTERS_BYTES
-    text_start, text_room = start + capacity * stride, protocol.TEXT_BYTES
     pack = struct.Struct(f"{4 * singles_size}s{width - singles_size}f").pack_into
     look_up = _Codes.__getitem__
 
@@ -111,12 +111,12 @@ def _writer(session: Session, address: str, worker: int, shape: list[int], guard
             used = counters[1]
             end = used + len(text)
             if end > text_room:
-                ask("drain", text)
+                drain(text)
                 return
             buffer[text_start + used : text_start + end] = text
             counters[1] = end
         if row + 1 == capacity:
-            ask("drain")
+            drain()
 
     def write_usual(singles: Any, doubles: Any, texts: Any) -> None:
         """`write` without its generality, for a regular row of reals and one class."""
@@ -126,7 +126,7 @@ def _writer(session: Session, address: str, worker: int, shape: list[int], guard
         pack(buffer, start + row * stride, singles[data_start:], classes[texts[0]])
         counters[0] = row = row + 1
         if row == capacity:
-            ask("drain")
+            drain()
 
     if len(vocabularies) == 1 and width == singles_size + 1 and not has_text:
         (classes,) = vocabularies
@@ -134,18 +134,30 @@ def _writer(session: Session, address: str, worker: int, shape: list[int], guard
     return write
 
 
-def open_feed(session: Session, stream_json: str, guard: Guard) -> Feed:
-    stream = json.loads(stream_json)
-    if session.greenplum and session.content not in stream["workers"]:
+def open_feed(session: Session, driver: DirectDriver, stream_json: str, guard: Guard) -> Feed:
+    stream, content = json.loads(stream_json), session.process.content
+    if session.greenplum and content not in stream["workers"]:
         raise MadgpuError(
-            f"the query plan sent rows to segment {session.content}, which has no worker; copy "
-            "the rows into a table with CREATE TABLE AS, and use that",
+            f"the query plan sent rows to segment {content}, which has no worker; copy the rows "
+            "into a table with CREATE TABLE AS, and use that",
             NOT_SUPPORTED,
         )
-    own = [session.content] if session.greenplum else stream["workers"][: limits.WORKERS]
-    address = addresses(session, stream["crew"])
-    writers = [_writer(session, address(each), each, stream["singles"], guard) for each in own]
+    owner = driver.run(Owner.of(session, stream["secret"]))
+
+    def writer_for(worker: int) -> Feed:
+        def ask(request: Request[Answer]) -> Answer:
+            with blaming(worker):
+                return driver.run(workers.ask(owner.address(worker), request, session.pause))
+
+        def drain(text: bytes = b"") -> None:
+            with guard():
+                ask(requests.Drain(text))
+
+        return _writer(ask(requests.Stream()), drain, stream["singles"], guard)
+
+    own = [content] if session.greenplum else stream["workers"][: limits.WORKERS]
+    writers = [writer_for(worker) for worker in own]
     if len(writers) == 1:
         return writers[0]
-    turns = dealer({"among": len(writers)})
+    turns = destinations({"among": len(writers)})
     return lambda singles, doubles, texts: writers[next(turns)](singles, doubles, texts)

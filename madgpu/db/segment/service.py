@@ -1,230 +1,222 @@
 """What a segment does when the coordinator asks: probe its host, and run its worker.
 
-Whoever may call `fit` may also send these requests by hand, so none is trusted. A worker's
-address includes the connection and the role, which keeps each out of the others' workers.
+Whoever may call `fit` may also send these requests by hand, so none is trusted.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, replace
+from typing import Any, ClassVar
 
-import madgpu
 from madgpu import errors
 from madgpu.db.runtime.session import Session
+from madgpu.db.segment import lifelines
+from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.errors import MadgpuError
 from madgpu.host import checks, workers
 from madgpu.host.cores import cpu_percent
 from madgpu.host.inventory import take_inventory
-from madgpu.host.leases import Leases
+from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
 from madgpu.host.settings import HostSettings
 from madgpu.model.options import integer
 from madgpu.placement.cluster import Host
 from madgpu.placement.options import PLACEMENT_RULES
-from madgpu.protocol import Header, Launch, Message
+from madgpu.protocol import Launch, replies, requests
+from madgpu.protocol.replies import Done, Verdict
+from madgpu.protocol.typed import Answer, Reply, Request, parse
 
-Replies = dict[int, Message]
-Orders = Mapping[int, Header]
-
-# These carry descriptors or decide a worker's life, so only this module sends them.
-_NOT_FORWARDED = ("claim", "release", "quit", "stream", "lend", "adopt")
 _INVENTORY_SECONDS = 10
+_ID = integer(0, 2**63 - 1)
 
 _inventories: dict[tuple[str, HostSettings], tuple[float, Host]] = {}
 
 
-def addresses(session: Session, crew: str) -> Callable[[int], str]:
-    connection = "current_setting('gp_session_id')" if session.greenplum else "pg_backend_pid()"
-    (row,) = session.rows(f"SELECT pg_catalog.{connection} AS connection, current_user AS role")
-    owner = [crew, row["connection"], row["role"]]
-    return lambda worker: (
-        "madgpu-" + hashlib.sha256(json.dumps([*owner, worker]).encode()).hexdigest()[:32]
-    )
-
-
-@contextlib.contextmanager
-def blaming(worker: int) -> Iterator[None]:
-    """Marks an error with its worker, which the coordinator turns into a segment and a host."""
-    try:
-        yield
-    except MadgpuError as error:
-        raise MadgpuError(f"[worker {worker}] {error}", error.sqlstate) from None
-
-
-def host_settings(session: Session, hostname: str) -> HostSettings:
-    rows = session.rows("SELECT hostname, settings::pg_catalog.text FROM madgpu.host_settings")
-    stored = {row["hostname"]: json.loads(row["settings"]) for row in rows}
-    return HostSettings.parse(json.dumps({**stored.get("*", {}), **stored.get(hostname, {})}))
+def require_allowed(kind: type) -> None:
+    if not issubclass(kind, (requests.SegmentRequest, requests.WorkerRequest)):
+        raise MadgpuError(f"{kind.__name__} cannot be sent to a worker", errors.NO_PRIVILEGE)
 
 
 class SegmentService:
-    """Serves one request, for this segment's worker or, on PostgreSQL, for several."""
+    """Serves this segment's worker or, on PostgreSQL, several."""
 
-    def __init__(self, session: Session, crew: str) -> None:
+    def __init__(self, session: Session, owner: Owner, hostnames: Mapping[int, str | None]) -> None:
         self._session = session
         self._installation = session.installation
-        self._address = addresses(session, crew)
+        self._owner = owner
+        self._hostnames = hostnames
 
-    def serve(self, op: str, orders: Orders, payload: bytes) -> Replies:
-        for_each = {
-            "inventory": self._inventory,
-            "loads": self._loads,
-            "start": self._start,
-            "share": self._share,
-            "examine": self._examine,
-        }
-        if op == "stop":
-            return self._stop(orders)
-        if op not in for_each:
-            return self._forward(op, orders, payload)
-        replies = {}
-        for worker, order in orders.items():
-            with blaming(worker):
-                replies[worker] = Message(for_each[op](worker, order))
-        return replies
+    async def serve(self, asked: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+        """The requests are by worker, and of one class."""
+        first = next(iter(asked.values()))
+        require_allowed(type(first))
+        if isinstance(first, requests.WorkerRequest):
+            return await self._forward(asked)
+        if isinstance(first, requests.Stop):
+            await self._stop([self._owner.address(worker) for worker in asked], first.keep)
+            return dict.fromkeys(asked, Done())
+        answers = {}
+        for worker, request in asked.items():
+            with blaming(worker, self._hostnames[worker]):
+                answers[worker] = await self._HANDLERS[type(request)](self, worker, request)
+        return answers
 
-    def _forward(self, op: str, orders: Orders, payload: bytes) -> Replies:
-        if op in _NOT_FORWARDED:
-            raise MadgpuError(f"{op} cannot be sent to a worker", errors.NO_PRIVILEGE)
-        by_address = {self._address(worker): worker for worker in orders}
-        requests = {
-            address: Message({"shard": worker, **orders[worker], "op": op}, payload)
-            for address, worker in by_address.items()
-        }
+    async def _forward(self, asked: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+        by_address = {self._owner.address(worker): worker for worker in asked}
+        messages = {address: asked[worker].to_message() for address, worker in by_address.items()}
         try:
-            replies = workers.exchange(requests, self._session.pause)
+            received = await workers.exchange(messages, self._session.pause)
         except workers.WorkerLost as lost:
-            with blaming(by_address[lost.address]):
+            worker = by_address[lost.address]
+            with blaming(worker, self._hostnames[worker]):
                 raise
-        for address, reply in replies.items():
-            with blaming(by_address[address]):
-                reply.raise_if_error()
-        return {by_address[address]: reply for address, reply in replies.items()}
+        answers = {}
+        for address, message in received.items():
+            worker = by_address[address]
+            with blaming(worker, self._hostnames[worker]):
+                answers[worker] = parse(message, Reply)
+        return answers
+
+    async def _ask(self, address: str, request: Request[Answer]) -> Answer:
+        return await workers.ask(address, request, self._session.pause)
 
     def _leases(self) -> Leases:
         return Leases(run_directory(self._installation))
 
-    def _host(self, hostname: str, max_age: float = 0) -> Host:
-        key = hostname, host_settings(self._session, hostname)
+    async def _settings(self, hostname: str) -> HostSettings:
+        rows = await self._session.rows("SELECT hostname, settings FROM madgpu.host_settings")
+        stored = {row["hostname"]: row["settings"] for row in rows}
+        return HostSettings.parse(json.dumps({**stored.get("*", {}), **stored.get(hostname, {})}))
+
+    async def _host(self, hostname: str, max_age: float = 0) -> Host:
+        key = hostname, await self._settings(hostname)
         taken, host = _inventories.get(key, (0.0, None))
         if host is None or time.monotonic() - taken >= max_age:
             loads = self._leases().loads()
-            host = take_inventory(self._installation, *key, loads, self._session.pause)
+            host = take_inventory(self._installation, *key, loads, self._session.check_cancel)
             _inventories.clear()
             _inventories[key] = time.monotonic(), host
         return host
 
-    def _inventory(self, worker: int, order: Header) -> Header:
-        if order.get("cores_only"):
-            settings = replace(host_settings(self._session, order["hostname"]), simulated_gpus=0)
-            host = take_inventory(self._installation, "", settings, {}, self._session.pause)
-            return {"host": replace(host, reason="").to_json()}
-        percent = cpu_percent() if order.get("cpu_percent") else None
-        return {"host": self._host(order["hostname"]).to_json(), "cpu_percent": percent}
+    async def _inventory(self, worker: int, request: requests.Inventory) -> replies.HostReport:
+        if request.cores_only:
+            settings = replace(await self._settings(request.hostname), simulated_gpus=0)
+            host = take_inventory(self._installation, "", settings, {}, self._session.check_cancel)
+            return replies.HostReport(replace(host, reason="").to_json(), [])
+        percent = cpu_percent() if request.cpu_percent else None
+        host = await self._host(request.hostname)
+        return replies.HostReport(host.to_json(), self._leases().live(), percent)
 
-    def _loads(self, worker: int, order: Header) -> Header:
-        return {"loads": self._leases().loads()}
+    async def _loads(self, worker: int, request: requests.Loads) -> replies.GpuLoads:
+        return replies.GpuLoads(self._leases().loads())
 
-    def _start(self, worker: int, order: Header) -> Header:
-        settings = host_settings(self._session, order["hostname"])
-        backend = order["backend"]
+    def _launch(
+        self, address: str, launch: Launch, lease: Lease | None, descriptors: list[int]
+    ) -> None:
+        held = lease.fileno() if lease else None
+        pid = workers.start(self._installation, address, launch, held, descriptors)
+        if lease:
+            lease.name_worker(pid)
+
+    async def _start(self, worker: int, request: requests.Start) -> Verdict:
+        settings = await self._settings(request.hostname)
         launch = Launch(
-            backend=backend and PLACEMENT_RULES["backend"]("backend", backend),
-            threads=integer(1, os.cpu_count() or 1)("threads", order["threads"]),
+            backend=request.backend and PLACEMENT_RULES["backend"]("backend", request.backend),
+            threads=integer(1, os.cpu_count() or 1)("threads", request.threads),
             cache_dir=self._installation.cache_dir,
             cache_mb=settings.cache_mb,
             idle_seconds=settings.idle_seconds,
         )
-        address = self._address(worker)
-        if order["gpu_uuid"]:
-            return {"started": self._start_on_gpu(address, launch, order)}
+        address, descriptors = self._owner.address(worker), []
+        if request.job_id is not None:
+            descriptors = lifelines.tie(address, self._session.process, settings.orphan_seconds)
+        if request.gpu_uuid:
+            return Verdict(await self._start_on_gpu(address, launch, request, descriptors))
         with contextlib.suppress(workers.WorkerLost):
-            for threads in filter(None, (launch.threads, order.get("or_threads"))):
-                claim = Message({"op": "claim", "launch": {**asdict(launch), "threads": threads}})
-                if workers.ask(address, claim, self._session.pause).header["claimed"]:
-                    return {"started": True}
-        workers.start(self._installation, address, launch, None)
-        return {"started": True}
+            for threads in filter(None, (launch.threads, request.or_threads)):
+                claim = requests.Claim({**asdict(launch), "threads": threads}, descriptors)
+                if (await self._ask(address, claim)).yes:
+                    return Verdict(True)
+        self._launch(address, launch, None, descriptors)
+        return Verdict(True)
 
-    def _start_on_gpu(self, address: str, launch: Launch, order: Header) -> bool:
-        host = self._host(order["hostname"], _INVENTORY_SECONDS)
-        gpu = next((g for g in host.gpus if g.usable and g.uuid == order["gpu_uuid"]), None)
+    async def _start_on_gpu(
+        self, address: str, launch: Launch, request: requests.Start, descriptors: list[int]
+    ) -> bool:
+        host = await self._host(request.hostname, _INVENTORY_SECONDS)
+        gpu = next((g for g in host.gpus if g.usable and g.uuid == request.gpu_uuid), None)
         if gpu is None:
             raise MadgpuError(
-                f"{order['gpu_uuid']} is not among this segment's usable GPUs; see madgpu.gpus, "
+                f"{request.gpu_uuid} is not among this segment's usable GPUs; see madgpu.gpus, "
                 "and give all the segments of a host the same CUDA_VISIBLE_DEVICES",
                 errors.NO_RESOURCES,
             )
-        fraction = PLACEMENT_RULES["gpu_fraction"]("gpu_fraction", order["fraction"])
+        fraction = PLACEMENT_RULES["gpu_fraction"]("gpu_fraction", request.fraction)
         most = int(fraction * gpu.memory_mb)
         launch = replace(
             launch,
             gpu_uuid=gpu.uuid,
             simulated=gpu.simulated,
             memory_mb=gpu.memory_mb,
-            memory_limit_mb=integer(1, most)("memory_limit_mb", order["memory_limit_mb"]),
+            memory_limit_mb=integer(1, most)("memory_limit_mb", request.memory_limit_mb),
         )
-        lease = self._leases().take(gpu.uuid, fraction, int(order["job_id"]))
+        job_id, pid = _ID("job_id", request.job_id), _ID("pid", request.pid)
+        lease = self._leases().take(gpu.uuid, fraction, job_id, username=self._owner.role, pid=pid)
         if lease is None:
             return False
         with contextlib.closing(lease):
-            workers.start(self._installation, address, launch, lease.fileno())
+            self._launch(address, launch, lease, descriptors)
         return True
 
-    def _stop(self, orders: Orders) -> Replies:
-        """Ends the workers, but for those that may, and can, wait for the next job."""
-        release = {
-            self._address(w): Message({"op": "release"}) for w in orders if orders[w]["keep"]
-        }
+    async def _stop(self, addresses: list[str], keep: bool) -> None:
         kept = set()
         try:
             with contextlib.suppress(workers.WorkerLost):
-                replies = workers.exchange(release, self._session.pause)
-                kept = {address for address, reply in replies.items() if reply.header.get("kept")}
+                release = dict.fromkeys(addresses if keep else (), requests.Release().to_message())
+                verdicts = await workers.exchange(release, self._session.pause)
+                kept = {address for address in verdicts if parse(verdicts[address], Verdict).yes}
         finally:
-            workers.stop({self._address(worker) for worker in orders} - kept)
+            workers.stop(set(addresses) - kept)
+            for address in addresses:
+                lifelines.untie(address)
             self._leases().sweep()
-        return {}
 
-    def _share(self, worker: int, order: Header) -> Header:
-        dataset = {"dataset": order["dataset"]}
-        pause = self._session.pause
-        lent = workers.ask(
-            self._address(order["lender"]), Message({**dataset, "op": "lend"}), pause
-        )
+    async def _share(self, worker: int, request: requests.Share) -> Done:
+        lent = await self._ask(self._owner.address(request.lender), requests.Lend(request.dataset))
         try:
-            lent.header.update(dataset, op="adopt")
-            return workers.ask(self._address(worker), lent, pause).header
+            adopt = requests.Adopt(request.dataset, lent.width, lent.spilled, lent.descriptors)
+            return await self._ask(self._owner.address(worker), adopt)
         finally:
-            os.close(lent.descriptors[0])
+            for descriptor in lent.descriptors:
+                os.close(descriptor)
 
-    def _examine(self, worker: int, order: Header) -> Header:
-        host = self._host(order["hostname"]) if order["computes"] else None
-        backend = PLACEMENT_RULES["backend"]("backend", order["backend"])
-        address = f"madgpu-{secrets.token_hex(16)}"
-        found = checks.examine(self._installation, host, backend, address, self._session.pause)
-        return {"checks": [asdict(check) for check in found]}
+    async def _examine(self, worker: int, request: requests.Examine) -> replies.Checks:
+        async def try_worker(launch: Launch, lease: Lease | None) -> replies.OpenedDevice:
+            address = f"madgpu-{secrets.token_hex(16)}"
+            try:
+                tied = lifelines.tie(address, self._session.process, HostSettings.orphan_seconds)
+                self._launch(address, launch, lease, tied)
+                return await self._ask(address, requests.Device())
+            finally:
+                workers.stop([address])
+                lifelines.untie(address)
 
+        host = None if request.hostname is None else await self._host(request.hostname)
+        backend = PLACEMENT_RULES["backend"]("backend", request.backend)
+        role = self._owner.role
+        found = await checks.examine(self._installation, host, backend, try_worker, username=role)
+        return replies.Checks([asdict(check) for check in found])
 
-def serve_dispatched(session: Session, request_json: str, payload: bytes | None) -> Message | None:
-    """The coordinator's request as Greenplum delivers it: to all segments, meant for some."""
-    request = json.loads(request_json)
-    own = request["to"].get(str(session.content))
-    if own is None:
-        return None
-    if request["version"] != madgpu.__version__:
-        raise MadgpuError(
-            f"the coordinator has madgpu {request['version']} but this host has "
-            f"{madgpu.__version__}; run madgpu install on every host, and reconnect",
-            errors.NOT_READY,
-        )
-    orders = {session.content: {**request["arguments"], **own}}
-    replies = SegmentService(session, request["crew"]).serve(request["op"], orders, payload or b"")
-    return replies.get(session.content)
+    _HANDLERS: ClassVar[dict[type, Callable[[SegmentService, int, Any], Awaitable[Reply]]]] = {
+        requests.Inventory: _inventory,
+        requests.Loads: _loads,
+        requests.Start: _start,
+        requests.Share: _share,
+        requests.Examine: _examine,
+    }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -14,11 +15,17 @@ from madgpu.model.defaults import check_output
 from madgpu.model.encoders.encoding import Encoding, Feature, Label
 from madgpu.protocol import Header
 from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import Chunk
 
 _CHUNK_BYTES = 16 * 2**20
 
 Item = TypeVar("Item")
+
+
+@dataclass
+class Chunk:
+    inputs: list[Rows]
+    targets: list[Rows]
+    weights: Rows | None = None
 
 
 def prefetched(items: Iterable[Item]) -> Iterator[Item]:

@@ -2,148 +2,164 @@
 
 from __future__ import annotations
 
-import mmap
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu import protocol
 from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, MadgpuError
 from madgpu.model import limits
 from madgpu.model.encoders.encoding import Encoding, Field
-from madgpu.protocol import Header, Message
+from madgpu.protocol import Header, replies, requests
+from madgpu.protocol.replies import Done
+from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer
 from madgpu.worker.data.shard import Rows, Shard
-from madgpu.worker.data.spill_file import Cache, Spool
-from madgpu.worker.job import Job
+from madgpu.worker.data.spill_file import Cache, SpillFile
 
 # Larger arrays, and those of several axes, are images or signals. Scaling their elements apart
 # would blow up the ones that hardly vary, so they share one mean and deviation.
 _LARGEST_SCALED_BY_ELEMENT = 256
 
 
-class Intake:
-    """One scan. `purpose` is train, evaluate or predict."""
-
-    def __init__(self, cache: Cache, header: Header) -> None:
-        self.name: str = header["dataset"]
-        self.purpose: str = header["purpose"]
-        self.skip_incomplete: bool = header["skip"]
-        self.encoding = Encoding.from_json(header["encoding"])
-        self.labelled = self.purpose != "predict"
+class _Scan:
+    def __init__(self, cache: Cache, request: requests.Open) -> None:
+        self.request = request
+        self.encoding = Encoding.from_json(request.encoding)
+        self.labelled = request.purpose != "predict"
         self.width = self.encoding.row_width(self.labelled)
         if self.width > limits.ROW_VALUES:
             raise MadgpuError(f"a row may have {limits.ROW_VALUES} values", LIMIT_EXCEEDED)
         self.slices = self.encoding.row_slices(self.labelled)
-        self.spool = Spool(cache)
-        self.text = None if self.labelled else Spool(cache)
-        self.counts = {"received": 0, "incomplete": 0, "unseen": 0}
+        self.storage = SpillFile(cache)
+        self.text = None if self.labelled else SpillFile(cache)
+        self._received = self.incomplete = self.unseen = 0
         self.fingerprints = bytearray()
         self._multipliers = np.random.default_rng(0).integers(2**64, size=self.width, dtype="u8")
-        self._text_start = protocol.COUNTERS_BYTES + 4 * self.width * protocol.rows_per_buffer(
-            self.width
-        )
         self.buffer_file = cache.in_memory()
-        self.buffer_file.truncate(self._text_start + protocol.TEXT_BYTES)
-        self._buffer = mmap.mmap(self.buffer_file.fileno(), 0)
+        self.buffer_file.truncate(RowBuffer.file_size(self.width))
+        self._buffer = RowBuffer(self.buffer_file.fileno(), self.width)
 
     def drain(self, more_text: bytes) -> None:
-        counters = np.frombuffer(self._buffer, np.int64, 2)
-        count, text_size = counters.tolist()
-        rows: Rows = np.frombuffer(
-            self._buffer, np.float32, count * self.width, protocol.COUNTERS_BYTES
-        ).reshape(count, self.width)
-        self.counts["received"] += count
-        if self.counts["received"] >= 2**32:
+        rows: Rows = np.frombuffer(self._buffer.rows(), np.float32).reshape(-1, self.width)
+        self._received += len(rows)
+        if self._received >= 2**32:
             raise MadgpuError("a worker can take 4 billion rows; use more", LIMIT_EXCEEDED)
-        rows = self._usable(rows)
+        usable = self._usable(rows)
+        text = self._buffer.text() + more_text
+        if not usable.all():
+            rows = rows[usable]
+            text = b"".join(line + b"\0" for line in itertools.compress(text.split(b"\0"), usable))
         if self.text:
-            self.text.append(self._buffer[self._text_start : self._text_start + text_size])
-            self.text.append(more_text)
-        if self.purpose == "train":
+            self.text.append(text)
+        if self.request.purpose == "train":
             self.fingerprints += np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data
-        self.spool.append(rows.reshape(-1).view(np.uint8).data)
-        counters[:] = 0
+        self.storage.append(rows.reshape(-1).view(np.uint8).data)
+        self._buffer.clear()
 
-    def _usable(self, rows: Rows) -> Rows:
-        complete = np.isfinite(rows).all(axis=1)
-        self.counts["incomplete"] += len(rows) - int(complete.sum())
-        if not self.labelled:
-            return rows
-        if not self.skip_incomplete and not complete.all():
+    def _usable(self, rows: Rows) -> NDArray[np.bool_]:
+        complete = np.asarray(np.isfinite(rows).all(axis=1))
+        self.incomplete += len(rows) - int(complete.sum())
+        if self.request.nulls == "keep":
+            return np.ones(len(rows), bool)
+        if self.request.nulls == "error" and not complete.all():
             raise MadgpuError("a row has a NULL, NaN or infinite value", BAD_DATA)
         usable = complete.copy()
-        for label in self.encoding.labels:
+        for label in self.encoding.labels if self.labelled else ():
             if label.values is not None:
-                usable &= rows[:, self.slices[label.name].start] != protocol.UNSEEN_CODE
-        self.counts["unseen"] += int(complete.sum() - usable.sum())
-        return rows if usable.all() else rows[usable]
+                usable &= rows[:, self.slices[label.name].start] != UNSEEN_CODE
+        self.unseen += int(complete.sum() - usable.sum())
+        return usable
 
 
-def open(job: Job, request: Message) -> Message:
-    job.intake = Intake(job.cache, request.header)
-    return Message({})
+class Datasets:
+    """A job's shards by name, and the scan that fills the next one."""
+
+    _scan: _Scan
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self.shards: dict[str, Shard] = {}
+        self._lent_positions: dict[str, int] = {}
+
+    def open(self, request: requests.Open) -> Done:
+        self._scan = _Scan(self._cache, request)
+        return Done()
+
+    def stream(self, request: requests.Stream) -> replies.RowChannel:
+        scan = self._scan
+        fields = scan.encoding.row_fields(scan.labelled)
+        vocabularies = [field.values for field in fields if field.values is not None]
+        descriptors = [scan.buffer_file.fileno()]
+        return replies.RowChannel(scan.width, vocabularies, not scan.labelled, descriptors)
+
+    def drain(self, request: requests.Drain) -> Done:
+        self._scan.drain(request.payload)
+        return Done()
+
+    def seal(self, request: requests.Seal) -> replies.RowCounts:
+        scan = self._scan
+        del self._scan
+        scan.drain(b"")
+        scan.buffer_file.close()
+        shard = Shard.over(scan.storage, scan.width, scan.text)
+        held_out, columns = 0, {}
+        if scan.request.purpose == "train":
+            if request.shuffle:
+                # Rows arrive in no fixed order. Ordered by their content, a seed gives one result.
+                order = np.argsort(np.frombuffer(scan.fingerprints, np.uint64))
+                scan.fingerprints.clear()
+                shard.positions[:] = order
+                del order
+            if request.validation_split:
+                shard, self.shards["validation"] = _split(shard, request)
+                held_out = len(self.shards["validation"].positions)
+            columns = _describe(shard, scan, request.measure)
+        self.shards[scan.request.dataset] = shard
+        rows, spilled = len(shard.positions), scan.storage.spilled
+        return replies.RowCounts(rows, held_out, scan.incomplete, scan.unseen, spilled, columns)
+
+    def lend(self, request: requests.Lend) -> replies.LentShard:
+        """Hands a shard to another worker on this host, which then reads the same pages."""
+        shard = self.shards[request.dataset]
+        if request.dataset not in self._lent_positions:
+            file = self._cache.in_memory()
+            file.write(shard.positions.data)
+            file.flush()
+            self._lent_positions[request.dataset] = file.fileno()
+        descriptors = [shard.storage.file.fileno(), self._lent_positions[request.dataset]]
+        return replies.LentShard(shard.rows.shape[1], shard.storage.spilled, descriptors)
+
+    def adopt(self, request: requests.Adopt) -> Done:
+        rows, order = (
+            SpillFile(self._cache, self._cache.adopt(descriptor), request.spilled)
+            for descriptor in request.descriptors
+        )
+        positions = np.frombuffer(order.map() if order.size else b"", np.uint32)
+        self.shards[request.dataset] = Shard.over(rows, request.width).select(positions)
+        return Done()
 
 
-def stream(job: Job, request: Message) -> Message:
-    """What the transition function needs to write rows into the shared buffer."""
-    intake = job.intake
-    fields = intake.encoding.row_fields(intake.labelled)
-    header = {
-        "width": intake.width,
-        "vocabularies": [field.values for field in fields if field.values is not None],
-        "has_text": not intake.labelled,
-    }
-    return Message(header, descriptors=[intake.buffer_file.fileno()])
-
-
-def drain(job: Job, request: Message) -> Message:
-    job.intake.drain(request.payload)
-    return Message({})
-
-
-def seal(job: Job, request: Message) -> Message:
-    """Ends the scan, and describes the training rows."""
-    intake, header = job.intake, request.header
-    del job.intake
-    intake.drain(b"")
-    intake.buffer_file.close()
-    shard = Shard.over(intake.spool, intake.width, intake.text)
-    reply: Header = {**intake.counts, "held_out": 0, "spilled": intake.spool.spilled}
-    if intake.purpose == "train":
-        if header["shuffle"]:
-            # Rows arrive in no fixed order. Ordered by their content, a seed gives one result.
-            order = np.argsort(np.frombuffer(intake.fingerprints, np.uint64))
-            intake.fingerprints.clear()
-            shard.positions[:] = order
-            del order
-        if header["validation_split"]:
-            shard, job.shards["validation"] = _split(shard, header)
-            reply["held_out"] = len(job.shards["validation"].positions)
-        reply.update(_describe(shard, intake, header["measure"]))
-    job.shards[intake.name] = shard
-    return Message({**reply, "rows": len(shard.positions)})
-
-
-def _split(shard: Shard, header: Header) -> tuple[Shard, Shard]:
+def _split(shard: Shard, request: requests.Seal) -> tuple[Shard, Shard]:
     count = len(shard.positions)
-    held_out = min(max(1, round(count * header["validation_split"])), max(0, count - 1))
-    chosen = np.random.default_rng(header["seed"]).permutation(count) < held_out
+    held_out = min(max(1, round(count * request.validation_split)), max(0, count - 1))
+    chosen = np.random.default_rng(request.seed).permutation(count) < held_out
     return shard.select(shard.positions[~chosen]), shard.select(shard.positions[chosen])
 
 
-def _describe(shard: Shard, intake: Intake, names: list[str]) -> Header:
+def _describe(shard: Shard, scan: _Scan, names: Sequence[str]) -> dict[str, Header]:
     """The named columns' class counts, or their mean and variance."""
-    fields = [field for field in intake.encoding.row_fields(True) if field.name in names]
+    fields = [field for field in scan.encoding.row_fields(True) if field.name in names]
     if not fields or not len(shard.positions):
-        return {"columns": {}}
+        return {}
     counts = {f.name: np.zeros(len(f.values), np.int64) for f in fields if f.values is not None}
     # Sums are taken around the first row, so that a large mean does not swallow the variance.
     origin = shard.take(shard.positions[:1])[0].astype(np.float64)
-    total, squares = np.zeros(intake.width), np.zeros(intake.width)
-    for rows in shard.select(np.sort(shard.positions)).chunks(max(1, 2**17 // intake.width)):
+    total, squares = np.zeros(scan.width), np.zeros(scan.width)
+    for rows in shard.select(np.sort(shard.positions)).chunks(max(1, 2**17 // scan.width)):
         for name, tally in counts.items():
-            codes = rows[:, intake.slices[name].start].astype(np.int64)
+            codes = rows[:, scan.slices[name].start].astype(np.int64)
             tally += np.bincount(codes, minlength=len(tally))
         centred = rows - origin
         total += centred.sum(axis=0)
@@ -153,27 +169,12 @@ def _describe(shard: Shard, intake: Intake, names: list[str]) -> Header:
     columns: Header = {name: {"counts": tally.tolist()} for name, tally in counts.items()}
     for field in fields:
         if field.values is None:
-            where = intake.slices[field.name]
+            where = scan.slices[field.name]
             columns[field.name] = _moments(field, mean[where], variance[where])
-    return {"columns": columns}
+    return columns
 
 
 def _moments(field: Field, mean: NDArray[Any], variance: NDArray[Any]) -> Header:
     if len(field.shape or []) > 1 or field.size > _LARGEST_SCALED_BY_ELEMENT:
         return {"mean": [mean.mean()], "variance": [variance.mean() + mean.var()]}
     return {"mean": mean.tolist(), "variance": variance.tolist()}
-
-
-def lend(job: Job, request: Message) -> Message:
-    """Hands a shard to another worker on this host, which then reads the same pages."""
-    shard = job.shards[request.header["dataset"]]
-    header = {"width": shard.rows.shape[1], "spilled": shard.spool.spilled}
-    return Message(header, shard.positions.tobytes(), [shard.spool.file.fileno()])
-
-
-def adopt(job: Job, request: Message) -> Message:
-    header = request.header
-    spool = Spool(job.cache, job.cache.adopt(request.descriptors[0]), header["spilled"])
-    positions = np.frombuffer(request.payload, np.uint32)
-    job.shards[header["dataset"]] = Shard.over(spool, header["width"]).select(positions)
-    return Message({})

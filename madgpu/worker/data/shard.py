@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.worker.data.spill_file import Spool
+from madgpu.worker.data.spill_file import SpillFile
 
 Rows = NDArray[np.float32]
 Positions = NDArray[np.uint32]
@@ -20,25 +20,25 @@ _WINDOW_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Shard:
-    spool: Spool
+    storage: SpillFile
     mapping: mmap.mmap | None
     rows: Rows
-    # Which of the spool's rows belong to this shard, in order.
+    # Which of the file's rows belong to this shard, in order.
     positions: Positions
     # For predict: each row's kept columns, ended by a zero byte.
-    text: Spool | None = None
+    text: SpillFile | None = None
 
     @classmethod
-    def over(cls, spool: Spool, width: int, text: Spool | None = None) -> Shard:
-        mapping = spool.map() if spool.size else None
+    def over(cls, storage: SpillFile, width: int, text: SpillFile | None = None) -> Shard:
+        mapping = storage.map() if storage.size else None
         rows = np.frombuffer(mapping or b"", np.float32).reshape(-1, width)
-        return cls(spool, mapping, rows, np.arange(len(rows), dtype=np.uint32), text)
+        return cls(storage, mapping, rows, np.arange(len(rows), dtype=np.uint32), text)
 
     def select(self, positions: Positions) -> Shard:
         return replace(self, positions=positions)
 
     def take(self, positions: Positions) -> Rows:
-        if not self.spool.spilled or self.mapping is None:
+        if not self.storage.spilled or self.mapping is None:
             return self.rows.take(positions, axis=0)
         # Front to back, a window at a time: the disk reads in order, and few pages stay mapped.
         taken = np.empty((len(positions), self.rows.shape[1]), np.float32)

@@ -46,7 +46,7 @@ class Cache:
             file.close()
 
 
-class Spool:
+class SpillFile:
     def __init__(self, cache: Cache, file: IO[bytes] | None = None, spilled: bool = False) -> None:
         self._cache = cache
         self.file = file or cache.in_memory()

@@ -14,13 +14,13 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common import global_state
 from numpy.typing import NDArray
 
 from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
 from madgpu.model import limits
 from madgpu.model.architecture import graph
 from madgpu.model.architecture.network import MODELS, check_architecture, input_shapes
+from madgpu.worker.keras import private
 from madgpu.worker.keras.compiling import make_loss, make_metric, make_optimizer
 from madgpu.worker.keras.errors import explained
 
@@ -60,7 +60,7 @@ def build_model(
 
 def refresh_normalization(model: keras.Model) -> None:
     """Call after assigning weights: a Normalization layer computes from a copy of its own."""
-    for layer in model._flatten_layers():
+    for layer in private.all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
 
@@ -152,13 +152,10 @@ def _count_parameters(architecture: dict[str, Any]) -> int:
     """Builds the model with variables that have a shape but no memory."""
     # Initializers draw their seeds from `random`; a rehearsal must not change which they get.
     random_state = random.getstate()
-    waiting = list(global_state.get_global_attribute("uninitialized_variables") or [])
     try:
-        with keras.StatelessScope(initialize_variables=False):
+        with private.variables_without_memory():
             return sum(math.prod(weight.shape) for weight in _make(architecture).weights)
     finally:
-        # Otherwise Keras would allocate them when the next stateless scope ends.
-        global_state.set_global_attribute("uninitialized_variables", waiting)
         random.setstate(random_state)
 
 

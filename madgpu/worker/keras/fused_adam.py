@@ -6,6 +6,8 @@ from typing import Any
 
 import keras
 
+from madgpu.worker.keras import private
+
 
 def fuse(adam: Any) -> None:
     """Swaps in the kernel, which has Keras's formula, wherever it applies."""
@@ -19,11 +21,12 @@ def fuse(adam: Any) -> None:
         if isinstance(gradient, tf.IndexedSlices) or variable.dtype != "float32":
             plain_step(gradient, variable, learning_rate)
             return
-        index, step = adam._get_variable_index(variable), tf.cast(adam.iterations + 1, "float32")
+        momentum, velocity = private.adam_moments(adam, variable)
+        step = tf.cast(adam.iterations + 1, "float32")
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
-            m=adam._momentums[index].handle,
-            v=adam._velocities[index].handle,
+            m=momentum.handle,
+            v=velocity.handle,
             beta1_power=float(adam.beta_1) ** step,
             beta2_power=float(adam.beta_2) ** step,
             lr=tf.cast(learning_rate, "float32"),

@@ -17,9 +17,10 @@ from madgpu.errors import MadgpuError
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.defaults import metrics_for
 from madgpu.protocol import Header
-from madgpu.worker.keras import building, state
-from madgpu.worker.keras.steps import steps_for
+from madgpu.worker.keras import building, private, state
+from madgpu.worker.keras.backends import BACKENDS
 
+_BACKEND = BACKENDS[keras.backend.backend()]
 _KEPT_NETWORKS = 16
 _KEPT_BYTES = 256 * 2**20
 _ACTIVATIONS_PER_BATCH = 2**22
@@ -60,15 +61,16 @@ class Network:
         ]
         # Keras renames the metrics of a model with several outputs.
         self.metric_names = [[metric.name for metric in metrics] for metrics in self.metrics]
-        self.steps = steps_for(self.model)
+        self.steps = _BACKEND.steps_for(self.model)
         self._compile(compiled)
         self._rate = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         self.weights = list(self.model.weights)
         self.optimizer_state = [
             variable
             for variable in self.model.optimizer.variables
-            if variable is not self._rate._learning_rate
+            if variable is not private.learning_rate_variable(self._rate)
         ]
+        self.variables = self.weights + self.optimizer_state
         # Every optimizer starts each of its variables at one constant.
         self._optimizer_start = [np.ravel(v.numpy())[0] for v in self.optimizer_state]
         self._architecture = architecture
@@ -82,16 +84,15 @@ class Network:
             loss=losses[0] if single else losses,
             loss_weights=compiled["loss_weights"],
             metrics=self.metrics[0] if single else self.metrics,
-            steps_per_execution=32 if keras.backend.backend() == "jax" else 1,
+            steps_per_execution=_BACKEND.STEPS_PER_EXECUTION,
         )
         self.model.optimizer.build(self.model.trainable_variables)
 
     def _inference_batch(self) -> int:
         activations = sum(math.prod(shape) for shape in self.input_shapes)
-        for layer in state.layers_of(self.model):
-            for node in layer._inbound_nodes[-1:]:
-                for tensor in node.outputs:
-                    activations += math.prod(axis or 256 for axis in tensor.shape[1:])
+        for layer in private.all_layers(self.model):
+            for tensor in private.last_outputs(layer):
+                activations += math.prod(axis or 256 for axis in tensor.shape[1:])
         return min(8192, max(16, _ACTIVATIONS_PER_BATCH // activations))
 
     def restart(self, seed: int) -> None:
@@ -114,7 +115,7 @@ class Network:
 
     def load(self, data: bytearray) -> None:
         """Takes the weights, or the weights and the optimizer's state."""
-        for variables in (self.weights, self.weights + self.optimizer_state):
+        for variables in (self.weights, self.variables):
             if len(data) == state.size_of(variables):
                 state.write(variables, data)
                 return self._refresh()
@@ -125,11 +126,11 @@ class Network:
 
     def _refresh(self) -> None:
         if any(
-            isinstance(each, keras.layers.Normalization) for each in state.layers_of(self.model)
+            isinstance(each, keras.layers.Normalization) for each in private.all_layers(self.model)
         ):
             building.refresh_normalization(self.model)
             # That layer's statistics are constants in the traced graphs.
-            self.steps = steps_for(self.model)
+            self.steps = _BACKEND.steps_for(self.model)
 
     def build_metrics(self, targets: Sequence[NDArray[np.float32]]) -> None:
         """Some metrics make their variables at the first update; all refuse a wrong shape there."""
@@ -144,7 +145,10 @@ class Network:
                     ) from None
 
     def _tallied(self) -> list[Any]:
-        metrics = [self.model._loss_tracker, *(m for metrics in self.metrics for m in metrics)]
+        metrics = [
+            private.loss_tracker(self.model),
+            *(m for metrics in self.metrics for m in metrics),
+        ]
         return [variable for metric in metrics for variable in metric.variables]
 
     def clear_tally(self) -> None:
@@ -187,4 +191,4 @@ def network_for(
 
 
 def _kept_bytes() -> int:
-    return sum(state.size_of(each.weights + each.optimizer_state) for each in _kept.values())
+    return sum(state.size_of(each.variables) for each in _kept.values())

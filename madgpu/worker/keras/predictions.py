@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,8 @@ from madgpu.worker.data.shard import Rows, Shard
 from madgpu.worker.keras.network import Network
 
 _ROWS_PER_CHUNK = 32_768
+# Few enough that the database stores one piece while the worker makes the next.
+_ROWS_PER_PIECE = 32_768
 _INTEGER_BOUNDS = {"int2": 2**15 - 1, "int4": 2**31 - 1, "int8": 2**63 - 1024}
 # Nine digits bring a float32 back exactly.
 _FLOAT = b"%.9g"
@@ -93,19 +94,25 @@ def _literals(network: Network, encoder: Encoder, labels: list[Label], rows: Row
     return literals
 
 
-def pieces(
+def lines(
     network: Network, encoder: Encoder, labels: list[Label], shard: Shard, keeps: bool
 ) -> Iterator[bytes]:
-    """Literals, separated by zero bytes. A row that cannot be predicted gets NULLs."""
+    """A literal for each row. A row that cannot be predicted gets NULLs."""
     kept = shard.lines()
     for rows in shard.chunks(min(_ROWS_PER_CHUNK, encoder.chunk_rows(1))):
-        piece, size = [], 0
-        literals = _literals(network, encoder, labels, rows)
-        for ending, record in zip(literals, itertools.islice(kept, len(rows))):
-            piece.append(record[:-1] + b"," + ending if keeps else b"(" + ending)
-            size += len(record)
-            if size > PIECE_BYTES:
-                yield b"\0".join(piece)
-                piece, size = [], 0
-        if piece:
+        for ending, record in zip(_literals(network, encoder, labels, rows), kept):
+            yield record[:-1] + b"," + ending if keeps else b"(" + ending
+
+
+def pieces(literals: Iterable[bytes]) -> Iterator[bytes]:
+    """Joins them with zero bytes. Only a literal alone in its piece can exceed the bound."""
+    piece: list[bytes] = []
+    size = 0
+    for literal in literals:
+        if piece and (size + len(literal) > PIECE_BYTES or len(piece) == _ROWS_PER_PIECE):
             yield b"\0".join(piece)
+            piece, size = [], 0
+        piece.append(literal)
+        size += len(literal) + 1
+    if piece:
+        yield b"\0".join(piece)

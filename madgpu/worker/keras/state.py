@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.protocol import Header
+from madgpu.worker.keras import private
 
 
 def _dtype(variable: Any) -> np.dtype[Any]:
@@ -45,12 +46,8 @@ def all_finite(variables: Sequence[Any]) -> bool:
     return all(np.isfinite(variable.numpy()).all() for variable in variables)
 
 
-def layers_of(model: Any) -> list[Any]:
-    return list(model._flatten_layers(include_self=False))
-
-
 def merge_layout(model: Any, variables: Sequence[Any]) -> Header:
-    """The parts of the buffer that a plain mean would get wrong (see `merging.Merge`)."""
+    """The parts of the buffer that a plain mean would get wrong (see `merging.WeightedMean`)."""
     first_word, exact, word = {}, [], 0
     for variable in variables:
         words = size_of([variable]) // 4
@@ -64,7 +61,7 @@ def merge_layout(model: Any, variables: Sequence[Any]) -> Header:
             first_word[id(layer.moving_variance)],
             math.prod(layer.moving_mean.shape),
         ]
-        for layer in layers_of(model)
+        for layer in private.all_layers(model)
         if isinstance(layer, keras.layers.BatchNormalization)
     ]
     return {"exact": exact, "moments": moments}

@@ -1,0 +1,145 @@
+"""One model, trained by all of a job's workers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from madgpu.db.coordinator.epochs import EpochLoop, Trainee, duration, in_words
+from madgpu.db.coordinator.phases import Phases
+from madgpu.db.coordinator.preparation import Preparation
+from madgpu.db.coordinator.store import Stored
+from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
+from madgpu.db.coordinator.worker_group import Pieces, WorkerGroup
+from madgpu.model.description import Json, Model
+from madgpu.protocol import requests
+from madgpu.protocol.replies import Scores, Tally
+
+
+class Training(Trainee):
+    model: Model
+    strategy: Strategy
+
+    def __init__(
+        self, group: WorkerGroup, preparation: Preparation, draft: Model, phases: Phases
+    ) -> None:
+        self._group, self._preparation, self._phases = group, preparation, phases
+        self._draft = draft
+        patience = preparation.options.get("patience")
+        self._loop = EpochLoop(list(draft.history), preparation.epochs, patience)
+
+    async def start(self, stored: Stored | None) -> None:
+        """Leaves every worker with its rows and the model. `stored` is that of a warm start."""
+        group, preparation, phases = self._group, self._preparation, self._phases
+        await preparation.training.start(group)
+        averages = len(group.workers) > 1 and preparation.options.get("strategy") != "hop"
+        if averages:
+            await group.start_helper()
+        # A default regressor's last layer depends on the labels, so it must wait for them.
+        if preparation.architecture or self._draft.task == "classification":
+            # Built and traced during the scan, which a faulty architecture then ends early.
+            weighted = "class_weight" in preparation.options
+            build = requests.Build(self._draft.recipe(), "weighted" if weighted else "plain")
+            await group.ask(requests.Post.of(build))
+        phases.lap("start")
+        await preparation.load(group)
+        phases.lap("load")
+        await group.confirm_devices()
+        self.model = replace(preparation.model(), history=self._loop.history)
+        self.strategy = await self._build(averages, stored)
+        self._warn_of_mixed_devices()
+        phases.lap("start")
+
+    async def _build(self, averages: bool, stored: Stored | None) -> Strategy:
+        group, model, rows = self._group, self.model, self._preparation.rows
+        # Averaging n workers takes one step where a single worker takes n, each less noisy.
+        factor = math.sqrt(sum(map(bool, rows.values()))) if averages else 1
+        if factor > 1 and not model.has_learning_rate:
+            group.session.notice(
+                f"the default learning rate is multiplied by {factor:.3g} to suit the number of "
+                "workers; one given in compile_params is used as it is"
+            )
+        first = min(worker for worker in rows if rows[worker])
+        recipe = model.recipe(restart=True, rate_factor=factor)
+        built = (await group.ask(requests.Build(recipe)))[first]
+        model.weights_bytes = built.weights_bytes
+        state: Pieces = None
+        if stored:
+            state = stored.state(weights_only=not self._keeps_optimizer(stored.model))
+        elif averages:
+            # One seed need not give the same start on a GPU and on a CPU.
+            state = group.download(
+                first, await group.ask_one(first, requests.Build(send="weights"))
+            )
+        if averages:
+            return Averaging(group, rows, state, built.layout)
+        return Hopping(group, rows, state)
+
+    def _keeps_optimizer(self, previous: Model) -> bool:
+        def variables(model: Model) -> tuple[Any, ...]:
+            optimizer = model.compile["optimizer"]
+            shaping = ("momentum", "amsgrad", "centered", "gradient_accumulation_steps")
+            return optimizer["class_name"], [bool(optimizer["config"].get(k)) for k in shaping]
+
+        keeps = variables(previous) == variables(self.model)
+        if not keeps and previous.history:
+            self._group.session.notice("the optimizer has changed, so its state starts afresh")
+        return keeps
+
+    def _warn_of_mixed_devices(self) -> None:
+        gpus, cpus = self._group.count("gpu"), self._group.count("cpu")
+        if gpus and cpus:
+            self._group.session.notice(
+                f"this job mixes GPU workers ({gpus}) and CPU workers ({cpus}), and the slowest "
+                'sets the pace; give {"device": "gpu"} to send all rows to the GPUs, or a lower '
+                "gpu_fraction to share them"
+            )
+
+    async def _scores(self, tally: Tally, unseen: int = 0) -> Scores:
+        return await self._group.ask_one(min(self._group.workers), requests.Score(tally, unseen))
+
+    async def train(self, epoch: int) -> Scores:
+        preparation = self._preparation
+        parts = preparation.options.get("syncs_per_epoch", 1) if len(self._group.workers) > 1 else 1
+        request = replace(preparation.train_request(epoch), parts=parts)
+        scores = await self._scores(await self.strategy.train_epoch(request))
+        self._phases.lap("merge")
+        self._phases.move(self.strategy.epoch_work, "merge", "train")
+        return scores
+
+    async def validate(self) -> Scores | None:
+        if not self._preparation.validates:
+            return None
+        scores = await self._scores(await self.strategy.evaluate(), self._preparation.unseen)
+        self._phases.lap("validate")
+        return scores
+
+    def judge(self, record: Json) -> float | None:
+        epoch, last, left = record["epoch"], self._loop.last, self._loop.seconds_left
+        detail, seconds = in_words(record), record["seconds"]
+        self._group.job.update(epoch=epoch, loss=record["loss"])
+        step = {"unit": "epoch", "done": epoch, "total": last, "detail": detail}
+        self._group.session.notice(
+            f"epoch {epoch}/{last}: {detail} ({seconds:.1f} s, about {duration(left)} left)",
+            progress={**step, "seconds": seconds, "left": duration(left)},
+        )
+        score: float | None = record["val_loss" if self._preparation.validates else "loss"]
+        return score
+
+    async def remember(self) -> None:
+        await self.strategy.remember()
+
+    async def run(self) -> Json:
+        """Trains, and returns the record of the epoch whose weights are kept."""
+        group, loop = self._group, self._loop
+        await loop.run(self)
+        if loop.kept is not loop.history[-1]:
+            epoch = loop.kept["epoch"]
+            group.session.notice(f"no better after epoch {epoch}, so its weights are kept")
+        trained, seconds = self.strategy.trained, self.strategy.seconds
+        self.model.devices = [
+            {**device, "rows": trained.get(worker, 0), "seconds": seconds[worker]}
+            for worker, device in group.devices.items()
+        ]
+        return loop.kept

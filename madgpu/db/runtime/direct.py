@@ -1,0 +1,59 @@
+"""Runs a coroutine's queries through plpy. That is safe anywhere but on Greenplum's coordinator."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from madgpu import errors
+from madgpu.db.runtime.process import Process
+from madgpu.db.runtime.statements import DatabaseError, Result, Statement
+from madgpu.errors import MadgpuError
+
+Value = TypeVar("Value")
+
+
+def _sqlstate_of(error: Any) -> str:
+    """Greenplum 6 gives a database error's SQLSTATE only in its packed form."""
+    packed = getattr(error, "spidata", None)
+    if not packed:
+        return errors.INTERNAL_ERROR
+    return "".join(chr(48 + (packed[0] >> shift & 63)) for shift in range(0, 30, 6))
+
+
+class DirectDriver:
+    def __init__(self, plpy: Any, process: Process) -> None:
+        self._plpy = plpy
+        self._process = process
+
+    def _execute(self, sql: str) -> list[Any]:
+        if self._process.dispatches:
+            raise MadgpuError(
+                "Greenplum has planned a segment's work on the coordinator; copy the rows into a "
+                "table with CREATE TABLE AS, and use that",
+                errors.NOT_SUPPORTED,
+            )
+        try:
+            return list(self._plpy.execute(f"SELECT * FROM ({sql}) AS t(text, blobs)")[0].values())
+        except self._plpy.SPIError as error:
+            raise DatabaseError(_sqlstate_of(error), str(error)) from None
+
+    def check_cancel(self) -> None:
+        if not self._process.dispatches:
+            self._execute("SELECT 1, 1")
+
+    def run(self, work: Awaitable[Value]) -> Value:
+        """Its statements must be queries without parameters."""
+        coroutine = work.__await__()
+        try:
+            statement: Statement = next(coroutine)
+            while True:
+                try:
+                    result = Result(*self._execute(statement.text))
+                except (DatabaseError, MadgpuError) as error:
+                    statement = coroutine.throw(error)
+                else:
+                    statement = coroutine.send(result)
+        except StopIteration as stop:
+            value: Value = stop.value
+            return value

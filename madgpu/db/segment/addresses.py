@@ -1,0 +1,55 @@
+"""Where a connection's workers listen, and how an error names one."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from madgpu import errors
+from madgpu.db.runtime.session import Session
+from madgpu.errors import MadgpuError
+
+# The worker on the coordinator, which merges weights and samples trials.
+HELPER = -1
+
+# These are about the request, not about the segment that happened to notice.
+USER_ERRORS = (errors.INVALID_PARAMETER, errors.BAD_DATA, errors.LIMIT_EXCEEDED)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """An address includes the connection and the role, which keeps each out of others' workers."""
+
+    # So that no other local user can guess an address.
+    secret: str
+    connection: object
+    role: str
+
+    @classmethod
+    async def of(cls, session: Session, secret: str) -> Owner:
+        number = "current_setting('gp_session_id')" if session.greenplum else "pg_backend_pid()"
+        (row,) = await session.rows(f"SELECT pg_catalog.{number} AS number, current_user AS role")
+        return cls(secret, row["number"], row["role"])
+
+    def address(self, worker: int) -> str:
+        identity = json.dumps([self.secret, self.connection, self.role, worker])
+        return "madgpu-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def describe(worker: int, hostname: str | None = None) -> str:
+    who = "the coordinator" if worker == HELPER else f"segment {worker}"
+    return f"{who} on host {hostname or socket.gethostname()}"
+
+
+@contextlib.contextmanager
+def blaming(worker: int, hostname: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except MadgpuError as error:
+        if error.sqlstate in USER_ERRORS:
+            raise
+        raise MadgpuError(f"{describe(worker, hostname)}: {error}", error.sqlstate) from None

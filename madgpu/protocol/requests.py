@@ -1,0 +1,321 @@
+"""Every operation of a segment or a worker. Its base class says who may send it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from madgpu.protocol import replies
+from madgpu.protocol.framing import PIECE_BYTES, Header
+from madgpu.protocol.replies import Done, Tally, Verdict
+from madgpu.protocol.typed import Answer, Reply, Request
+
+Purpose = Literal["train", "evaluate", "predict"]
+# What becomes of a row with a NULL. With "keep" it gets no prediction.
+Nulls = Literal["error", "skip", "keep"]
+# Which of a model's state the reply brings: its weights, or the optimizer's state too.
+Send = Literal["nothing", "weights", "all"]
+
+
+@dataclass(frozen=True)
+class SegmentRequest(Request[Answer]):
+    """Served by the segment itself."""
+
+
+@dataclass(frozen=True)
+class WorkerRequest(Request[Answer]):
+    """Passed on to the worker. These are all that a user of SQL can send to one."""
+
+
+@dataclass(frozen=True)
+class ControlRequest(Request[Answer]):
+    """Carries open files or decides a worker's life, so only the worker's own segment makes one."""
+
+
+# Hosts and the life of workers
+
+
+@dataclass(frozen=True)
+class Inventory(SegmentRequest[replies.HostReport]):
+    hostname: str
+    cores_only: bool = False
+    cpu_percent: bool = False
+
+
+@dataclass(frozen=True)
+class Loads(SegmentRequest[replies.GpuLoads]):
+    pass
+
+
+@dataclass(frozen=True)
+class Examine(SegmentRequest[replies.Checks]):
+    backend: str
+    # None for a coordinator that has no segments, whose GPUs no job uses.
+    hostname: str | None
+
+
+@dataclass(frozen=True)
+class Start(SegmentRequest[Verdict]):
+    """The verdict is no if another job has taken the GPU."""
+
+    hostname: str
+    backend: str | None
+    threads: int = 1
+    # A waiting worker with this many threads will do too.
+    or_threads: int | None = None
+    gpu_uuid: str | None = None
+    fraction: float | None = None
+    memory_limit_mb: int | None = None
+    job_id: int | None = None
+    # The process that coordinates the job.
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Stop(SegmentRequest[Done]):
+    # Whether a worker without a GPU may wait for the next job.
+    keep: bool
+
+
+@dataclass(frozen=True)
+class Share(SegmentRequest[Done]):
+    """Gives the worker the same rows as another one of its host has."""
+
+    lender: int
+    dataset: str
+
+
+@dataclass(frozen=True)
+class Claim(ControlRequest[Verdict]):
+    """Takes a waiting worker for a job. It exits if any of the descriptors then hangs up."""
+
+    launch: Header
+    descriptors: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Release(ControlRequest[Verdict]):
+    """Ends the job. The verdict says whether the worker may wait for the next."""
+
+
+@dataclass(frozen=True)
+class Quit(ControlRequest[Done]):
+    pass
+
+
+@dataclass(frozen=True)
+class Device(WorkerRequest[replies.OpenedDevice]):
+    pass
+
+
+@dataclass(frozen=True)
+class Post(WorkerRequest[Done]):
+    """Starts another request, whose reply `Collect` fetches."""
+
+    request: Header
+    payload: bytes = b""
+
+    @classmethod
+    def of(cls, request: WorkerRequest[Reply]) -> Post:
+        return cls(request.to_message().header)
+
+
+@dataclass(frozen=True)
+class Collect(WorkerRequest[Reply]):
+    """Gives the posted request's reply, `Failed`, or `Pending` after so many seconds."""
+
+    seconds: float
+
+
+# Large values. A request's own payload is the last piece of what was put into the buffer "in".
+
+
+@dataclass(frozen=True)
+class Put(WorkerRequest[Done]):
+    buffer: str = "in"
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Get(WorkerRequest[replies.Piece]):
+    offset: int
+    buffer: str = "out"
+    piece: int = PIECE_BYTES
+
+
+@dataclass(frozen=True)
+class Forget(WorkerRequest[Done]):
+    buffer: str
+
+
+# Rows
+
+
+@dataclass(frozen=True)
+class Open(WorkerRequest[Done]):
+    dataset: str
+    purpose: Purpose
+    nulls: Nulls
+    encoding: Header
+
+
+@dataclass(frozen=True)
+class Stream(ControlRequest[replies.RowChannel]):
+    pass
+
+
+@dataclass(frozen=True)
+class Drain(ControlRequest[Done]):
+    """Empties the row buffer. The payload is the last row's text, if that did not fit."""
+
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Seal(WorkerRequest[replies.RowCounts]):
+    """Ends the scan. The fields matter for training rows alone."""
+
+    measure: Sequence[str] = ()
+    seed: int = 0
+    shuffle: bool = False
+    validation_split: float = 0
+
+
+@dataclass(frozen=True)
+class Lend(ControlRequest[replies.LentShard]):
+    dataset: str
+
+
+@dataclass(frozen=True)
+class Adopt(ControlRequest[Done]):
+    dataset: str
+    width: int
+    spilled: bool
+    descriptors: Sequence[int]
+
+
+# Models. A recipe replaces the worker's model, and a payload replaces that model's state.
+
+
+@dataclass(frozen=True)
+class Build(WorkerRequest[replies.Built]):
+    recipe: Header | None = None
+    # Traces the training step ahead of the rows, with or without weights for them.
+    rehearse: Literal["plain", "weighted"] | None = None
+    send: Send = "nothing"
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Train(WorkerRequest[replies.Passed]):
+    """Trains on one of the `parts` that the epoch's rows are cut into."""
+
+    epoch: int
+    seed: int
+    batch_size: int
+    shuffle: bool = True
+    class_weights: list[float] | None = None
+    # With the seed and the epoch, it decides the shuffle.
+    shard: int = 0
+    even_batches: bool = False
+    part: int = 0
+    parts: int = 1
+    recipe: Header | None = None
+    # The tally of the shards that the model has visited before this one.
+    earlier: Tally | None = None
+    send: Send = "nothing"
+    piece: int = PIECE_BYTES
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Evaluate(WorkerRequest[replies.Passed]):
+    dataset: str
+    recipe: Header | None = None
+    earlier: Tally | None = None
+    unseen: int = 0
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Score(WorkerRequest[replies.Scores]):
+    tally: Tally
+    unseen: int = 0
+
+
+@dataclass(frozen=True)
+class Remember(WorkerRequest[Done]):
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Recall(WorkerRequest[replies.Piece]):
+    """The remembered state if there is one, else the current state."""
+
+    piece: int = PIECE_BYTES
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Predict(WorkerRequest[replies.Lines]):
+    # Whether the rows came with columns to keep.
+    keeps: bool
+
+
+@dataclass(frozen=True)
+class Export(WorkerRequest[replies.Piece]):
+    notes: Header
+
+
+@dataclass(frozen=True)
+class ImportKeras(WorkerRequest[replies.Imported]):
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class ImportMadlib(WorkerRequest[replies.Imported]):
+    architecture: Header
+    payload: bytes = b""
+
+
+# The coordinator's helper
+
+
+@dataclass(frozen=True)
+class Merge(WorkerRequest[replies.Piece]):
+    """Takes the same piece of every worker's state. The reply to the last has the result."""
+
+    offset: int
+    size: int
+    rows: list[float]
+    layout: Header
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Study(WorkerRequest[Done]):
+    dimensions: Header
+    method: str
+    trials: int
+    epochs: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Suggest(WorkerRequest[replies.Sample]):
+    trial: int
+
+
+@dataclass(frozen=True)
+class Prune(WorkerRequest[Verdict]):
+    trial: int
+    epoch: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Conclude(WorkerRequest[Done]):
+    trial: int
+    state: str
+    score: float

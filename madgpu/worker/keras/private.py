@@ -1,0 +1,44 @@
+"""Every use of Keras's private interfaces. Check this file against each new release of Keras."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+
+
+def all_layers(model: Any) -> list[Any]:
+    """Those of its sub-models and wrappers too."""
+    return list(model._flatten_layers(include_self=False))
+
+
+def last_outputs(layer: Any) -> list[Any]:
+    """The symbolic outputs of the layer's latest call, if it has had one."""
+    return [tensor for node in layer._inbound_nodes[-1:] for tensor in node.outputs]
+
+
+def loss_tracker(model: Any) -> Any:
+    return model._loss_tracker
+
+
+def learning_rate_variable(optimizer: Any) -> Any:
+    return optimizer._learning_rate
+
+
+def adam_moments(adam: Any, variable: Any) -> tuple[Any, Any]:
+    index = adam._get_variable_index(variable)
+    return adam._momentums[index], adam._velocities[index]
+
+
+@contextlib.contextmanager
+def variables_without_memory() -> Iterator[None]:
+    waiting = list(global_state.get_global_attribute("uninitialized_variables") or [])
+    try:
+        with keras.StatelessScope(initialize_variables=False):
+            yield
+    finally:
+        # Otherwise Keras would allocate them when the next stateless scope ends.
+        global_state.set_global_attribute("uninitialized_variables", waiting)

@@ -1,0 +1,34 @@
+\echo Use "CREATE EXTENSION madgpu" or "ALTER EXTENSION madgpu UPDATE" to run this file. \quit
+
+-- `madgpu install` joins the numbered files into one script, which both installs the extension and
+-- updates any earlier version. It runs on PostgreSQL 9.4 (Greenplum 6) and later.
+
+DO $$
+DECLARE
+    name text;
+BEGIN
+    IF to_regclass('madgpu.host_settings') IS NULL THEN
+        CREATE SCHEMA madgpu;
+        PERFORM set_config('madgpu.earlier_functions', '{}', true);
+        RETURN;
+    END IF;
+    PERFORM set_config('madgpu.earlier_functions', array_agg(p.oid)::text, true)
+    FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname = 'madgpu';
+
+    -- A function cannot gain columns. Those behind the views step aside until the views have moved.
+    FOREACH name IN ARRAY ARRAY['_gpus', '_hosts', '_jobs', '_models'] LOOP
+        EXECUTE format('ALTER FUNCTION madgpu.%I() RENAME TO %I', name, name || '_outdated');
+    END LOOP;
+END
+$$;
+
+-- Version 0.1.0 has these.
+DO $$
+BEGIN
+    IF to_regproc('madgpu._resume') IS NOT NULL THEN
+        DROP FUNCTION madgpu._resume();
+        DROP FUNCTION madgpu._deal(text);
+        DROP FUNCTION madgpu._predictions(text, integer, boolean);
+    END IF;
+END
+$$;

@@ -1,0 +1,56 @@
+-- The public views. A view may gain columns at its end.
+
+CREATE OR REPLACE FUNCTION madgpu._gpus()
+RETURNS TABLE (
+    hostname text, gpu_index integer, gpu_uuid text, gpu_name text, memory_mb integer,
+    memory_used_mb integer, utilization integer, load double precision, usable boolean,
+    simulated boolean, reason text, leases jsonb
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_gpus'))) AS (
+    hostname pg_catalog.text, gpu_index integer, gpu_uuid pg_catalog.text, gpu_name pg_catalog.text,
+    memory_mb integer, memory_used_mb integer, utilization integer, load double precision,
+    usable boolean, simulated boolean, reason pg_catalog.text, leases pg_catalog.jsonb
+)
+$$;
+
+CREATE OR REPLACE VIEW madgpu.gpus AS SELECT * FROM madgpu._gpus();
+
+CREATE OR REPLACE FUNCTION madgpu._hosts()
+RETURNS TABLE (
+    hostname text, segments integer, gpus integer, cores integer, cpu_percent double precision
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_hosts'))) AS (
+    hostname pg_catalog.text, segments integer, gpus integer, cores integer,
+    cpu_percent double precision
+)
+$$;
+
+CREATE OR REPLACE VIEW madgpu.hosts AS SELECT * FROM madgpu._hosts();
+
+CREATE OR REPLACE FUNCTION madgpu._jobs()
+RETURNS TABLE (
+    job_id bigint, pid integer, username text, model text, state text, epoch integer,
+    epochs integer, loss double precision, gpu_uuids text[], reason text, started_at timestamptz
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_jobs'))) AS (
+    job_id bigint, pid integer, username pg_catalog.text, model pg_catalog.text,
+    state pg_catalog.text, epoch integer, epochs integer, loss double precision,
+    gpu_uuids pg_catalog.text[], reason pg_catalog.text, started_at pg_catalog.timestamptz
+)
+$$;
+
+CREATE OR REPLACE VIEW madgpu.jobs AS SELECT * FROM madgpu._jobs();
+
+CREATE OR REPLACE FUNCTION madgpu._models()
+RETURNS TABLE (
+    model text, task text, label text, features text[], classes text[], epochs integer,
+    created_at timestamptz, tag text
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_models'))) AS (
+    model pg_catalog.text, task pg_catalog.text, label pg_catalog.text, features pg_catalog.text[],
+    classes pg_catalog.text[], epochs integer, created_at pg_catalog.timestamptz,
+    tag pg_catalog.text
+)
+$$;
+
+CREATE OR REPLACE VIEW madgpu.models AS SELECT * FROM madgpu._models();

@@ -1,0 +1,28 @@
+DO $$
+DECLARE
+    settings text := 'CREATE TABLE madgpu.host_settings'
+        ' (hostname text PRIMARY KEY, settings jsonb NOT NULL)';
+    has_segments boolean := to_regclass('pg_catalog.gp_segment_configuration') IS NOT NULL;
+BEGIN
+    IF to_regclass('madgpu.host_settings') IS NOT NULL THEN
+        RETURN;
+    END IF;
+    IF has_segments THEN
+        -- Cloudberry's single-node mode has none.
+        has_segments := EXISTS (SELECT 1 FROM gp_segment_configuration WHERE content >= 0);
+    END IF;
+    IF has_segments THEN
+        -- Replicated, so that each segment can read its host's settings for itself.
+        EXECUTE settings || ' WITH (appendonly = false) DISTRIBUTED REPLICATED';
+
+        -- Some key hashes to each segment. With it, a row or a request can be sent to that segment.
+        EXECUTE 'CREATE TABLE madgpu._routes (key integer PRIMARY KEY)'
+            ' WITH (appendonly = false) DISTRIBUTED BY (key)';
+        INSERT INTO madgpu._routes SELECT generate_series(1, 32768);
+        ANALYZE madgpu._routes;
+    ELSE
+        EXECUTE settings;
+    END IF;
+    PERFORM pg_extension_config_dump('madgpu.host_settings', '');
+END
+$$;

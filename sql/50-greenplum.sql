@@ -1,0 +1,19 @@
+-- STABLE lets the planner inline a wrapper, so that its subquery runs before any part of the outer
+-- query is dispatched. Only then can the driver query the segments. EXECUTE ON keeps ORCA, which
+-- would plan it otherwise, away from that query.
+DO $$
+DECLARE
+    wrapper regprocedure;
+    place text := CASE WHEN current_setting('server_version_num')::integer < 120000
+        THEN 'MASTER' ELSE 'COORDINATOR' END;
+BEGIN
+    FOR wrapper IN
+        SELECT p.oid FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+        JOIN pg_language l ON l.oid = prolang
+        WHERE nspname = 'madgpu' AND proretset AND lanname = 'sql'
+            AND to_regclass('madgpu._routes') IS NOT NULL
+    LOOP
+        EXECUTE format('ALTER FUNCTION %s STABLE EXECUTE ON %s', wrapper, place);
+    END LOOP;
+END
+$$;

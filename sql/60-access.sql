@@ -1,0 +1,57 @@
+-- A new installation is for madgpu_user alone. The role belongs to the whole server, so another
+-- database may have made it already.
+DO $$
+BEGIN
+    IF current_setting('madgpu.earlier_functions') <> '{}' THEN
+        RETURN;
+    END IF;
+    IF NOT EXISTS (SELECT 1 FROM pg_roles WHERE rolname = 'madgpu_user') THEN
+        CREATE ROLE madgpu_user NOLOGIN;
+    END IF;
+    REVOKE ALL ON SCHEMA madgpu FROM PUBLIC;
+    REVOKE ALL ON ALL FUNCTIONS IN SCHEMA madgpu FROM PUBLIC;
+    REVOKE ALL ON ALL TABLES IN SCHEMA madgpu FROM PUBLIC;
+    GRANT USAGE ON SCHEMA madgpu TO madgpu_user;
+    GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA madgpu TO madgpu_user;
+    GRANT SELECT ON ALL TABLES IN SCHEMA madgpu TO madgpu_user;
+    REVOKE ALL ON FUNCTION madgpu.configure_host(text, jsonb) FROM madgpu_user;
+END
+$$;
+
+-- An update leaves all grants as they are. A new function gets those of the one that it replaces,
+-- or else those of _load, without which no function works.
+DO $$
+DECLARE
+    earlier oid[] := current_setting('madgpu.earlier_functions');
+    added record;
+    granted record;
+    outdated regprocedure;
+BEGIN
+    FOR added IN
+        SELECT p.oid::regprocedure AS signature, proname FROM pg_proc p
+        JOIN pg_namespace n ON n.oid = pronamespace
+        WHERE nspname = 'madgpu' AND p.oid <> ALL (earlier) AND earlier <> '{}'
+    LOOP
+        EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', added.signature);
+        FOR granted IN
+            SELECT (aclexplode(coalesce(proacl, acldefault('f', proowner)))).* FROM (
+                SELECT proacl, proowner FROM pg_proc WHERE oid = ANY (earlier)
+                    AND proname::text IN (added.proname || '_outdated', '_load')
+                ORDER BY proname = '_load' LIMIT 1
+            ) AS model
+        LOOP
+            EXECUTE format(
+                'GRANT EXECUTE ON FUNCTION %s TO %s %s',
+                added.signature,
+                CASE granted.grantee WHEN 0 THEN 'PUBLIC'
+                    ELSE quote_ident(pg_get_userbyid(granted.grantee)) END,
+                CASE WHEN granted.is_grantable THEN 'WITH GRANT OPTION' END
+            );
+        END LOOP;
+    END LOOP;
+
+    FOR outdated IN SELECT oid FROM pg_proc WHERE oid = ANY (earlier) AND proname ~ '_outdated$' LOOP
+        EXECUTE format('DROP FUNCTION %s', outdated);
+    END LOOP;
+END
+$$;

@@ -1,0 +1,16 @@
+"""The queue for callers whose callbacks block, where the coordinator's await a statement."""
+
+import asyncio
+
+from madgpu.host import queue
+
+
+def admit(job, jobs, segments, placement, idle, hosts_now, start, pause, notify):
+    def awaitable(callback):
+        async def call(*arguments):
+            return callback(*arguments)
+
+        return call
+
+    callbacks = map(awaitable, (hosts_now, start, pause))
+    return asyncio.run(queue.admit(job, jobs, segments, placement, idle, *callbacks, notify))
