@@ -1,4 +1,4 @@
-"""Rows as tables that people read."""
+"""Rows as tables that people read. rich is imported late, so that `--help` does not wait for it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LIST_ITEMS = 10
@@ -32,6 +30,8 @@ def short_uuid(uuid: str) -> str:
 
 
 def output_console() -> Console:
+    from rich.console import Console
+
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
@@ -59,6 +59,10 @@ def rows_table(
     rows: Sequence[Mapping[str, Any]], title: str | None = None, *, when_empty: str = "no rows"
 ) -> RenderableType:
     """A table without the columns that are empty in every row."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     if not rows:
         return Text(when_empty)
     names = [name for name in rows[0] if any(cell_text(row[name]) for row in rows)]
@@ -81,6 +85,9 @@ def rows_table(
 
 def row_table(row: Mapping[str, Any]) -> RenderableType:
     """One row, as a line for each of its values."""
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
