@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from madgpu.cli.arguments import parse_arguments
+from madgpu.cli.commands import COMMANDS
+from madgpu.client.terminal import printable
 from madgpu.errors import MadgpuError
 
 FAILURE = 1
@@ -19,10 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parse_arguments(argv)
     try:
-        # Imported late, so that help and usage errors do not wait for psycopg and rich.
-        from madgpu.cli.commands import COMMANDS
-
-        COMMANDS[arguments.command](arguments)
+        COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("madgpu: interrupted", file=sys.stderr)
@@ -39,7 +38,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    from madgpu.client.terminal import printable
-
     print(f"madgpu: error: {printable(message)}", file=sys.stderr)
     return FAILURE

@@ -1,0 +1,33 @@
+"""Every command, in the order of the help.
+
+`--help` imports all of these modules, so each imports a heavy library only when it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from madgpu.cli.commands import loading, model_files, scoring, server, status, training
+from madgpu.cli.declaration import Command
+
+COMMANDS: Mapping[str, Command] = {
+    command.name: command
+    for command in (
+        server.install,
+        server.up,
+        server.down,
+        server.demo,
+        status.doctor,
+        status.devices,
+        status.jobs,
+        status.models,
+        loading.load,
+        training.fit,
+        training.tune,
+        scoring.predict,
+        scoring.evaluate,
+        model_files.plot,
+        model_files.export_model,
+        model_files.import_model,
+    )
+}

@@ -1,0 +1,93 @@
+"""Commands between a model and a file: plot, export and import."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import madgpu
+from madgpu.cli.declaration import command, flag
+from madgpu.cli.flags import (
+    ANY_OPTION,
+    CONNECTION,
+    MODEL,
+    REPLACE_MODEL,
+    connect,
+    options_for,
+    pick,
+)
+from madgpu.cli.output import show
+from madgpu.cli.values import as_names, as_path
+from madgpu.client.terminal import printable
+
+
+@command(
+    "plot",
+    "draw learning curves, and a search's timeline",
+    example="wine_model",
+    flags=[
+        MODEL,
+        flag(
+            "--output", type=as_path, metavar="FILE", help=".png, .svg or .pdf (default: MODEL.png)"
+        ),
+        CONNECTION,
+    ],
+)
+def plot(arguments: Namespace) -> None:
+    # A quoted table name may hold slashes and dots.
+    path = arguments.output or Path(re.sub(r"[^\w-]+", "_", arguments.model).strip("_") + ".png")
+    with connect(arguments) as client:
+        client.plot(arguments.model, path)
+    show(arguments, {"file": str(path)}, printable(f"Wrote {path}."))
+
+
+@command(
+    "export",
+    "write a model as a .keras file",
+    example="wine_model wine.keras",
+    flags=[
+        MODEL,
+        flag("file", type=as_path, metavar="FILE", help="the .keras file to write"),
+        CONNECTION,
+    ],
+)
+def export_model(arguments: Namespace) -> None:
+    with connect(arguments) as client:
+        size = len(client.export_model(arguments.model, arguments.file))
+    if arguments.file.suffix != ".keras":
+        print("note: Keras loads this file only under a name that ends in .keras", file=sys.stderr)
+    summary = printable(f"Wrote {arguments.file} ({size:,} bytes).")
+    show(arguments, {"file": str(arguments.file), "bytes": size}, summary)
+
+
+@command(
+    "import",
+    "store a .keras file as a model",
+    example="digits digits.keras --features pixels --label digit --classes 0,1,2,3,4,5,6,7,8,9",
+    flags=[
+        MODEL,
+        flag("file", type=as_path, metavar="FILE", help="the .keras file to read"),
+        flag(
+            "--features", required=True, metavar="A,B", help="the columns that it takes, in order"
+        ),
+        flag("--label", required=True, metavar="COLUMN", help="the column that it predicts"),
+        flag(
+            "--classes",
+            type=as_names,
+            metavar="A,B",
+            help="a classifier's classes, in output order",
+        ),
+        REPLACE_MODEL,
+        ANY_OPTION,
+        CONNECTION,
+    ],
+)
+def import_model(arguments: Namespace) -> None:
+    flags = pick(arguments, "features", "label", "classes")
+    options = options_for(arguments, madgpu.Client.import_model)
+    with connect(arguments) as client:
+        client.import_model(arguments.model, arguments.file, **flags, **options)
+    summary = printable(f"Stored {arguments.file} as {arguments.model}.")
+    show(arguments, {"model": arguments.model}, summary)

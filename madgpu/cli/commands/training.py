@@ -1,0 +1,112 @@
+"""Commands that train: fit and tune."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+import madgpu
+from madgpu.cli.declaration import command, flag, together
+from madgpu.cli.flags import (
+    ANY_OPTION,
+    CONNECTION,
+    MODEL,
+    PLACEMENT,
+    REPLACE_MODEL,
+    SOURCE,
+    connect,
+    option,
+    options_for,
+    pick,
+    switch,
+)
+from madgpu.cli.output import narrowed, show
+from madgpu.cli.values import as_integers, as_json_object, as_json_text, as_table
+from madgpu.client.terminal import row_table, rows_table
+
+_TRAINING = together(
+    MODEL,
+    SOURCE,
+    flag("--label", required=True, metavar="COLUMN", help="the column to predict"),
+    flag("--features", metavar="A,B", help="default: all other columns but the key"),
+    flag(
+        "--architecture",
+        type=as_json_text,
+        metavar="FILE",
+        help="Keras JSON (default: dense layers)",
+    ),
+    flag("--compile-params", metavar="TEXT", help="such as \"optimizer='adam', loss='mse'\""),
+    flag("--epochs", type=int, default=10, metavar="N", help="passes over the data (10)"),
+    flag("--batch-size", type=int, metavar="N", help="rows a step (32)"),
+    flag(
+        "--validation", type=as_table, metavar="TABLE", help="rows to measure on after each epoch"
+    ),
+    option("--validation-split", float, "SHARE", "or hold out this share of SOURCE"),
+    option("--hidden-units", as_integers, "N,N", "widths of the default architecture"),
+    option("--patience", int, "N", "stop after N epochs without improvement"),
+    option("--seed", int, "N", "makes the result repeatable"),
+    option("--nulls", str, "error|skip", "what to do with rows that have NULLs"),
+    REPLACE_MODEL,
+)
+_TRAINING_ARGUMENTS = (
+    "features",
+    "architecture",
+    "compile_params",
+    "epochs",
+    "batch_size",
+    "validation",
+)
+_TRIAL_COLUMNS = ("trial", "params", "state", "epochs", "val_loss", "val_metrics", "best", "error")
+
+
+@command(
+    "fit",
+    "train a model",
+    example="wine_model wine --label cultivar --epochs 30",
+    flags=[
+        _TRAINING,
+        switch("--warm-start", "train an existing model further"),
+        flag(
+            "--checkpoint-every",
+            type=int,
+            metavar="N",
+            help="commit every N epochs; rerun to resume",
+        ),
+        PLACEMENT,
+        ANY_OPTION,
+        CONNECTION,
+    ],
+)
+def fit(arguments: Namespace) -> None:
+    flags = pick(arguments, "model", "source", "label", "checkpoint_every", *_TRAINING_ARGUMENTS)
+    with connect(arguments) as client:
+        result = client.fit(**flags, **options_for(arguments, madgpu.Client.fit))
+    show(arguments, result, row_table(result))
+
+
+@command(
+    "tune",
+    "search for the best model",
+    example="""wine_model wine --label cultivar --space '{"learning_rate": [0.01, 0.001]}'""",
+    flags=[
+        _TRAINING,
+        flag(
+            "--space",
+            type=as_json_object,
+            required=True,
+            metavar="JSON",
+            help="or a file that holds it",
+        ),
+        option("--method", str, "NAME", "grid, random, tpe or hyperband"),
+        option("--trials", int, "N", "how many configurations to try"),
+        option("--max-concurrent-trials", int, "N", "how many may run at once"),
+        option("--objective", str, "NAME", "what decides the best trial"),
+        PLACEMENT,
+        ANY_OPTION,
+        CONNECTION,
+    ],
+)
+def tune(arguments: Namespace) -> None:
+    flags = pick(arguments, "model", "source", "label", "space", *_TRAINING_ARGUMENTS)
+    with connect(arguments) as client:
+        trials = client.tune(**flags, **options_for(arguments, madgpu.Client.tune))
+    show(arguments, trials, rows_table(narrowed(trials, _TRIAL_COLUMNS)))

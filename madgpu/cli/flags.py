@@ -1,0 +1,84 @@
+"""The flags that several commands share, and reading them back."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import madgpu
+from madgpu.cli.declaration import Flag, flag, section, together
+from madgpu.cli.values import as_key_and_value, as_table
+from madgpu.errors import MadgpuError
+
+
+class _Option(argparse.Action):
+    """Collects a flag into `options`, which goes to the SQL function as it is."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        flag: str | None = None,
+    ) -> None:
+        if self.dest == "options":
+            name, value = values
+        else:
+            name, value = self.dest, True if self.nargs == 0 else values
+        namespace.options = {**(getattr(namespace, "options", None) or {}), name: value}
+
+
+def option(name: str, convert: Callable[[str], Any], metavar: str, summary: str) -> Flag:
+    """A flag that sets an option of the SQL function."""
+    return flag(name, action=_Option, type=convert, metavar=metavar, help=summary)
+
+
+def switch(name: str, summary: str) -> Flag:
+    """A flag that sets an option of the SQL function to true."""
+    return flag(name, action=_Option, nargs=0, help=summary)
+
+
+# With no default here, these flags work both before and after the command's name.
+DSN = flag("--dsn", default=argparse.SUPPRESS, help="connection string (default: MADGPU_DSN, PG*)")
+CONNECTION = together(
+    DSN, flag("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+)
+
+MODEL = flag("model", metavar="MODEL", help="the model's table")
+SOURCE = flag("source", type=as_table, metavar="SOURCE", help="a table or a view")
+REPLACE_MODEL = switch("--replace", "replace the model if it exists")
+ANY_OPTION = flag(
+    "-o",
+    "--option",
+    dest="options",
+    action=_Option,
+    default={},
+    type=as_key_and_value,
+    metavar="KEY=VALUE",
+    help="any option of the SQL function, as JSON or text; repeatable",
+)
+PLACEMENT = section(
+    "placement",
+    option("--device", str, "auto|gpu|cpu", "auto: GPUs while they last, then CPUs"),
+    option("--gpu-fraction", float, "SHARE", "of one GPU, for each worker (1)"),
+    option("--max-gpus", int, "N", "the most GPUs to use"),
+    option("--wait-seconds", float, "N", "the longest wait for busy GPUs"),
+    option("--workers", int, "N", "local workers, on PostgreSQL (1)"),
+    option("--backend", str, "NAME", "tensorflow, jax or torch"),
+)
+
+
+def connect(arguments: argparse.Namespace) -> madgpu.Client:
+    return madgpu.connect(arguments.dsn, dataframes=False)
+
+
+def pick(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
+
+
+def options_for(arguments: argparse.Namespace, method: Callable[..., Any]) -> dict[str, Any]:
+    for name in arguments.options.keys() & inspect.signature(method).parameters.keys():
+        raise MadgpuError(f'"{name}" is not an option; see madgpu {arguments.command} --help')
+    return dict(arguments.options)

@@ -1,0 +1,76 @@
+"""The text of a flag, checked and turned into its value."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from madgpu.client.loading.dataset import DATA_SUFFIXES
+
+
+def as_path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def as_table(text: str) -> str:
+    if text.lower().endswith(DATA_SUFFIXES) and os.path.isfile(text):
+        raise argparse.ArgumentTypeError(f"{text} is a file; make it a table with madgpu load")
+    return text
+
+
+def as_names(text: str) -> list[str]:
+    return next(csv.reader([text], skipinitialspace=True))
+
+
+def as_integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in as_names(text.strip("[]"))]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers such as 64,32, not {text!r}") from None
+
+
+def as_seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"expected seconds above 0 and up to a day, not {text!r}")
+    return seconds
+
+
+def as_key_and_value(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, such as seed=1, not {text!r}")
+    try:
+        return key.replace("-", "_"), json.loads(value)
+    except ValueError:
+        return key.replace("-", "_"), value
+
+
+def as_json_text(text: str) -> str:
+    """JSON given in place, or the content of the file that is named."""
+    if text.lstrip().startswith(("{", "[")):
+        return text
+    try:
+        # json.detect_encoding knows the marks that Windows tools put first.
+        content = as_path(text).read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"expected JSON or a file of JSON: {error}") from None
+
+
+def as_json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(as_json_text(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"invalid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('expected an object, such as {"batch_size": [16, 64]}')
+    return value
