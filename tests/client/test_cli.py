@@ -8,6 +8,7 @@ import pytest
 
 from madgpu.cli.commands import COMMANDS
 from madgpu.cli.main import main
+from tests.host import nvml_stand_in
 
 MADGPU = [sys.executable, "-m", "madgpu"]
 
@@ -100,7 +101,26 @@ def test_doctor_fails_exactly_when_a_check_does(dsn):
     finished = subprocess.run([*MADGPU, "doctor", "--json", "--dsn", dsn], capture_output=True)
     checks = json.loads(finished.stdout)
     assert checks
-    assert finished.returncode == (0 if all(check["ok"] for check in checks) else 1)
+    assert finished.returncode == (1 if any(check["ok"] is False for check in checks) else 0)
+
+
+@pytest.fixture
+def phantom_gpus(private_server):
+    """Two GPUs that NVML lists and no framework can open."""
+    if private_server is None:
+        pytest.skip("needs the private server, which has the stand-in NVML")
+    devices = map(nvml_stand_in.Device, ["GPU-phantom-0", "GPU-phantom-1"])
+    nvml_stand_in.write_scenario(private_server.nvml_scenario, *devices)
+    yield
+    private_server.nvml_scenario.unlink()
+
+
+def test_a_gpu_that_doctor_did_not_check_is_no_failure(run, configure, phantom_gpus):
+    configure(gpus=[])
+    checks = json.loads(run("doctor", "--json"))
+    assert [check["check_name"] for check in checks if check["ok"] is None] == ["gpu 0", "gpu 1"]
+    configure(gpus=[1])
+    assert "checks failed: gpu 1; see their hints" in run("doctor", code=1)
 
 
 def test_a_model_is_exported_imported_and_evaluated(run, points_model, points_table, table):

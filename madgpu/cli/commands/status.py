@@ -20,7 +20,8 @@ def doctor(arguments: Namespace) -> None:
     with connect(arguments) as client:
         checks = client.doctor()
     show(arguments, checks, rows_table(checks))
-    if failed := [check["check_name"] for check in checks if not check["ok"]]:
+    # A GPU that is busy or left out is not checked, and its `ok` is NULL.
+    if failed := [check["check_name"] for check in checks if check["ok"] is False]:
         names = ", ".join(dict.fromkeys(failed))
         raise MadgpuError(f"checks failed: {names}; see their hints", NOT_READY)
 
