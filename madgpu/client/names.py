@@ -8,8 +8,8 @@ from typing import Any
 
 import psycopg
 from psycopg import sql
-from psycopg.rows import tuple_row
 
+from madgpu.client.statements import execute
 from madgpu.errors import MadgpuError
 
 _PART = r'\s*("(?:[^"\0]|"")+"|[^\W\d][\w$]*)\s*'
@@ -35,13 +35,13 @@ def table_identifier(name: str) -> sql.Identifier:
 
 def existing_table(connection: psycopg.Connection[Any], name: str) -> sql.Identifier | None:
     """The relation that a name refers to on the search path, with its schema."""
-    with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-        found = cursor.execute(
-            "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-            " WHERE c.oid = (SELECT to_regclass(%s))",
-            [table_identifier(name).as_string(connection)],
-        ).fetchone()
-    return sql.Identifier(*found) if found else None
+    found = execute(
+        connection,
+        "SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+        " WHERE c.oid = (SELECT to_regclass(%s))",
+        [table_identifier(name).as_string(connection)],
+    )
+    return sql.Identifier(*found[0]) if found else None
 
 
 def _unquoted(part: str) -> str:

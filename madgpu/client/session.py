@@ -16,6 +16,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 
 from madgpu.client.names import existing_table
+from madgpu.client.statements import execute
 from madgpu.errors import NOT_READY, MadgpuError
 
 Row = dict[str, Any]
@@ -73,7 +74,7 @@ class Session:
             is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
             if is_idle and not self.connection.autocommit:
                 # Begin the caller's transaction, or psycopg would make the block one and commit it.
-                self.connection.execute("SELECT 1")
+                execute(self.connection, "SELECT 1")
             with self.connection.transaction():
                 yield
 

@@ -16,6 +16,7 @@ from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import Dataset, Note
 from madgpu.client.loading.files import read_file
 from madgpu.client.names import existing_table, table_identifier
+from madgpu.client.statements import execute
 from madgpu.errors import DUPLICATE_TABLE, MadgpuError
 
 _TEXT_TYPES = ("text", "character varying", "bpchar")
@@ -53,7 +54,7 @@ def load(
         rows = tables.append_to_table(connection, table, dataset)
     else:
         if existing:
-            connection.execute(sql.SQL("DROP TABLE {}").format(table))
+            execute(connection, sql.SQL("DROP TABLE {}").format(table))
         rows = tables.create_table(connection, table, dataset, key)
     return {"table": name, "rows": rows, "columns": tables.column_types(connection, table)}
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import psycopg
 from psycopg import sql
-from psycopg.rows import tuple_row
 
 from madgpu.client.loading.dataset import Column, Dataset, Note, bad_data, require_columns
+from madgpu.client.statements import execute
 from madgpu.errors import LIMIT_EXCEEDED, UNDEFINED_COLUMN, MadgpuError, suggestion
 
 _MAX_COLUMNS = 1600
@@ -68,10 +68,11 @@ def create_table(
     elif _is_greenplum(connection):
         # The default, a hash of the first column, could put each class on a segment of its own.
         distribution = "DISTRIBUTED RANDOMLY"
-    connection.execute(
+    execute(
+        connection,
         sql.SQL("CREATE TABLE {} ({}) {}").format(
             table, sql.SQL(", ").join(definitions), sql.SQL(distribution)
-        )
+        ),
     )
     return _copy(connection, table, dataset)
 
@@ -91,24 +92,25 @@ def append_to_table(
     for column in columns:
         _refuse_rounding(connection, staging, column, types[column.name])
     casts = [sql.SQL("{}::{}").format(sql.Identifier(n), sql.SQL(types[n])) for n in names]
-    connection.execute(
+    execute(
+        connection,
         sql.SQL("INSERT INTO {} ({}) SELECT {} FROM {}").format(
             table, _name_list(columns), sql.SQL(", ").join(casts), staging
-        )
+        ),
     )
-    connection.execute(sql.SQL("DROP TABLE {}").format(staging))
+    execute(connection, sql.SQL("DROP TABLE {}").format(staging))
     return rows
 
 
 def column_types(connection: psycopg.Connection[Any], table: sql.Identifier) -> dict[str, str]:
     # Without the length, a cast to varchar(n) cannot cut a value short.
-    with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-        cursor.execute(
-            "SELECT attname, format_type(atttypid, -1) FROM pg_attribute"
-            " WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
-            [table.as_string(connection)],
-        )
-        return {name: _CATALOG_NAMES.get(sql_type) or sql_type for name, sql_type in cursor}
+    columns = execute(
+        connection,
+        "SELECT attname, format_type(atttypid, -1) FROM pg_attribute"
+        " WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
+        [table.as_string(connection)],
+    )
+    return {name: _CATALOG_NAMES.get(sql_type) or sql_type for name, sql_type in columns}
 
 
 def _shortened(name: str, size: int) -> str:
@@ -117,7 +119,7 @@ def _shortened(name: str, size: int) -> str:
 
 def _is_greenplum(connection: psycopg.Connection[Any]) -> bool:
     query = "SELECT 1 WHERE to_regclass('pg_catalog.gp_segment_configuration') IS NOT NULL"
-    return connection.execute(query).fetchone() is not None
+    return bool(execute(connection, query))
 
 
 def _name_list(columns: Sequence[Column]) -> sql.Composed:
@@ -143,12 +145,11 @@ def _refuse_rounding(
     query = sql.SQL("SELECT {0}::text FROM {1} WHERE {0}::{2}::{3} <> {0} LIMIT 1").format(
         sql.Identifier(column.name), staging, sql.SQL(target), sql.SQL(column.sql_type)
     )
-    with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-        if rounded := cursor.execute(query).fetchone():
-            raise bad_data(
-                f'column "{column.name}" is {target} in the table, which would round '
-                f"{rounded[0][:40]}; change its type with ALTER TABLE, or load with --replace"
-            )
+    if rounded := execute(connection, query):
+        raise bad_data(
+            f'column "{column.name}" is {target} in the table, which would round '
+            f"{rounded[0][0][:40]}; change its type with ALTER TABLE, or load with --replace"
+        )
 
 
 def _copy(connection: psycopg.Connection[Any], table: sql.Identifier, dataset: Dataset) -> int:
