@@ -63,7 +63,11 @@ def load_digits(
 
 def _demonstrate(dsn: str, log: Log, temporary: bool) -> float:
     schema = "pg_temp." if temporary else ""
-    with psycopg.connect(dsn, autocommit=True) as connection:
+    with (
+        psycopg.connect(dsn, autocommit=True) as connection,
+        # Behind a pooler, temporary tables are within reach for one transaction only.
+        connection.transaction(force_rollback=temporary),
+    ):
         if not connection.execute("SELECT 1 FROM pg_extension WHERE extname = 'madgpu'").rowcount:
             raise MadgpuError(
                 f'database "{connection.info.dbname}" has no madgpu; '

@@ -6,6 +6,7 @@ import csv
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -144,13 +145,16 @@ class Client:
             checkpoints.require_stages_possible(self._session, checkpoint_every, epochs, options)
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
-        with self._training_tables(source, validation, label) as tables:
-            arguments.update({name: source.table for name, source in tables.items()})
-            if checkpoint_every is None:
-                return self._session.call("fit", **arguments).rows[0]
-            return checkpoints.fit_in_stages(
-                self._session, self._reporter, arguments, tables, checkpoint_every
-            )
+        make_tables = partial(self._training_tables, source, validation, label)
+        with self._reporter.listening(self.connection):
+            if checkpoint_every is not None:
+                # validation_split holds out rows segment by segment, and stages must agree on them.
+                make_tables = partial(make_tables, repeatable=True)
+                return checkpoints.fit_in_stages(
+                    self._session, self._reporter, arguments, make_tables, checkpoint_every
+                )
+            with self._session.atomic(), make_tables() as tables:
+                return self._session.call("fit", **arguments, **sources.names(tables)).rows[0]
 
     def tune(
         self,
@@ -172,8 +176,12 @@ class Client:
             raise MadgpuError('tune needs a space, such as space={"learning_rate": [0.01, 0.001]}')
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
-        with self._training_tables(source, validation, label) as tables:
-            arguments.update({name: source.table for name, source in tables.items()})
+        with (
+            self._reporter.listening(self.connection),
+            self._session.atomic(),
+            self._training_tables(source, validation, label) as tables,
+        ):
+            arguments.update(sources.names(tables))
             trials = self._session.call("tune", space=keras_objects.plain_space(space), **arguments)
         return self._rows(trials)
 
@@ -199,7 +207,8 @@ class Client:
                 return self._session.call("predict", output=output, **arguments).rows[0]["predict"]
             with sources.temporary_table(self._session) as output:
                 self._session.call("predict", output=output, **arguments)
-                predictions = self._rows(self._read_predictions(output, table.is_temporary))
+                result = self._read_predictions(output, table.is_temporary)
+        predictions = self._rows(result)
         if self._dataframes and sources.is_dataframe(source) and len(predictions) == len(source):
             predictions.index = source.index
         return predictions
@@ -305,15 +314,17 @@ class Client:
 
     @contextmanager
     def _training_tables(
-        self, source: Data, validation: Data, label: Columns | None
+        self, source: Data, validation: Data, label: Columns | None, *, repeatable: bool = False
     ) -> Iterator[dict[str, Source]]:
         given = {"source": source} | ({} if validation is None else {"validation": validation})
         pair_label = label if isinstance(label, str) else LABEL_COLUMN
         given = {name: sources.with_label_named(data, pair_label) for name, data in given.items()}
-        with self._reporter.listening(self.connection), ExitStack() as stack:
+        with ExitStack() as stack:
             yield {
                 name: stack.enter_context(
-                    sources.as_table(self._session, data, self._reporter.note)
+                    sources.as_table(
+                        self._session, data, self._reporter.note, repeatable=repeatable
+                    )
                 )
                 for name, data in given.items()
             }
@@ -329,6 +340,7 @@ class Client:
             data = sources.named_for_model(data, stored["features"], stored["label"])
         with (
             self._reporter.listening(self.connection),
+            self._session.atomic(),
             sources.as_table(self._session, data, self._reporter.note, numbered=numbered) as table,
         ):
             yield table

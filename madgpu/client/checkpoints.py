@@ -8,7 +8,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from psycopg import sql
@@ -16,9 +17,12 @@ from psycopg import sql
 from madgpu.client.names import existing_table, table_identifier
 from madgpu.client.progress import Reporter
 from madgpu.client.session import Row, Session, to_json
-from madgpu.client.sources import Source
+from madgpu.client.sources import Source, names
 from madgpu.errors import DUPLICATE_TABLE, SERIALIZATION_FAILURE, MadgpuError
 from madgpu.placement.options import PLACEMENT_RULES
+
+# Gives a fit's source and validation data as tables, for the length of a `with` block.
+MakeTables = Callable[[], AbstractContextManager[Mapping[str, Source]]]
 
 _UNFINISHED = re.compile(r"unfinished checkpointed fit (?P<call>\w+), to epoch (?P<final>\d+)")
 # After a crash the hardware may differ, and the call is still the same one.
@@ -49,11 +53,43 @@ def fit_in_stages(
     session: Session,
     reporter: Reporter,
     arguments: Mapping[str, Any],
-    sources: Mapping[str, Source],
+    make_tables: MakeTables,
+    every: int,
+) -> Row:
+    if session.is_direct():
+        with make_tables() as tables:
+            call = _fingerprint(session, arguments, tables)
+            return _run_stages(
+                session, reporter, arguments, call, lambda: nullcontext(tables), every
+            )
+
+    # Behind a pooler a temporary table is lost at each commit, so each stage makes its own.
+    with session.atomic(), make_tables() as tables:
+        call = _fingerprint(session, arguments, tables)
+
+    @contextmanager
+    def make_same_tables() -> Iterator[Mapping[str, Source]]:
+        with make_tables() as tables:
+            if _fingerprint(session, arguments, tables) != call:
+                raise MadgpuError(
+                    "the data changed between two stages; put it back and repeat the call to "
+                    "resume, or load it into a table and start again with replace",
+                    SERIALIZATION_FAILURE,
+                )
+            yield tables
+
+    return _run_stages(session, reporter, arguments, call, make_same_tables, every)
+
+
+def _run_stages(
+    session: Session,
+    reporter: Reporter,
+    arguments: Mapping[str, Any],
+    call: str,
+    stage_tables: MakeTables,
     every: int,
 ) -> Row:
     model, options = arguments["model"], arguments["options"]
-    call = _fingerprint(session, arguments, sources)
     stored = session.stored_model(model)
     unfinished = _UNFINISHED.fullmatch(stored["tag"] or "") if stored else None
     done, final, is_resumed = 0, arguments["epochs"], False
@@ -85,8 +121,8 @@ def fit_in_stages(
         else:
             # A finished model is not resumed: with replace, the same call trains a new one.
             stage["options"]["tag"] = options.get("tag") or "checkpointed fit"
-        with session.atomic():
-            [result] = session.call("fit", **stage).rows
+        with session.atomic(), stage_tables() as tables:
+            [result] = session.call("fit", **stage, **names(tables)).rows
             _require_undisturbed(model, expected=done + stage["epochs"], found=result["epochs"])
         results.append(result)
         done = result["epochs"]

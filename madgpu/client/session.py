@@ -67,6 +67,12 @@ class Session:
         is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
         return self.connection.autocommit and is_idle
 
+    def is_direct(self) -> bool:
+        """Whether one server process runs all its transactions, and so keeps temporary tables."""
+        # A pooler answers the handshake itself, with a process id that it makes up.
+        [row] = self.query("SELECT pg_catalog.pg_backend_pid() AS pid").rows
+        return bool(row["pid"] == self.connection.info.backend_pid)
+
     @contextmanager
     def atomic(self) -> Iterator[None]:
         """All or nothing. Inside the caller's transaction it is a savepoint and commits nothing."""

@@ -30,6 +30,11 @@ class Source:
     is_temporary: bool
 
 
+def names(tables: Mapping[str, Source]) -> dict[str, str]:
+    """The arguments of a SQL function that name these tables."""
+    return {argument: source.table for argument, source in tables.items()}
+
+
 def is_dataframe(data: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(data, pandas.DataFrame)
@@ -73,8 +78,9 @@ def named_for_model(data: Any, features: Sequence[str], label: str) -> Any:
 
 @contextmanager
 def as_table(
-    session: Session, data: Any, note: Note, *, numbered: bool = False
+    session: Session, data: Any, note: Note, *, numbered: bool = False, repeatable: bool = False
 ) -> Iterator[Source]:
+    """Behind a pooler the table lasts for one transaction, which the caller must hold."""
     if isinstance(data, str):
         if data.lower().endswith(DATA_SUFFIXES) and os.path.isfile(data):
             raise MadgpuError(f"a str names a table; for the file, pass Path({data!r})")
@@ -84,7 +90,7 @@ def as_table(
     with temporary_table(session) as name:
         with session.atomic():
             dataset = _with_row_numbers(dataset) if numbered else dataset
-            create_table(session.connection, table_identifier(name), dataset)
+            create_table(session.connection, table_identifier(name), dataset, repeatable=repeatable)
         try:
             yield Source(name, is_temporary=True)
         except MadgpuError as error:

@@ -22,6 +22,15 @@ def test_predictions_for_a_dataframe_have_its_order_and_index(db, points, points
     assert temporary_tables(db) == before
 
 
+@pytest.mark.parametrize("stages", [{}, {"checkpoint_every": 1}])
+def test_a_fit_leaves_no_temporary_table(client, db, points, table, stages):
+    before = temporary_tables(db)
+    client.fit(table, points, "Side", epochs=2, validation=points[:50], **stages)
+    with pytest.raises(MadgpuError, match="no column"):
+        client.fit(table, points, "absent", replace=True, **stages)
+    assert temporary_tables(db) == before
+
+
 def test_a_plain_array_has_one_column_for_each_feature(client, points_model):
     across_and_up = np.array([[5.0, 0], [-5, 0]])
     guesses = client.predict(points_model, across_and_up)

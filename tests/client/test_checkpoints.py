@@ -86,6 +86,23 @@ def test_only_the_same_call_resumes(client, db, points, table, capsys):
         fit()
 
 
+def test_a_direct_connection_reads_a_file_once_for_all_stages(client, db, points, table, tmp_path):
+    path = tmp_path / "points.csv"
+    points.to_csv(path, index=False)
+
+    def remove(notice):
+        if notice.message_primary.startswith("epoch 1/"):
+            path.unlink()
+
+    db.connection.add_notice_handler(remove)
+    try:
+        client.fit(table, path, "Side", epochs=2, checkpoint_every=1)
+    finally:
+        db.connection.remove_notice_handler(remove)
+    assert not path.exists()
+    assert epochs(client, table) == [1, 2]
+
+
 def test_a_resumed_warm_start_keeps_its_goal(client, db, points_table, table):
     client.fit(table, points_table, "Side", epochs=1)
     call = {"epochs": 12, "batch_size": 1, "checkpoint_every": 6, "warm_start": True}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ from madgpu.errors import LIMIT_EXCEEDED, UNDEFINED_COLUMN, MadgpuError, suggest
 
 _MAX_COLUMNS = 1600
 _MAX_NAME_BYTES = 63
+# A distribution key must fit in one row of Greenplum's catalog.
+_MAX_HASHED_COLUMNS = 100
 # Files of bounding boxes often have an xmin and an xmax.
 _SYSTEM_COLUMNS = ("xmin", "xmax", "cmin", "cmax", "ctid", "tableoid", "gp_segment_id")
 # A cast to one of these rounds without complaint.
@@ -56,22 +59,25 @@ def create_table(
     table: sql.Identifier,
     dataset: Dataset,
     key: str | None = None,
+    *,
+    repeatable: bool = False,
 ) -> int:
+    """With `repeatable`, the same rows go to the same segments of Greenplum each time."""
     definitions = [
         sql.SQL("{} {}").format(sql.Identifier(column.name), sql.SQL(column.sql_type))
         for column in dataset.columns
     ]
-    distribution = ""
+    distribution: sql.Composable = sql.SQL("")
     if key is not None:
         require_columns([key], [column.name for column in dataset.columns])
         definitions.append(sql.SQL("PRIMARY KEY ({})").format(sql.Identifier(key)))
     elif _is_greenplum(connection):
         # The default, a hash of the first column, could put each class on a segment of its own.
-        distribution = "DISTRIBUTED RANDOMLY"
+        distribution = _by_content(dataset) if repeatable else sql.SQL("DISTRIBUTED RANDOMLY")
     execute(
         connection,
         sql.SQL("CREATE TABLE {} ({}) {}").format(
-            table, sql.SQL(", ").join(definitions), sql.SQL(distribution)
+            table, sql.SQL(", ").join(definitions), distribution
         ),
     )
     return _copy(connection, table, dataset)
@@ -120,6 +126,11 @@ def _shortened(name: str, size: int) -> str:
 def _is_greenplum(connection: psycopg.Connection[Any]) -> bool:
     query = "SELECT 1 WHERE to_regclass('pg_catalog.gp_segment_configuration') IS NOT NULL"
     return bool(execute(connection, query))
+
+
+def _by_content(dataset: Dataset) -> sql.Composed:
+    step = math.ceil(len(dataset.columns) / _MAX_HASHED_COLUMNS)
+    return sql.SQL("DISTRIBUTED BY ({})").format(_name_list(dataset.columns[::step]))
 
 
 def _name_list(columns: Sequence[Column]) -> sql.Composed:
