@@ -98,7 +98,8 @@ def _run_stages(
         is_resumed = done < final
     if is_resumed:
         reporter.note(f"resuming {model} after epoch {done} of {final}")
-    elif stored and options.get("warm_start"):
+    elif stored and stored["epochs"] is not None and options.get("warm_start"):
+        # A damaged model has no epochs, and is left for the server to explain.
         done, final = stored["epochs"], stored["epochs"] + arguments["epochs"]
     elif unfinished and not options.get("replace"):
         raise MadgpuError(

@@ -112,6 +112,13 @@ def test_a_resumed_warm_start_keeps_its_goal(client, db, points_table, table):
     assert epochs(client, table) == list(range(1, 14))
 
 
+def test_a_warm_start_of_a_damaged_model_is_an_error(client, db, points_table, table):
+    client.fit(table, points_table, "Side", epochs=1)
+    db.run(f"DELETE FROM {table} WHERE piece = 0")
+    with pytest.raises(MadgpuError, match=table):
+        client.fit(table, points_table, "Side", checkpoint_every=1, warm_start=True)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
