@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import psycopg
@@ -13,14 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
+from madgpu.client.steps import Step, step_of
 from madgpu.client.terminal import printable
-
-_STEPS = {
-    "epoch": re.compile(r"epoch (?P<done>\d+)/(?P<total>\d+): (?P<detail>.*)"),
-    "trial": re.compile(r"trial \d+ \w+ \((?P<done>\d+)/(?P<total>\d+) done\):? ?(?P<detail>.*)"),
-}
-_FAILED_TRIAL = re.compile(r"trial \d+ failed")
-_TIME_LEFT = re.compile(r", about [^()]* left")
 
 
 class Reporter:
@@ -52,11 +46,10 @@ class Reporter:
 
     def _on_notice(self, notice: Diagnostic) -> None:
         message = notice.message_primary or ""
-        for unit, pattern in _STEPS.items():
-            if step := pattern.match(message):
-                self._advance(unit, step)
-                if not _FAILED_TRIAL.match(message) or self._prints_steps:
-                    return
+        if step := step_of(notice):
+            self._advance(step, message.partition("\n")[0])
+            if not step.failed or self._prints_steps:
+                return
         # Class 01 is a warning in any language of the server.
         is_warning = (notice.sqlstate or "").startswith("01") or notice.severity == "WARNING"
         parts = (message, notice.message_detail, notice.message_hint)
@@ -66,17 +59,17 @@ class Reporter:
     def _prints_steps(self) -> bool:
         return self._show_progress and not (self._console.is_terminal or self._console.is_jupyter)
 
-    def _advance(self, unit: str, step: re.Match[str]) -> None:
-        done, total, detail, line = int(step["done"]), int(step["total"]), step["detail"], step[0]
-        if self.final_epoch not in (None, total):
-            total, detail = self.final_epoch or total, _TIME_LEFT.sub("", detail)
-            line = f"{unit} {done}/{total}: {detail}"
+    def _advance(self, step: Step, line: str) -> None:
+        if self.final_epoch is not None and self.final_epoch != step.total:
+            step = replace(step, total=self.final_epoch, left=None)
+            line = f"{step.unit} {step.done}/{step.total}: {step.summary}"
         if self._prints_steps:
             self._console.print(printable(line), soft_wrap=True)
         elif self._show_progress:
             bar, task = self._bar = self._bar or self._start_bar()
+            detail = printable(step.summary)
             bar.update(
-                task, description=unit, completed=done, total=total, detail=printable(detail)
+                task, description=step.unit, completed=step.done, total=step.total, detail=detail
             )
 
     def _start_bar(self) -> tuple[Progress, TaskID]:

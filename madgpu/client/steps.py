@@ -1,0 +1,46 @@
+"""A finished epoch or trial, which the server describes as JSON in a notice's column field."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from psycopg.errors import Diagnostic
+
+_EVERY_STEP = {"done": int, "total": int, "detail": str}
+_FIELDS: dict[str, dict[str, type | tuple[type, ...]]] = {
+    "epoch": {**_EVERY_STEP, "seconds": (int, float), "left": str},
+    "trial": {**_EVERY_STEP, "failed": bool},
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    unit: str
+    done: int
+    total: int
+    detail: str
+    seconds: float | None = None
+    left: str | None = None
+    failed: bool = False
+
+    @property
+    def summary(self) -> str:
+        """The detail and the times, on one line."""
+        detail = self.detail.partition("\n")[0]
+        if self.seconds is None:
+            return detail
+        left = f", about {self.left} left" if self.left else ""
+        return f"{detail} ({self.seconds:.1f} s{left})"
+
+
+def step_of(notice: Diagnostic) -> Step | None:
+    """None for any other notice, whose column field is empty or names a real column."""
+    try:
+        sent = json.loads(notice.column_name or "")
+        fields = _FIELDS[sent["unit"]]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    if not all(isinstance(sent.get(name), kind) for name, kind in fields.items()):
+        return None
+    return Step(sent["unit"], **{name: sent[name] for name in fields})
