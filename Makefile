@@ -6,7 +6,7 @@ export MADGPU_CLUSTER_PORT ?= 15432
 RUN = "$(VENV)/bin/python" -m
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench soak gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench soak cancels gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -19,12 +19,16 @@ lint: venv
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+	"$(VENV)/bin/lint-imports"
 
 bench: venv
 	$(RUN) benchmarks $(ARGS)
 
 soak: venv
-	$(RUN) pytest tests/soak.py $(ARGS)
+	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)
+
+cancels: venv
+	MADGPU_TEST_CANCELS=300 $(RUN) pytest tests/sql/test_cancels.py $(ARGS)
 
 # A GPU machine usually has its framework already, so this installs nothing.
 gpu-check:
@@ -48,5 +52,5 @@ test-cluster: venv cluster
 
 # Only the default environment: one named with VENV may be shared.
 clean:
-	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find benchmarks madgpu tests -name __pycache__ -prune -exec rm -rf {} +

@@ -28,10 +28,17 @@ RETURNS TABLE (
     segment_id integer, hostname text, local_rank integer, segments_on_host integer,
     gpus_on_host integer, device text, gpu_index integer, gpu_uuid text, gpu_name text,
     gpu_fraction double precision, cpu_threads integer, reason text
-) LANGUAGE plpython3u AS $$
-@LOAD@
-GD["madgpu"].interruptible.value = False
-return GD["madgpu"].plan_devices(cluster, options)
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset(
+    madgpu._rows('plan_devices', pg_catalog.json_build_object(
+        'cluster', cluster::pg_catalog.text, 'options', options::pg_catalog.text
+    ))
+) AS (
+    segment_id integer, hostname pg_catalog.text, local_rank integer, segments_on_host integer,
+    gpus_on_host integer, device pg_catalog.text, gpu_index integer, gpu_uuid pg_catalog.text,
+    gpu_name pg_catalog.text, gpu_fraction double precision, cpu_threads integer,
+    reason pg_catalog.text
+)
 $$;
 
 CREATE OR REPLACE FUNCTION madgpu.configure_host(hostname text, settings jsonb)

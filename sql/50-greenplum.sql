@@ -11,6 +11,8 @@ BEGIN
         SELECT p.oid FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
         JOIN pg_language l ON l.oid = prolang
         WHERE nspname = 'madgpu' AND proretset AND lanname = 'sql'
+            -- That one runs no query, so it may run anywhere, with arguments from any table.
+            AND proname <> 'plan_devices'
             AND to_regclass('madgpu._routes') IS NOT NULL
     LOOP
         EXECUTE format('ALTER FUNCTION %s STABLE EXECUTE ON %s', wrapper, place);

@@ -12,6 +12,7 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
+from madgpu.client.session import open_connection
 from madgpu.devserver import server
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import Layout
@@ -64,7 +65,7 @@ def load_digits(
 def _demonstrate(dsn: str, log: Log, temporary: bool) -> float:
     schema = "pg_temp." if temporary else ""
     with (
-        psycopg.connect(dsn, autocommit=True) as connection,
+        open_connection(dsn) as connection,
         # Behind a pooler, temporary tables are within reach for one transaction only.
         connection.transaction(force_rollback=temporary),
     ):

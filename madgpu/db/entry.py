@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from madgpu.db import api
-from madgpu.db.api.hosts import plan_devices
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
 from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.process import Process, python_interruptible
@@ -75,7 +74,7 @@ class Extension:
         with contextlib.closing(self._calls.pop(number)) as call:
             return call.outcome()
 
-    # On a segment, or anywhere
+    # On a segment
 
     @contextlib.contextmanager
     def _errors_as_sql(self) -> Iterator[None]:
@@ -85,10 +84,6 @@ class Extension:
             converted = self._sql_error(storable(str(error)))
             converted.sqlstate = error.sqlstate
             raise converted from None
-
-    def plan_devices(self, cluster: str | None, options: str | None) -> list[Row]:
-        with self._errors_as_sql():
-            return plan_devices(cluster, options)
 
     def segment(self, envelope: str, payload: bytes | None) -> bytes | None:
         self.feeds.clear()

@@ -197,7 +197,9 @@ def test_nor_is_a_table_whose_plan_would_run_code(db, ann):
     ann.run(f"{function} $$ BEGIN RETURN 0; END $$; CREATE TABLE baited AS SELECT * FROM own")
     ann.run(f"CREATE INDEX ON baited ((piece + bait())); {function} $$ BEGIN RAISE 'ran'; END $$")
     with pytest.raises(psycopg.Error, match="ran"):
-        db.run(f"SELECT * FROM {ann.role}.baited WHERE piece = 0")
+        # madgpu's own queries use the planner. ORCA ignores an index on an expression.
+        planner = "SET optimizer = off;" * db.greenplum
+        db.run(f"{planner} SELECT * FROM {ann.role}.baited WHERE piece = 0")
     assert not db.rows("SELECT * FROM madgpu.models WHERE model ~ 'baited'")
 
 

@@ -136,14 +136,18 @@ def test_an_incomplete_row_is_named_or_skipped(db, holed, change, message, featu
 
 
 def test_arrays_of_any_layout_give_the_same_values(db, table, holed):
+    # A row's last digit depends on its place in a batch, and ORCA would distribute at random.
+    by_id = db.distributed("BY (id)")
     db.run(holed)
+    if by_id:
+        db.run(f"ALTER TABLE holed SET{by_id}")
     db.fit("laid_out", "holed", "y", features="v", epochs=1)
     expected = db.predict("laid_out", "holed", keep="id")
     # An array that once held a NULL keeps its bitmap of NULLs.
     db.run("UPDATE holed SET v = '[7:8]={NULL,1}'; UPDATE holed SET v[7] = id")
     assert db.predict("laid_out", "holed", keep="id") == expected
     for kind in ("int2", "real", "float8"):
-        table(f"as_{kind}", f"AS SELECT id, ARRAY[[id], [1]]::{kind}[] AS v FROM holed")
+        table(f"as_{kind}", f"AS SELECT id, ARRAY[[id], [1]]::{kind}[] AS v FROM holed{by_id}")
         assert db.predict("laid_out", f"as_{kind}", keep="id") == expected
 
 

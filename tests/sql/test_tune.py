@@ -136,3 +136,12 @@ def test_ten_trials_on_two_halved_gpus(postgresql, connect, configure, iris):
     if ends[-2]["end"] - ends[-3]["end"] > 5 * epoch:
         beside = [s for s in stays if s["start"] <= ends[-2]["end"] - 1e-4 < s["end"]]
         assert len({stay["device"] for stay in beside}) == len(beside)
+
+
+def test_no_shard_of_a_trial_ends_with_a_tiny_batch(greenplum, table):
+    table("numbered", f"AS {NUMBERED} DISTRIBUTED BY (id)")
+    shards = greenplum.column("SELECT count(*) FROM numbered GROUP BY gp_segment_id")
+    options = {**COUNTER, "batch_size": max(shards) - 1, "epochs": 1, "validation": "numbered"}
+    greenplum.tune("visits", "numbered", "y", {"learning_rate": [1]}, **options)
+    # Each row's weight grows by one over the size of its batch.
+    assert np.frombuffer(greenplum.state("visits"), "float32", ROWS).max() < 1

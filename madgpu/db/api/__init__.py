@@ -48,6 +48,8 @@ async def _require_privilege(session: Session, name: str) -> None:
 
 async def call(session: Session, name: str, arguments_json: str, data: bytes | None) -> Any:
     """`data` is the function's argument of type bytea, if it has one."""
+    if name == "plan_devices":
+        return hosts.plan_devices(**json.loads(arguments_json))
     if session.greenplum and not session.process.dispatches:
         # There its own queries would see one instance, and give wrong rows with no error.
         raise MadgpuError(

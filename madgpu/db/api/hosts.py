@@ -32,7 +32,7 @@ async def device_map(session: Session, options: str | None) -> list[Row]:
 
 
 def plan_devices(cluster: str | None, options: str | None) -> list[Row]:
-    """It runs no query, so it needs no driver and may run on any segment."""
+    """It runs no query, so it may run on any segment."""
     placement = Placement.from_options(parse_options(options, PLACEMENT_RULES))
     return [assignment.row() for assignment in plan(*describe(cluster or "null"), placement)]
 

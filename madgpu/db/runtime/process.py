@@ -15,7 +15,6 @@ _MOST_LIFELINES = 200
 
 _lifelines: set[Lifeline] = set()
 _server = ctypes.CDLL(None)
-_server.GetConfigOption.restype = ctypes.c_char_p
 
 
 @functools.cache
@@ -28,6 +27,7 @@ def _variable(name: str, kind: Any) -> Any:
 
 
 def _setting(name: str) -> str | None:
+    _server.GetConfigOption.restype = ctypes.c_char_p
     value: bytes | None = _server.GetConfigOption(name.encode(), True, False)
     return None if value is None else value.decode()
 

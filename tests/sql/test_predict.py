@@ -1,0 +1,96 @@
+"""What predict keeps, and which rows it answers."""
+
+import psycopg
+import pytest
+
+KEPT = {
+    "single": "(1.2345678 + i / 7.0)::real",
+    "double": "1700000000.123456 + i / 7.0::float8",
+    "doubles": "ARRAY[i / 7.0::float8, NULL, 'NaN']",
+    "spot": "point(i / 7.0::float8, i / 3.0::float8)",
+    "day": "date '2020-01-02' + i",
+    "moment": "timestamptz '2020-03-04 05:06:07.123456+05:30' + i * interval '1 day'",
+    "span": "interval '-1 year 2 months -3 days 04:05:06.789' * i",
+    "negative_span": "interval '-3 days -04:05:06' * i",
+    "exact": "i / 7.0::numeric",
+    "blob": "decode(md5(i::text), 'hex')",
+    "words": "ARRAY['NULL', NULL, 'a \"b\", \\c' || i]",
+    "document": "json_build_object('i', i / 7.0::float8)::jsonb",
+    "relation": "'flowers'::regclass",
+}
+SETTINGS = [
+    "extra_float_digits = -3; SET DateStyle = 'SQL, DMY'; SET IntervalStyle = sql_standard",
+    "extra_float_digits = 0; SET DateStyle = 'Postgres, MDY'; SET IntervalStyle = iso_8601;"
+    " SET TimeZone = 'Asia/Kolkata'; SET bytea_output = escape; SET array_nulls = off",
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("source", ["typed", "typed_view"])
+def test_kept_values_come_back_exact(db, table, iris, iris_model, source, settings):
+    columns = ", ".join(f"{value} AS {name}" for name, value in KEPT.items())
+    table("typed", f"AS SELECT f.*, {columns} FROM {iris} f, generate_series(1, 3) i")
+    table("typed_view", "AS SELECT * FROM typed", "VIEW")
+    kept = ", ".join(KEPT)
+    with db.connection.transaction(force_rollback=True):
+        db.run(f"SET {settings}")
+        db.call("predict", iris_model, source, "kept", kept)
+        with db.connection.cursor(binary=True) as cursor:
+            stored = []
+            for name in ("typed", "kept"):
+                found = cursor.execute(f"SELECT {kept} FROM {name}").pgresult
+                cells = range(found.nfields)
+                stored.append(sorted([found.get_value(r, c) for c in cells] for r in range(450)))
+    assert stored[0] == stored[1]
+
+
+def test_a_call_leaves_the_callers_settings_as_they_were(db, iris, iris_model):
+    every = "SELECT name, setting FROM pg_settings ORDER BY 1"
+    with db.connection.transaction(force_rollback=True):
+        db.run("SET extra_float_digits = 0; SET IntervalStyle = iso_8601")
+        before = db.rows(every)
+        db.predict(iris_model, iris)
+        assert db.rows(every) == before
+
+
+def test_nulls(db, table, iris, iris_model):
+    table("holed", f"AS SELECT id, nullif(sl, 5) AS sl, sw, pl, pw FROM {iris}")
+    holes = db.value("SELECT count(*) - count(sl) FROM holed")
+    assert sum(row["prediction"] is None for row in db.predict(iris_model, "holed")) == holes > 0
+    skipped = db.predict(iris_model, "holed", nulls="skip")
+    assert len(skipped) == 150 - holes and all(row["prediction"] for row in skipped)
+    assert [row["id"] for row in skipped] == db.column(
+        "SELECT id FROM holed WHERE sl > 0 ORDER BY 1"
+    )
+    with pytest.raises(psycopg.DataError, match=r'column "sl" .* is NULL in the row with id ='):
+        db.predict(iris_model, "holed", nulls="error")
+
+
+def test_a_view_that_only_orca_can_plan(greenplum, table, iris):
+    db = greenplum
+    innermost = f"SELECT 1 FROM {iris} c WHERE c.id = b.id AND c.sl = a.sl"
+    inner = f"SELECT max(b.sw) FROM {iris} b WHERE EXISTS ({innermost})"
+    table("skipping", f"AS SELECT id, ({inner}) AS widest, pl, species FROM {iris} a", "VIEW")
+    with db.connection.transaction(force_rollback=True):
+        with pytest.raises(psycopg.errors.FeatureNotSupported), db.connection.transaction():
+            db.run("SET optimizer = off; SELECT * FROM skipping")
+        db.run("SET optimizer = on")
+        assert db.fit("from_orca", "skipping", "species", epochs=1)["rows"] == 150
+        assert len(db.predict("from_orca", "skipping")) == 150
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "fit('m', 'missing', 'y')",
+        "fit('m', 'failing', 'x')",
+        "history('flowers')",
+        'device_map(\'{"device": "gpu"}\')',
+        "plan_devices('{}')",
+    ],
+)
+def test_an_ordinary_error_has_no_traceback(db, table, iris, call):
+    table("failing", f"AS SELECT sl, (1 / (id - 7))::real AS x FROM {iris}", "VIEW")
+    with pytest.raises(psycopg.Error) as caught:
+        db.run(f"SELECT * FROM madgpu.{call}")
+    assert "Traceback" not in str(caught.value) and ".py" not in str(caught.value)

@@ -1,0 +1,142 @@
+"""The released extension, from the project's history, is updated in place."""
+
+import io
+import subprocess
+import tarfile
+import uuid
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from madgpu.devserver import server
+from tests.database import Database, install_probes
+
+RELEASES = {"0.1.0": "763fa30"}
+
+# Gives a host the released package, with an interpreter and a record of its own.
+UNPACK = """
+import io, subprocess, tarfile
+place = installation()
+if not os.path.exists(root):
+    tarfile.open(fileobj=io.BytesIO(bytes.fromhex(archive))).extractall(root)
+    def python(program, code):
+        return subprocess.check_output([program, '-I', '-c', code], text=True, env={}).strip()
+    python(place.python, f'import venv; venv.create("{root}/env", symlinks=True)')
+    own = root + '/env/bin/python'
+    with open(python(own, 'import site; print(site.getsitepackages()[0])') + '/a.pth', 'w') as file:
+        file.write(root + '\\n' + python(place.python, 'import sys; print(*sys.path, sep="\\\\n")'))
+    with open(root + '/madgpu.json', 'w') as file:
+        json.dump({**vars(place), 'python': own, 'package_dir': root + '/madgpu'}, file)
+"""
+EXTENSION_DIR = """
+import ctypes
+server, share = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
+server.get_share_path(server.my_exec_path, share)
+result = share.value.decode() + '/extension'
+"""
+SCHEMA = """
+SELECT pg_describe_object(classid, objid, 0) FROM pg_depend
+WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'madgpu')
+UNION ALL SELECT (to_json(p)::jsonb)::text FROM (
+    SELECT p.oid::regprocedure::text AS name, pg_get_function_arguments(p.oid),
+        pg_get_function_result(p.oid), prosrc, prolang = 0, provolatile, proisstrict, procost,
+        prorows, proconfig, to_json(p)->'proexeclocation' AS place, to_json(p)->'prodataaccess' AS b,
+        ARRAY(SELECT unnest(proacl)::text ORDER BY 1)
+    FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname = 'madgpu') p
+UNION ALL SELECT concat_ws(' ', relname, relacl, pg_get_viewdef(c.oid), attname, atttypid::regtype)
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid
+WHERE nspname = 'madgpu'
+UNION ALL SELECT extconfig::regclass[]::text FROM pg_extension WHERE extname = 'madgpu'
+"""
+
+
+@pytest.fixture(params=RELEASES)
+def released(request, db, private_server, scratch_database):
+    """The connection string of a database that has that release's extension and package."""
+    version, root = request.param, f"/tmp/madgpu-released-{uuid.uuid4().hex[:8]}"
+    git = ["git", "-c", "safe.directory=*", "-C", Path(__file__).parent.parent.parent]
+    command = [*git, "archive", "--format=tar.gz", RELEASES[version], "madgpu", "sql"]
+    archive = subprocess.run(command, capture_output=True).stdout
+    if not archive:
+        pytest.skip("needs the project's git history")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        script = files.extractfile(f"sql/madgpu--{version}.sql").read().decode()
+    script = script.replace("@INSTALLATION_HEX@", f"{root}/madgpu.json".encode().hex())
+    path = f"{db.probe_coordinator(EXTENSION_DIR)}/madgpu--{version}.sql"
+    # One at a time, since a host may have several segments.
+    for content in db.backend_pids():
+        db.run_on(content, f"root, archive = {root!r}, {archive.hex()!r}{UNPACK}")
+    if private_server:
+        Path(path).write_text(script)
+    else:
+        db.probe(f"open({path!r}, 'wb').write(bytes.fromhex({script.encode().hex()!r}))")
+    with scratch_database() as dsn:
+        with Database(dsn) as old:
+            old.run(f"CREATE EXTENSION madgpu VERSION '{version}'")
+        yield dsn
+    db.probe(f"import shutil; shutil.rmtree({root!r}, ignore_errors=True)")
+
+
+def test_an_update_keeps_what_users_made(db, released):
+    reader = f"madgpu_reader_{uuid.uuid4().hex[:6]}"
+    with Database(released) as old:
+        old.run(
+            "CREATE TABLE t AS SELECT i AS id, sin(i) AS x, 'c' || i % 3 AS c, sin(i) > 0 AS y,"
+            " 1000 + 5 * sin(i) AS z FROM generate_series(1, 200) i"
+        )
+        old.fit("classifier", "t", "y", features="x, c", epochs=2, validation_split=0.2)
+        old.fit("regressor", "t", "z", features="x, c", epochs=2)
+        predicted = {m: old.predict(m, "t", keep="id") for m in ("classifier", "regressor")}
+        old.call("configure_host", "*", {"cache_mb": 123})
+        views = {
+            "curve": "SELECT * FROM madgpu.history('classifier')",
+            "catalogue": "SELECT model, task, classes FROM madgpu.models",
+            "cards": "SELECT * FROM madgpu.gpus",
+        }
+        for name, query in views.items():
+            old.run(f"CREATE VIEW {name} AS {query}")
+        shown = {name: old.rows(f"SELECT * FROM {name} ORDER BY 1") for name in views}
+        old.run(
+            f"CREATE ROLE {reader}; GRANT USAGE ON SCHEMA madgpu TO {reader};"
+            f" GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA madgpu TO {reader};"
+            f" GRANT SELECT ON classifier, curve, madgpu.jobs TO {reader};"
+            f" REVOKE EXECUTE ON FUNCTION madgpu.devices_used(text), madgpu._jobs() FROM {reader}"
+        )
+    with Database(released) as new:
+        new.run("ALTER EXTENSION madgpu UPDATE")
+        for model, then in predicted.items():
+            for now, row in zip(new.predict(model, "t", keep="id"), then, strict=True):
+                assert now == {key: pytest.approx(value, rel=1e-6) for key, value in row.items()}
+        assert {name: new.rows(f"SELECT * FROM {name} ORDER BY 1") for name in views} == shown
+        assert new.column("SELECT settings FROM madgpu.host_settings") == [{"cache_mb": 123}]
+
+        new.run(f"SET ROLE {reader}")
+        assert new.rows("SELECT * FROM curve ORDER BY 1") == shown["curve"]
+        for refused in (
+            "madgpu.jobs",
+            "madgpu.devices_used('classifier')",
+            """madgpu._rows('devices_used', '{"model": "classifier"}')""",
+        ):
+            with pytest.raises(psycopg.errors.InsufficientPrivilege):
+                new.run(f"SELECT * FROM {refused}")
+        new.run(f"RESET ROLE; DROP OWNED BY {reader}; DROP ROLE {reader}")
+
+        assert sorted(new.column(SCHEMA)) == sorted(db.column(SCHEMA))
+        assert new.fit("classifier", "t", "y", epochs=1, warm_start=True)["epochs"] == 3
+
+
+def test_the_extension_follows_its_server_into_a_new_directory(postgresql, private_server):
+    if private_server is None:
+        pytest.skip("moves a private server")
+    first, second = (private_server.directory.with_name(name) for name in ("before", "after"))
+    server.up(first, log=lambda line: None)
+    server.down(first)
+    first.rename(second)
+    try:
+        with Database(server.up(second, log=lambda line: None)) as moved:
+            install_probes(moved)
+            assert moved.probe_coordinator(EXTENSION_DIR).startswith(str(second))
+            assert len(moved.call("device_map")) == 1
+    finally:
+        server.down(second)
