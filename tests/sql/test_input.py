@@ -139,8 +139,6 @@ def test_arrays_of_any_layout_give_the_same_values(db, table, holed):
     # A row's last digit depends on its place in a batch, and ORCA would distribute at random.
     by_id = db.distributed("BY (id)")
     db.run(holed)
-    if by_id:
-        db.run(f"ALTER TABLE holed SET{by_id}")
     db.fit("laid_out", "holed", "y", features="v", epochs=1)
     expected = db.predict("laid_out", "holed", keep="id")
     # An array that once held a NULL keeps its bitmap of NULLs.
