@@ -39,6 +39,13 @@ GD["madgpu"].interruptible.value = False
 GD["madgpu"].fail(number, error, rolled_back)
 $$;
 
+-- The last statement of a block that catches errors: see hold_interrupts in process.py. The next
+-- _step or _end lets a cancel through again.
+CREATE OR REPLACE FUNCTION madgpu._hold_cancels() RETURNS void LANGUAGE plpython3u AS $$
+GD["madgpu"].interruptible.value = False
+GD["madgpu"].hold_cancels(True)
+$$;
+
 CREATE OR REPLACE FUNCTION madgpu._end(
     number integer,
     OUT value text, OUT data bytea, OUT code text, OUT message text, OUT detail text, OUT hint text
@@ -79,9 +86,10 @@ BEGIN
             BEGIN
                 EXECUTE step.guarded INTO result, blobs
                 USING step.texts[1], step.texts[2], step.texts[3], step.data;
+                PERFORM madgpu._hold_cancels();
             EXCEPTION WHEN OTHERS THEN
                 GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
-                result := madgpu._fail(number, ARRAY[SQLSTATE, SQLERRM, detail, hint], false);
+                PERFORM madgpu._fail(number, ARRAY[SQLSTATE, SQLERRM, detail, hint], false);
             END;
         ELSIF step.write IS NOT NULL THEN
             result := madgpu._write(step.write, step.texts, step.data);
@@ -95,6 +103,29 @@ BEGIN
             RETURN step.new_snapshot IS NOT NULL;
         END IF;
     END LOOP;
+END
+$$;
+
+-- Gives a call's result, or raises its error.
+CREATE OR REPLACE FUNCTION madgpu._finish(number integer, OUT value text, OUT data bytea)
+LANGUAGE plpgsql AS $$
+DECLARE
+    outcome pg_catalog.record;
+BEGIN
+    outcome := madgpu._end(number);
+    IF outcome.code IS NULL THEN
+        value := outcome.value;
+        data := outcome.data;
+    ELSIF outcome.detail IS NOT NULL AND outcome.hint IS NOT NULL THEN
+        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message, DETAIL = outcome.detail,
+            HINT = outcome.hint;
+    ELSIF outcome.detail IS NOT NULL THEN
+        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message, DETAIL = outcome.detail;
+    ELSIF outcome.hint IS NOT NULL THEN
+        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message, HINT = outcome.hint;
+    ELSE
+        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message;
+    END IF;
 END
 $$;
 
@@ -113,26 +144,30 @@ BEGIN
     FOR attempt IN 1..10 LOOP
         BEGIN
             WHILE madgpu._run(number) LOOP END LOOP;
+            PERFORM madgpu._hold_cancels();
             EXIT;
         EXCEPTION WHEN OTHERS OR query_canceled THEN
             GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
-            value := madgpu._fail(number, ARRAY[SQLSTATE, SQLERRM, detail, hint], true);
+            PERFORM madgpu._fail(number, ARRAY[SQLSTATE, SQLERRM, detail, hint], true);
         END;
     END LOOP;
-    outcome := madgpu._end(number);
-    IF outcome.code IS NULL THEN
-        value := outcome.value;
-        data := outcome.data;
-    ELSIF outcome.detail IS NOT NULL AND outcome.hint IS NOT NULL THEN
-        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message, DETAIL = outcome.detail,
-            HINT = outcome.hint;
-    ELSIF outcome.detail IS NOT NULL THEN
-        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message, DETAIL = outcome.detail;
-    ELSIF outcome.hint IS NOT NULL THEN
-        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message, HINT = outcome.hint;
-    ELSE
-        RAISE USING ERRCODE = outcome.code, MESSAGE = outcome.message;
-    END IF;
+    outcome := madgpu._finish(number);
+    value := outcome.value;
+    data := outcome.data;
+END
+$$;
+
+-- For a function that runs no query. Catching errors would take Greenplum's segments too, which the
+-- query around it may be using.
+CREATE OR REPLACE FUNCTION madgpu._pure_rows(name text, arguments json)
+RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    number integer;
+BEGIN
+    PERFORM madgpu._load();
+    number := madgpu._begin(name, arguments, NULL);
+    PERFORM madgpu._run(number);
+    RETURN (madgpu._finish(number)).value::pg_catalog.json;
 END
 $$;
 

@@ -30,7 +30,7 @@ RETURNS TABLE (
     gpu_fraction double precision, cpu_threads integer, reason text
 ) LANGUAGE sql AS $$
 SELECT * FROM pg_catalog.json_to_recordset(
-    madgpu._rows('plan_devices', pg_catalog.json_build_object(
+    madgpu._pure_rows('plan_devices', pg_catalog.json_build_object(
         'cluster', cluster::pg_catalog.text, 'options', options::pg_catalog.text
     ))
 ) AS (

@@ -15,7 +15,7 @@ from typing import Any
 from madgpu.db import api
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
 from madgpu.db.runtime.direct import DirectDriver
-from madgpu.db.runtime.process import Process, python_interruptible
+from madgpu.db.runtime.process import Process, hold_interrupts, python_interruptible
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError, Result
 from madgpu.db.segment import dispatch, feeder, packed, predictions
@@ -64,12 +64,18 @@ class Extension:
         return number
 
     def step(self, number: int, text: str | None, blobs: list[bytes | None] | None) -> Row:
+        self.hold_cancels(False)
         return self._calls[number].step(Result(text, blobs))
+
+    def hold_cancels(self, hold: bool) -> None:
+        if self._process.dispatches:
+            hold_interrupts(hold)
 
     def fail(self, number: int, error: list[str], rolled_back: bool) -> None:
         self._calls[number].fail(DatabaseError(*error), rolled_back)
 
     def end(self, number: int) -> Row:
+        self.hold_cancels(False)
         self.feeds.clear()
         with contextlib.closing(self._calls.pop(number)) as call:
             return call.outcome()

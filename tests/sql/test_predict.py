@@ -21,7 +21,7 @@ KEPT = {
 SETTINGS = [
     "extra_float_digits = -3; SET DateStyle = 'SQL, DMY'; SET IntervalStyle = sql_standard",
     "extra_float_digits = 0; SET DateStyle = 'Postgres, MDY'; SET IntervalStyle = iso_8601;"
-    " SET TimeZone = 'Asia/Kolkata'; SET bytea_output = escape; SET array_nulls = off",
+    " SET TimeZone = 'Asia/Kolkata'; SET bytea_output = escape",
 ]
 
 
@@ -45,12 +45,23 @@ def test_kept_values_come_back_exact(db, table, iris, iris_model, source, settin
 
 
 def test_a_call_leaves_the_callers_settings_as_they_were(db, iris, iris_model):
-    every = "SELECT name, setting FROM pg_settings ORDER BY 1"
+    every = "SELECT name, setting FROM pg_settings WHERE context = 'user' ORDER BY 1"
     with db.connection.transaction(force_rollback=True):
         db.run("SET extra_float_digits = 0; SET IntervalStyle = iso_8601")
         before = db.rows(every)
         db.predict(iris_model, iris)
         assert db.rows(every) == before
+
+
+def test_a_kept_array_does_not_lose_its_nulls(connect, table, iris, iris_model):
+    table("listed", f"AS SELECT *, ARRAY['a', NULL] AS words FROM {iris}")
+    db = connect()
+    db.run("SET array_nulls = off")
+    if db.greenplum:
+        with pytest.raises(psycopg.DataError, match="SET array_nulls = on"):
+            db.predict(iris_model, "listed", keep="words")
+    else:
+        assert db.predict(iris_model, "listed", keep="words")[0]["words"] == ["a", None]
 
 
 def test_nulls(db, table, iris, iris_model):
@@ -68,8 +79,8 @@ def test_nulls(db, table, iris, iris_model):
 
 def test_a_view_that_only_orca_can_plan(greenplum, table, iris):
     db = greenplum
-    innermost = f"SELECT 1 FROM {iris} c WHERE c.id = b.id AND c.sl = a.sl"
-    inner = f"SELECT max(b.sw) FROM {iris} b WHERE EXISTS ({innermost})"
+    innermost = f"SELECT max(c.id) FROM {iris} c WHERE c.id = b.id AND c.sl = a.sl"
+    inner = f"SELECT max(b.sw) FROM {iris} b WHERE b.id = ({innermost})"
     table("skipping", f"AS SELECT id, ({inner}) AS widest, pl, species FROM {iris} a", "VIEW")
     with db.connection.transaction(force_rollback=True):
         with pytest.raises(psycopg.errors.FeatureNotSupported), db.connection.transaction():

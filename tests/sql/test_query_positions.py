@@ -138,8 +138,8 @@ def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, configure,
     call = SCALARS[name].replace("{file}", "\\x" + prepared[1].hex())
     # A Keras file holds its time of making.
     value = "length(f.r)" if name == "export_model" else "f.r"
-    result = "'done'::text FROM madgpu." if name == "configure_host" else "madgpu."
-    names = {"f": f"(SELECT {result}{call})", "v": f"{value}::text", "pid": db.pid}
+    result = f"'done'::text FROM madgpu.{call} OFFSET 0" if name == "configure_host" else None
+    names = {"f": f"(SELECT {result or f'madgpu.{call}'})", "v": f"{value}::text", "pid": db.pid}
 
     def run(sql):
         with db.connection.transaction(force_rollback=True):

@@ -100,6 +100,7 @@ async def predict(
     given = parse_options(options, {**PLACEMENT_RULES, **PREDICT_RULES})
     scoring = await _Scoring.open(session, model, source, given)
     kept = scoring.kept_columns(keep)
+    await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict", given.get("nulls", "keep"))
     columns = await output_table.column_list(session, kept, scoring.stored.model.encoding)
     table = await output_table.create(

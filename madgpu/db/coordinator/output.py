@@ -17,6 +17,13 @@ from madgpu.errors import MadgpuError
 from madgpu.model.encoders.encoding import Encoding
 
 
+async def require_exact(session: Session, kept: Sequence[Column]) -> None:
+    """Greenplum does not pass a call's settings to every process that reads the literals back."""
+    at_risk = session.greenplum and any(column.type.element for column in kept)
+    if at_risk and await session.callers_setting("array_nulls") == "off":
+        raise MadgpuError("a kept array would lose its NULLs; SET array_nulls = on")
+
+
 async def column_list(session: Session, kept: Sequence[Column], encoding: Encoding) -> str:
     columns = [(column.name, column.declared) for column in kept]
     for label in encoding.labels:

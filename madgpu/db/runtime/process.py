@@ -66,6 +66,15 @@ def python_interruptible() -> ctypes.c_bool:
     return ctypes.c_bool() if switch is None else switch
 
 
+def hold_interrupts(hold: bool) -> None:
+    """Puts off a cancel, or lets it through again. Any error of the server's lets it through.
+
+    Greenplum releases a subtransaction on the segments first. A cancel in between makes it roll
+    back what they have released, and the statement then fails with an internal error.
+    """
+    _variable("InterruptHoldoffCount", ctypes.c_int32).value = int(hold)
+
+
 def client_socket() -> int:
     """-1 in a background worker. On a segment, the client is the coordinator."""
     port = _variable("MyProcPort", ctypes.c_void_p)
