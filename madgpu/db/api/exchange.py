@@ -13,10 +13,10 @@ from madgpu.db.coordinator.madlib import Summary
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.store import Slot, Stored, display_name
 from madgpu.db.coordinator.worker_group import WorkerGroup, running_job
-from madgpu.db.runtime import catalog, names
+from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
-from madgpu.model import defaults, limits
+from madgpu.model import defaults, limits, names
 from madgpu.model.architecture.network import input_shapes, parse_architecture
 from madgpu.model.compile.params import loss_family, parse_compile_params
 from madgpu.model.description import Json, Model

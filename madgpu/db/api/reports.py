@@ -9,10 +9,10 @@ from madgpu.db.api.results import timestamp
 from madgpu.db.coordinator import store
 from madgpu.db.coordinator.store import Stored
 from madgpu.db.runtime.call import storable
-from madgpu.db.runtime.names import parse_name, quote
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import MadgpuError
+from madgpu.model.names import parse_name, quote
 
 
 async def history(session: Session, model: str | None) -> list[Row]:

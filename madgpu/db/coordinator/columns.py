@@ -8,11 +8,11 @@ from madgpu import errors
 from madgpu.db.coordinator.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Column
-from madgpu.db.runtime.names import quote
 from madgpu.errors import MadgpuError
 from madgpu.model import limits
 from madgpu.model.compile.params import loss_family
 from madgpu.model.encoders.encoding import Encoding, Feature, Label
+from madgpu.model.names import quote
 
 _NAMED_IN_A_NOTICE = 12
 

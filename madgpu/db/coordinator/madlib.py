@@ -10,9 +10,9 @@ from madgpu import errors
 from madgpu.db.coordinator.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Column, Table, Type
-from madgpu.db.runtime.names import parse_name, quote
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
+from madgpu.model.names import parse_name, quote
 
 _FLOATS = Type(0, "pg_catalog", "_float4", element=Type(0, "pg_catalog", "float4"))
 

@@ -10,9 +10,9 @@ from madgpu.db.coordinator import madlib
 from madgpu.db.coordinator.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
-from madgpu.db.runtime.names import quote
 from madgpu.db.runtime.session import Session
 from madgpu.db.runtime.statements import DatabaseError
+from madgpu.model.names import quote
 
 
 async def open_source(session: Session, name: str | None, what: str) -> Source:

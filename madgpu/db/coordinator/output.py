@@ -11,10 +11,10 @@ from madgpu.db.coordinator.cluster import SECRET, Cluster
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Column, Table
-from madgpu.db.runtime.names import quote
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.names import quote
 
 
 async def require_exact(session: Session, kept: Sequence[Column]) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from madgpu.db.coordinator.source import Source, as_numbers, as_text, parse_dims
 from madgpu.db.runtime.catalog import Column
-from madgpu.db.runtime.names import quote
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders.encoding import Field
+from madgpu.model.names import quote
 
 _LARGEST = "3.4e38::float8"
 _NAMING_COLUMNS = 4

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from madgpu import errors
-from madgpu.db.runtime import catalog, names
+from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Column, Table
-from madgpu.db.runtime.names import quote
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError, suggestion
-from madgpu.model import limits
+from madgpu.model import limits, names
 from madgpu.model.encoders.encoding import Field
+from madgpu.model.names import quote
 
 _SAMPLE_ROWS = 2 * limits.CLASSES
 

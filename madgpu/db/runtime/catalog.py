@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from madgpu import errors
-from madgpu.db.runtime.names import parse_table_name, quote
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError, suggestion
+from madgpu.model.names import parse_table_name, quote
 
 INTEGERS = ("int2", "int4", "int8")
 FLOATS = ("float4", "float8", "numeric")

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Union
 
-from madgpu.db.runtime.names import quote
 from madgpu.db.runtime.process import Process
 from madgpu.db.runtime.statements import Action, Result, Statement
 from madgpu.host.installation import Installation
+from madgpu.model.names import quote
 
 Row = dict[str, Any]
 # A list is sent as the text of an array, so its statement must cast it.
