@@ -6,7 +6,7 @@ export MADGPU_CLUSTER_PORT ?= 15432
 RUN = "$(VENV)/bin/python" -m
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench soak cancels gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long soak cancels gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -23,6 +23,9 @@ lint: venv
 
 bench: venv
 	$(RUN) benchmarks $(ARGS)
+
+long: venv
+	$(RUN) pytest -m long $(ARGS)
 
 soak: venv
 	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)

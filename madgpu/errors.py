@@ -26,6 +26,9 @@ CANCELLED = "57014"
 WORKER_FAILED = "58000"
 INTERNAL_ERROR = "XX000"
 
+_NEAR = 0.8
+_LONGEST_LIST = 160
+
 
 class MadgpuError(Exception):
     """A failure whose message names the cause and the remedy."""
@@ -35,8 +38,20 @@ class MadgpuError(Exception):
         self.sqlstate = sqlstate
 
 
-def suggestion(wrong: str, valid: Iterable[str], likeness: float = 0) -> str:
-    """The end of an error message: the valid name nearest to a wrong one, if it is like it."""
-    by_lower_case = {name.lower(): name for name in valid}
-    nearest = difflib.get_close_matches(wrong[:100].lower(), by_lower_case, n=1, cutoff=likeness)
-    return f'; did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """The end of an error message: a valid name that is near the wrong one, or else a few."""
+    by_letters = {name.lower().replace("_", ""): name for name in valid}
+    letters = wrong[:100].lower().replace("_", "")
+    near = difflib.get_close_matches(letters, by_letters, n=1, cutoff=_NEAR)
+    near = near or [each for each in by_letters if _is_slip_of(letters, each)]
+    if near:
+        return f'; did you mean "{by_letters[near[0]]}"?'
+    listed = ", ".join(by_letters.values())
+    return f"; choose from {listed}" if 0 < len(listed) <= _LONGEST_LIST else ""
+
+
+def _is_slip_of(wrong: str, name: str) -> bool:
+    """Likeness says little about short names: these are cut short, or differ in one letter."""
+    if len(wrong) >= 4 and name.startswith(wrong):
+        return True
+    return len(wrong) == len(name) > 1 and sum(a != b for a, b in zip(wrong, name)) == 1

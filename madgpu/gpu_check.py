@@ -22,10 +22,12 @@ from madgpu.host import workers
 from madgpu.host.installation import Installation
 from madgpu.host.inventory import take_inventory
 from madgpu.host.settings import HostSettings
-from madgpu.model.architecture.network import Head, default_architecture
+from madgpu.model.architecture.perceptron import Head, default_architecture
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.description import Model
-from madgpu.model.encoders.encoding import Encoding, Feature, Label
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.numbers import Numbers
 from madgpu.placement import shares
 from madgpu.placement.cluster import Gpu, Host
 from madgpu.protocol import Header, Launch, requests
@@ -71,7 +73,8 @@ class _Check:
         self._settings = HostSettings(simulated_gpus=1 if simulated else None)
         self._address = f"madgpu-{secrets.token_hex(16)}"
         self._encoding = Encoding(
-            [Feature("x", [_WIDTH])], [Label("y", [], [str(i) for i in range(_CLASSES)])]
+            [Numbers("x", [_WIDTH])],
+            [Categories("y", [], values=[str(i) for i in range(_CLASSES)])],
         )
         self.failures = 0
 
@@ -91,11 +94,12 @@ class _Check:
         return asyncio.run(workers.ask(self._address, request, lambda: asyncio.sleep(0)))
 
     def _load(self) -> None:
-        self._ask(requests.Open("train", "train", "error", self._encoding.to_json()))
+        layout = [("x", "singles", _WIDTH), ("y", "codes", 1)]
+        self._ask(requests.Open("train", "train", "error", self._encoding.to_json(), layout))
         rows = np.random.default_rng(0).random((_ROWS, _WIDTH + 1), np.float32)
         rows[:, -1] = np.arange(_ROWS) % _CLASSES
         channel = self._ask(requests.Stream())
-        buffer = RowBuffer(channel.descriptors[0], channel.width)
+        buffer = RowBuffer(channel.descriptors[0], _WIDTH + 1)
         os.close(channel.descriptors[0])
         for start in range(0, _ROWS, buffer.capacity):
             buffer.fill(rows[start : start + buffer.capacity].tobytes())

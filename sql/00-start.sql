@@ -27,6 +27,8 @@ DO $$
 BEGIN
     IF to_regproc('madgpu._resume') IS NOT NULL THEN
         DROP FUNCTION madgpu._resume();
+        DROP AGGREGATE madgpu._feed(text, bytea, double precision[], text[]);
+        DROP FUNCTION madgpu._feed_row(bigint, text, bytea, double precision[], text[]);
         DROP FUNCTION madgpu._deal(text);
         DROP FUNCTION madgpu._predictions(text, integer, boolean);
     END IF;

@@ -12,14 +12,21 @@ $$;
 CREATE OR REPLACE FUNCTION madgpu._bytes(real[]) RETURNS bytea
 LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
 
+CREATE OR REPLACE FUNCTION madgpu._bytes(double precision[]) RETURNS bytea
+LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+
 -- A row's literal that reads back as the same values, whatever the process's own settings.
 CREATE OR REPLACE FUNCTION madgpu._exact_literal(record) RETURNS cstring
 LANGUAGE internal STABLE STRICT AS 'record_out'
 SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres';
 
+CREATE OR REPLACE FUNCTION madgpu._exact_text(value anyelement) RETURNS text
+LANGUAGE plpgsql STABLE STRICT AS $$ BEGIN RETURN value::pg_catalog.text; END $$
+SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres';
+
 -- The state stays NULL: rows go to the worker. The cost steers Greenplum to run it in parallel.
 CREATE OR REPLACE FUNCTION madgpu._feed_row(
-    state bigint, stream text, singles bytea, doubles double precision[], texts text[]
+    state bigint, stream text, singles bytea, doubles bytea, texts text[]
 ) RETURNS bigint COST 10000 LANGUAGE plpython3u AS $$
 @LOAD@
 extension = GD["madgpu"]
@@ -30,7 +37,7 @@ $$;
 DO $$
 BEGIN
     IF to_regproc('madgpu._feed') IS NULL THEN
-        CREATE AGGREGATE madgpu._feed(text, bytea, double precision[], text[]) (
+        CREATE AGGREGATE madgpu._feed(text, bytea, bytea, text[]) (
             SFUNC = madgpu._feed_row, STYPE = bigint, COMBINEFUNC = int8pl
         );
     END IF;

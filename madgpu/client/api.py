@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import psycopg
 from psycopg import sql
 
-from madgpu.client import checkpoints, keras_objects, sources
+from madgpu.client import checkpoints, frozen_layers, keras_objects, sources
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import LABEL_COLUMN
 from madgpu.client.loading.load import load
@@ -137,8 +137,9 @@ class Client:
     ) -> Row:
         """Train a model and store it as the table `model`. Returns fit's row.
 
-        `architecture` is a keras.Model, whose layers and compile settings are used but not its
-        weights, or Keras JSON. `checkpoint_every` commits after so many epochs, and the same
+        `architecture` is Keras JSON, or a keras.Model: its layers and compile settings are used,
+        and the weights of its frozen and adapted layers alone.
+        `checkpoint_every` commits after so many epochs, and the same
         call then resumes an interrupted fit.
         """
         if checkpoint_every is not None:
@@ -146,14 +147,21 @@ class Client:
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
         make_tables = partial(self._training_tables, source, validation, label)
+        with_state = partial(frozen_layers.with_their_state, self._session, [architecture])
         with self._reporter.listening(self.connection):
             if checkpoint_every is not None:
-                # validation_split holds out rows segment by segment, and stages must agree on them.
+                # The same rows on the same segments, so that a resumed fit gives the same model.
                 make_tables = partial(make_tables, repeatable=True)
                 return checkpoints.fit_in_stages(
-                    self._session, self._reporter, arguments, make_tables, checkpoint_every
+                    self._session,
+                    self._reporter,
+                    arguments,
+                    make_tables,
+                    with_state,
+                    checkpoint_every,
                 )
-            with self._session.atomic(), make_tables() as tables:
+            with self._session.atomic(), make_tables() as tables, with_state(options) as chosen:
+                arguments.update(options=chosen)
                 return self._session.call("fit", **arguments, **sources.names(tables)).rows[0]
 
     def tune(
@@ -176,12 +184,15 @@ class Client:
             raise MadgpuError('tune needs a space, such as space={"learning_rate": [0.01, 0.001]}')
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
+        choices = space.get("architecture")
+        models = [architecture, *(choices if isinstance(choices, (list, tuple)) else ())]
         with (
             self._reporter.listening(self.connection),
             self._session.atomic(),
             self._training_tables(source, validation, label) as tables,
+            frozen_layers.with_their_state(self._session, models, options) as chosen,
         ):
-            arguments.update(sources.names(tables))
+            arguments.update(sources.names(tables), options=chosen)
             trials = self._session.call("tune", space=keras_objects.plain_space(space), **arguments)
         return self._rows(trials)
 

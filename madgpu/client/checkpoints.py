@@ -23,6 +23,8 @@ from madgpu.placement.options import PLACEMENT_RULES
 
 # Gives a fit's source and validation data as tables, for the length of a `with` block.
 MakeTables = Callable[[], AbstractContextManager[Mapping[str, Source]]]
+# Gives a fit's options with what its architecture's frozen layers need, likewise.
+WithState = Callable[[Mapping[str, Any]], AbstractContextManager[Mapping[str, Any]]]
 
 _UNFINISHED = re.compile(r"unfinished checkpointed fit (?P<call>\w+), to epoch (?P<final>\d+)")
 # After a crash the hardware may differ, and the call is still the same one.
@@ -54,13 +56,14 @@ def fit_in_stages(
     reporter: Reporter,
     arguments: Mapping[str, Any],
     make_tables: MakeTables,
+    with_state: WithState,
     every: int,
 ) -> Row:
     if session.is_direct():
         with make_tables() as tables:
             call = _fingerprint(session, arguments, tables)
             return _run_stages(
-                session, reporter, arguments, call, lambda: nullcontext(tables), every
+                session, reporter, arguments, call, lambda: nullcontext(tables), with_state, every
             )
 
     # Behind a pooler a temporary table is lost at each commit, so each stage makes its own.
@@ -78,7 +81,7 @@ def fit_in_stages(
                 )
             yield tables
 
-    return _run_stages(session, reporter, arguments, call, make_same_tables, every)
+    return _run_stages(session, reporter, arguments, call, make_same_tables, with_state, every)
 
 
 def _run_stages(
@@ -87,6 +90,7 @@ def _run_stages(
     arguments: Mapping[str, Any],
     call: str,
     stage_tables: MakeTables,
+    with_state: WithState,
     every: int,
 ) -> Row:
     model, options = arguments["model"], arguments["options"]
@@ -122,7 +126,8 @@ def _run_stages(
         else:
             # A finished model is not resumed: with replace, the same call trains a new one.
             stage["options"]["tag"] = options.get("tag") or "checkpointed fit"
-        with session.atomic(), stage_tables() as tables:
+        with session.atomic(), stage_tables() as tables, with_state(stage["options"]) as chosen:
+            stage["options"] = chosen
             [result] = session.call("fit", **stage, **names(tables)).rows
             _require_undisturbed(model, expected=done + stage["epochs"], found=result["epochs"])
         results.append(result)

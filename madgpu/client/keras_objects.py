@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import tempfile
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from madgpu.client.session import to_json
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.model.architecture.frozen import unlearnable_layers
+from madgpu.model.architecture.network import parse_architecture
+from madgpu.model.compile.outputs import from_keras
 from madgpu.model.limits import KERAS_FILE_BYTES
 
 
@@ -22,6 +27,7 @@ def architecture_json(architecture: Any) -> str | None:
     if isinstance(architecture, os.PathLike):
         return Path(architecture).read_text(encoding="utf-8-sig")
     if hasattr(architecture, "to_json") and hasattr(architecture, "layers"):
+        _require_unshared(architecture)
         return str(architecture.to_json())
     raise MadgpuError(
         f"the architecture is a {type(architecture).__name__}; pass a keras.Model, or its JSON "
@@ -29,12 +35,44 @@ def architecture_json(architecture: Any) -> str | None:
     )
 
 
+def _require_unshared(model: Any) -> None:
+    def leaves(layer: Any) -> list[Any]:
+        inner = getattr(layer, "layers", None)
+        return [layer] if inner is None else [leaf for each in inner for leaf in leaves(each)]
+
+    seen = set()
+    for layer in leaves(model):
+        if getattr(layer, "weights", None) and id(layer) in seen:
+            raise MadgpuError(
+                f'layer "{layer.name}" is shared between two nested models, which JSON would turn '
+                "into two layers; call it from one model only"
+            )
+        seen.add(id(layer))
+
+
+def has_unlearnable_state(model: Any) -> bool:
+    """Whether it is a built keras.Model with frozen or adapted layers."""
+    if not (hasattr(model, "to_json") and getattr(model, "built", False)):
+        return False
+    return any(unlearnable_layers(parse_architecture(model.to_json())))
+
+
+def uncompiled_file(model: Any) -> bytes:
+    buffer = io.BytesIO()
+    config = json.loads(model.to_json())
+    config.pop("compile_config", None)
+    with tempfile.TemporaryDirectory() as directory, zipfile.ZipFile(buffer, "w") as archive:
+        weights = Path(directory, "model.weights.h5")
+        model.save_weights(weights)
+        archive.write(weights, weights.name)
+        archive.writestr("config.json", json.dumps(config))
+    return buffer.getvalue()
+
+
 def compile_text(compile_params: str | Mapping[str, Any] | None, architecture: Any) -> str | None:
     """The given parameters, or else those that a keras.Model was compiled with."""
     if compile_params is None and getattr(architecture, "compiled", False):
-        config = architecture.get_compile_config()
-        wanted = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
-        compile_params = {name: config[name] for name in wanted if config.get(name) is not None}
+        compile_params = from_keras(architecture.get_compile_config())
     if compile_params is None or isinstance(compile_params, str):
         return compile_params
     return to_json({name: _serialized(value) for name, value in compile_params.items()})
@@ -85,6 +123,8 @@ def load_model(content: bytes) -> Any:
 def _serialized(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return [_serialized(item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _serialized(item) for name, item in value.items()}
     if hasattr(value, "get_config"):
         return {"class_name": type(value).__name__, "config": value.get_config()}
     return value

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 class Model:
     encoding: Encoding
     architecture: Json
-    # With a loss for each output, and a learning rate only if the user gave one.
+    # With a list of losses, one for each output, and a learning rate only if the user gave one.
     compile: Json
     seed: int = 0
     # The options that shaped it, which a warm start may repeat but not change.
@@ -27,6 +27,8 @@ class Model:
     history: list[Json] = field(default_factory=list)
     devices: list[Json] = field(default_factory=list)
     trials: list[Json] = field(default_factory=list)
+    # Which rows validation_split held out: see `holdout.py`.
+    holdout: Json | None = None
     tag: str | None = None
     created_at: float = field(default_factory=time.time)
 
@@ -69,6 +71,7 @@ class Model:
                 "compile": check_compile_params(data["compile"]),
             }
         )
-        if len(model.compile["loss"]) != len(model.encoding.labels):
+        losses = model.compile["loss"]
+        if not isinstance(losses, list) or len(losses) != len(model.encoding.labels):
             raise ValueError("the losses do not match the labels")
         return model

@@ -10,6 +10,8 @@ from typing import Any
 
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
 
+_QUOTE = '"'
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -77,7 +79,9 @@ def sequence(value: Any, what: str) -> list[Any]:
 
 def choice(value: Any, valid: Collection[str], what: str) -> str:
     if not isinstance(value, str) or value not in valid:
-        raise MadgpuError(f"{what} cannot be {shown(value)}{suggestion(shown(value), valid)}")
+        raise MadgpuError(
+            f"{what} cannot be {shown(value)}{suggestion(shown(value).strip(_QUOTE), valid)}"
+        )
     return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from madgpu.model import limits
@@ -49,10 +50,27 @@ def _tag(key: str, value: Any) -> str:
     return value
 
 
-EVALUATE_RULES: dict[str, Rule] = {"nulls": choice("error", "skip")}
-PREDICT_RULES: dict[str, Rule] = {**EVALUATE_RULES, "replace": boolean}
+def _class(key: str, value: Any) -> str:
+    if isinstance(value, (list, dict)):
+        raise bad_value(key, "one of the label's classes", value)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _models(key: str, value: Any) -> list[str]:
+    names = value if isinstance(value, list) else [value]
+    if len(names) > limits.TRIALS:
+        raise bad_value(key, f"a model's name, or up to {limits.TRIALS} of them", value)
+    return [short_text(key, name) for name in names]
+
+
+_NULLS = choice("error", "skip")
+EVALUATE_RULES: dict[str, Rule] = {"nulls": _NULLS, "positive": _class}
+PREDICT_RULES: dict[str, Rule] = {"nulls": _NULLS, "replace": boolean}
 _SHARED: dict[str, Rule] = {
-    **PREDICT_RULES,
+    **EVALUATE_RULES,
+    "replace": boolean,
+    "task": choice("classification", "regression"),
+    "frozen_weights": _models,
     "seed": integer(0, 2**63 - 1),
     "hidden_units": hidden_units,
     "scale": _scale,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from madgpu.protocol.framing import Header
 from madgpu.protocol.typed import Reply
 
-# The counters behind the loss and the metrics, which add up over chunks and shards. The first two
-# are the sum of the rows' losses, and the number of rows.
-Tally = list[float]
+# What the loss and the metrics over some rows are worked out from. Only workers look inside.
+Tally = dict[str, Any]
+# The JSON of a `RowLayout`.
+Layout = Sequence[Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,9 @@ class OpenedDevice(Reply):
 class RowChannel(Reply):
     """What a scan needs to write rows. The descriptor is the row buffer's."""
 
-    width: int
-    vocabularies: list[list[str | None]]
+    layout: Layout
+    # For each of the layout's codes: the column's values, and other spellings with their codes.
+    vocabularies: list[tuple[list[str | None], dict[str, int]]]
     has_text: bool
     descriptors: Sequence[int]
 
@@ -62,20 +65,32 @@ class RowChannel(Reply):
 @dataclass(frozen=True)
 class RowCounts(Reply):
     rows: int
-    held_out: int
     incomplete: int
-    # Rows of a class that the model does not have.
-    unseen: int
+    # By column: the rows with a category or a class that the model does not have.
+    unseen: dict[str, int]
     spilled: bool
-    # By column: `counts` of its classes, or its `mean` and `variance`.
+
+
+@dataclass(frozen=True)
+class ClassCounts(Reply):
+    counts: list[int]
+
+
+@dataclass(frozen=True)
+class Statistics(Reply):
+    rows: int
+    held_out: int
+    # By column: see `worker/data/statistics.py`.
     columns: dict[str, Header]
+    # The class labels alone.
+    held_out_columns: dict[str, Header]
 
 
 @dataclass(frozen=True)
 class LentShard(Reply):
     """The descriptors are those of its rows and of its positions."""
 
-    width: int
+    layout: Layout
     spilled: bool
     descriptors: Sequence[int]
 
@@ -99,11 +114,11 @@ class Built(Piece):
 class Passed(Piece):
     """A pass over a shard, to train or to evaluate."""
 
+    rows: int
     tally: Tally
     seconds: float
     weights_bytes: int
-    # Only if the request had `earlier`: the sum of both tallies, and its scores.
-    total: Tally
+    # Only if the request had `earlier`, which the tally then includes.
     loss: float | None
     metrics: Header
 
@@ -120,6 +135,8 @@ class Imported(Piece):
     architecture: Header
     compile: Header | None
     notes: object
+    # What the file has and the model does not keep.
+    dropped: list[str]
 
 
 @dataclass(frozen=True)
@@ -127,6 +144,15 @@ class Lines(Reply):
     """Literals of the output table's rows, with zero bytes between them. Empty after the last."""
 
     payload: bytes
+
+
+@dataclass(frozen=True)
+class Unanswered(Reply):
+    """Complete rows that got no prediction."""
+
+    # By column: how many had an id outside its embedding, and one such id in words.
+    bad_ids: dict[str, tuple[int, str]]
+    not_finite: int
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from madgpu.protocol import replies
 from madgpu.protocol.framing import PIECE_BYTES, Header
-from madgpu.protocol.replies import Done, Tally, Verdict
+from madgpu.protocol.replies import Done, Layout, Tally, Verdict
 from madgpu.protocol.typed import Answer, Reply, Request
 
 Purpose = Literal["train", "evaluate", "predict"]
@@ -158,6 +158,9 @@ class Open(WorkerRequest[Done]):
     purpose: Purpose
     nulls: Nulls
     encoding: Header
+    layout: Layout
+    # By column: texts that SQL takes for one of the model's values, with that value's code.
+    spellings: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -174,12 +177,29 @@ class Drain(ControlRequest[Done]):
 
 @dataclass(frozen=True)
 class Seal(WorkerRequest[replies.RowCounts]):
-    """Ends the scan. The fields matter for training rows alone."""
+    """Ends the scan."""
 
-    measure: Sequence[str] = ()
-    seed: int = 0
+    # Whether the rows will be shuffled, so that the order of the scan does not matter.
     shuffle: bool = False
-    validation_split: float = 0
+
+
+@dataclass(frozen=True)
+class CountBelow(WorkerRequest[replies.ClassCounts]):
+    """Counts each class's rows whose key is below its threshold: see `model/holdout.py`."""
+
+    seed: int
+    # None: all rows are of one class.
+    label: str | None
+    thresholds: list[int]
+
+
+@dataclass(frozen=True)
+class Describe(WorkerRequest[replies.Statistics]):
+    """Measures these columns' training rows, after it has held out those that `holdout` counts."""
+
+    columns: Sequence[str]
+    # The fields of a `CountBelow`.
+    holdout: Header | None = None
 
 
 @dataclass(frozen=True)
@@ -190,7 +210,7 @@ class Lend(ControlRequest[replies.LentShard]):
 @dataclass(frozen=True)
 class Adopt(ControlRequest[Done]):
     dataset: str
-    width: int
+    layout: Layout
     spilled: bool
     descriptors: Sequence[int]
 
@@ -204,6 +224,15 @@ class Build(WorkerRequest[replies.Built]):
     # Traces the training step ahead of the rows, with or without weights for them.
     rehearse: Literal["plain", "weighted"] | None = None
     send: Send = "nothing"
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Donate(WorkerRequest[Done]):
+    """A stored model's weights, for the frozen and adapted layers of the job's fresh models."""
+
+    architecture: Header
+    shapes: list[list[int | None]]
     payload: bytes = b""
 
 
@@ -222,8 +251,8 @@ class Train(WorkerRequest[replies.Passed]):
     part: int = 0
     parts: int = 1
     recipe: Header | None = None
-    # The tally of the shards that the model has visited before this one.
-    earlier: Tally | None = None
+    # The tallies of the shards that the model has visited before this one.
+    earlier: list[Tally] | None = None
     send: Send = "nothing"
     piece: int = PIECE_BYTES
     payload: bytes = b""
@@ -233,15 +262,13 @@ class Train(WorkerRequest[replies.Passed]):
 class Evaluate(WorkerRequest[replies.Passed]):
     dataset: str
     recipe: Header | None = None
-    earlier: Tally | None = None
-    unseen: int = 0
+    earlier: list[Tally] | None = None
     payload: bytes = b""
 
 
 @dataclass(frozen=True)
 class Score(WorkerRequest[replies.Scores]):
-    tally: Tally
-    unseen: int = 0
+    tallies: list[Tally]
 
 
 @dataclass(frozen=True)
@@ -261,6 +288,11 @@ class Recall(WorkerRequest[replies.Piece]):
 class Predict(WorkerRequest[replies.Lines]):
     # Whether the rows came with columns to keep.
     keeps: bool
+
+
+@dataclass(frozen=True)
+class CountUnanswered(WorkerRequest[replies.Unanswered]):
+    pass
 
 
 @dataclass(frozen=True)

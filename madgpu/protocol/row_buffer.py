@@ -1,12 +1,14 @@
 """The shared memory through which rows reach a worker: two counters, the rows, then their text.
 
-The counters are int64: the rows written, and the bytes of text written. A row is `width` float32
-values, with NaN for NULL. Each row's text ends with a zero byte.
+The counters are int64: the rows written, and the bytes of text written. A row is `width` words of
+four bytes: see `RowLayout`. Each row's text ends with a zero byte.
 """
 
 from __future__ import annotations
 
 import mmap
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 # The code of a category or class that the model does not have.
 UNSEEN_CODE = -1.0
@@ -14,6 +16,37 @@ UNSEEN_CODE = -1.0
 _COUNTERS_BYTES = 16
 _ROWS_BYTES = 4 * 2**20
 _TEXT_BYTES = 2 * 2**20
+
+
+class RowLayout:
+    """A row has its float64 values, its float32 values, and then a float32 code for each category.
+
+    NULL is NaN.
+    """
+
+    def __init__(self, columns: Iterable[Sequence[Any]]) -> None:
+        """Each column is its name, its wire and its number of values. `columns` is its JSON."""
+        self.columns = [tuple(column) for column in columns]
+        self.wires: dict[str, str] = {name: wire for name, wire, _ in self.columns}
+        # In words: each column's place, and each wire's.
+        self.slices: dict[str, slice] = {}
+        self.sections: dict[str, slice] = {}
+        end = 0
+        for section, words in (("doubles", 2), ("singles", 1), ("codes", 1)):
+            start = end
+            for name, wire, size in self.columns:
+                if wire == section:
+                    self.slices[name] = slice(end, end + words * size)
+                    end += words * size
+            self.sections[section] = slice(start, end)
+        # Doubles stay aligned.
+        self.width = end + end % 2 * bool(self.sections["doubles"].stop)
+
+    def names(self, wire: str) -> list[str]:
+        return [name for name in self.slices if self.wires[name] == wire]
+
+    def bytes_of(self, wire: str) -> int:
+        return 4 * int(self.sections[wire].stop - self.sections[wire].start)
 
 
 class RowBuffer:

@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 from madgpu.model import limits
+from madgpu.model.architecture.heads import output_heads
 from madgpu.model.architecture.network import (
-    Head,
     check_architecture,
-    default_architecture,
     input_shapes,
-    output_heads,
     parse_architecture,
 )
+from madgpu.model.architecture.perceptron import Head, default_architecture
 
 KERAS2 = {
     name: case["architecture"]
@@ -213,7 +212,7 @@ def test_inputs_and_heads(architecture, shapes, heads):
     ("heads", "class_name"),
     [
         ([Head(3, "softmax")], "Sequential"),
-        ([Head(1, "linear", [2.0], [5.0]), Head(1, "sigmoid")], "Functional"),
+        ([Head(1, "softplus", [2.0]), Head(1, "sigmoid")], "Functional"),
     ],
 )
 def test_default_architecture(hidden_units, heads, class_name):

@@ -106,7 +106,7 @@ def test_loss_family(loss, family):
         ("metrics=[PrecisionAtRecall()]", 'needs the argument "recall"'),
         ("loss='ctc'", "not supported"),
         ("loss=Huber(reduction='none')", 'does not support reduction="none"'),
-        ("loss={'a': 'mse'}", "give a list in their order"),
+        ("loss={'a': 5}", "must be a name or a call"),
         ("loss=['mse', 'mae'], loss_weights=[1]", "2 losses but 1 loss_weights"),
         ("loss='mse', loss='mae'", "twice|repeated"),
         ("optimizer=Adam(lr=-1)", "must be a number from 0"),

@@ -40,7 +40,8 @@ SELECT pg_describe_object(classid, objid, 0) FROM pg_depend
 WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'madgpu')
 UNION ALL SELECT (to_json(p)::jsonb)::text FROM (
     SELECT p.oid::regprocedure::text AS name, pg_get_function_arguments(p.oid),
-        pg_get_function_result(p.oid), prosrc, (SELECT lanname FROM pg_language WHERE oid = prolang),
+        pg_get_function_result(p.oid), prosrc,
+        (SELECT lanname FROM pg_language WHERE oid = prolang),
         provolatile, proisstrict, procost,
         prorows, proconfig, to_json(p)->'proexeclocation' AS place,
         to_json(p)->'prodataaccess' AS access,

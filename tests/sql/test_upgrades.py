@@ -52,10 +52,23 @@ def test_a_model_of_every_released_format_opens(db, dump):
         assert not db.said("afresh")
 
 
+def test_format_2_keeps_its_label_scaling_and_its_held_out_rows(db):
+    with db.connection.transaction(force_rollback=True):
+        db.run((CASES / "model_format_2.sql").read_text())
+        db.run("SET LOCAL search_path = released, public")
+        expected = db.column("SELECT prediction FROM expected_values ORDER BY id")
+        predicted = [row["prediction"] for row in db.predict("regressor", "probe", keep="id")]
+        assert predicted == pytest.approx(expected, abs=1e-4)
+        still = {"compile_params": "optimizer=SGD(0)", "epochs": 1, "validation_split": 0.2}
+        then = db.call("history", "regressor")[-1]["val_loss"]
+        again = db.fit("regressor", "probe", "stamp", warm_start=True, **still)
+        assert again["val_loss"] == pytest.approx(then, rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("UPDATE copied SET madgpu_format = 2", "is in format 2, but this madgpu reads"),
+        ("UPDATE copied SET madgpu_format = 3", "is in format 3, but this madgpu reads"),
         ("DELETE FROM copied WHERE piece = 1", "piece 1 is missing"),
         ("DELETE FROM copied WHERE piece = 0", "is damaged"),
         ("UPDATE copied SET data = set_byte(data, 9, get_byte(data, 9) # 1)", "checksum"),

@@ -11,10 +11,9 @@ from keras import layers, ops
 
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 from madgpu.model.architecture import allowed_layers
-from madgpu.model.architecture.network import Head, check_architecture, default_architecture
+from madgpu.model.architecture.network import check_architecture
 from madgpu.model.compile import allowed_compile
 from madgpu.model.compile.params import (
-    check_compile_params,
     default_learning_rate,
     parse_compile_params,
 )
@@ -22,7 +21,6 @@ from madgpu.worker.keras.building import (
     assign_keras2_weights,
     build_model,
     make_loss,
-    make_metric,
     make_optimizer,
     refresh_normalization,
 )
@@ -186,12 +184,6 @@ def test_open_inputs_come_from_the_data():
         build_model(variable, [[4, 3], [1]])
 
 
-def test_a_default_regressor_predicts_in_the_label_s_units():
-    model = build_model(default_architecture(1, [], [Head(1, "linear", [10.0], [500.0])]), [[1]])
-    model.set_weights([np.ones((1, 1)), np.zeros(1)])
-    assert_close(run(model, [[2]]), [[[520]]])
-
-
 def test_a_seed_gives_the_weights_that_it_gives_plain_keras():
     keras.utils.set_random_seed(1)
     plain = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
@@ -294,52 +286,3 @@ def test_fused_adam_steps_as_keras_s_does(name, config):
 def test_losses_pass_as_keras_writes_them(name):
     stock = getattr(keras.losses, name)()
     assert make_loss(keras.losses.serialize(stock)).get_config() == stock.get_config()
-
-
-def metric_for(metric, loss):
-    checked = check_compile_params({"metrics": [metric], "loss": loss})
-    return make_metric(checked["metrics"][0], checked["loss"][0])
-
-
-TWO_CLASSES = [[0.9, 0.1], [0.4, 0.6], [0.2, 0.8], [0.3, 0.7]]
-LOGITS = [[-1], [0.2], [0.3], [2]]
-
-
-@pytest.mark.parametrize(
-    ("metric", "loss", "labels", "outputs", "expected"),
-    [
-        ("acc", "sparse_categorical_crossentropy", [0, 0, 1, 1], TWO_CLASSES, 0.75),
-        ("acc", "categorical_crossentropy", np.eye(2)[[0, 0, 1, 1]], TWO_CLASSES, 0.75),
-        ("acc", "bce", [[0], [0], [1], [1]], [[0.1], [0.6], [0.8], [0.7]], 0.75),
-        ("acc", "BinaryCrossentropy(from_logits=True)", [[0], [1], [1], [1]], LOGITS, 1),
-        ("acc", "hinge", [[0], [1], [1], [1]], LOGITS, 1),
-        ("recall", "BinaryCrossentropy(from_logits=True)", [[0], [1], [1], [1]], LOGITS, 1),
-        ("f1", "bce", [[0], [1]], [[0.1], [0.9]], 1),
-        ("precision", "sparse_categorical_crossentropy", [0, 0, 1, 1], TWO_CLASSES, 2 / 3),
-        ("auc", "sparse_categorical_crossentropy", [[0], [1], [0], [1]], TWO_CLASSES, 0.5),
-        ("categorical_accuracy", "sparse_categorical_crossentropy", [0, 1, 1, 1], TWO_CLASSES, 1),
-    ],
-)
-def test_metrics_suit_the_loss(metric, loss, labels, outputs, expected):
-    made = metric_for(metric, loss)
-    made.update_state(np.array(labels, "float32"), np.array(outputs, "float32"))
-    assert made.name == {"acc": "accuracy"}.get(metric, metric)
-    assert float(made.result()) == pytest.approx(expected, abs=1e-5)
-
-
-def test_accuracy_is_refused_for_regression():
-    with pytest.raises(MadgpuError, match="accuracy needs a classifier"):
-        metric_for("accuracy", "mse")
-
-
-@pytest.mark.parametrize("name", allowed_compile.METRICS)
-def test_metric_states_add_up_across_shards(name):
-    spec = layer(name, **dict.fromkeys(allowed_compile.METRICS[name].required, 0.5))
-    labels = np.arange(20, dtype="float32") % 6
-    outputs = ops.convert_to_numpy(ops.softmax(sample(20, 6)))
-    whole, first, second = (metric_for(spec, "sparse_categorical_crossentropy") for _ in range(3))
-    for metric, rows in [(whole, slice(20)), (first, slice(7)), (second, slice(7, 20))]:
-        metric.update_state(labels[rows], outputs[rows])
-    for total, part in zip(first.variables, second.variables):
-        total.assign_add(part)
-    assert float(first.result()) == pytest.approx(float(whole.result()), rel=1e-4)

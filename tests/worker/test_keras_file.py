@@ -12,9 +12,8 @@ from keras import layers
 
 from madgpu.errors import MadgpuError
 from madgpu.model import limits
-from madgpu.model.compile.params import parse_compile_params
-from madgpu.worker.keras.building import assign_keras2_weights, build_model, make_loss, make_metric
-from madgpu.worker.keras.keras_file import read_keras_file, write_keras_file
+from madgpu.worker.keras.building import assign_keras2_weights, build_model
+from madgpu.worker.keras.keras_file import read_keras_file, with_scalings, write_keras_file
 
 WEIGHTS = "model.weights.h5"
 BIAS = "layers/dense/vars/1"
@@ -52,6 +51,11 @@ def small_model():
     return keras.Sequential([keras.Input((3,)), layers.Dense(2, activation="softmax")])
 
 
+def exported(model, scalings, notes, directory):
+    order, unscaled = list(range(len(scalings))), [None] * len(model.outputs)
+    return write_keras_file(with_scalings(model, scalings, unscaled, order), notes, directory)
+
+
 def test_an_export_scales_its_inputs_and_imports_again(directory, tmp_path):
     image, plain, divided = keras.Input((2, 2)), keras.Input((1,)), keras.Input((2,))
     joined = layers.Concatenate()([layers.Flatten()(image), plain, divided])
@@ -62,23 +66,20 @@ def test_an_export_scales_its_inputs_and_imports_again(directory, tmp_path):
     scaled = (rows[0].reshape(3, 4) * scale + offset).reshape(3, 2, 2)
     expected = model([scaled, rows[1], rows[2] / 2])
 
-    data = write_keras_file(model, scalings, {"classes": ["é"]}, directory)
+    data = exported(model, scalings, {"classes": ["é"]}, directory)
     assert_close(loaded_by_keras(data, tmp_path)(rows), expected)
-    _, imported, compile_params, notes = read_keras_file(data, directory)
+    _, imported, compile_params, notes, _ = read_keras_file(data, directory)
     assert_close(imported(rows), expected)
     assert (compile_params, notes) == (None, {"classes": ["é"]})
 
-    again = write_keras_file(imported, [None, ([1.0], [1.0]), None], {}, directory)
+    again = exported(imported, [None, ([1.0], [1.0]), None], {}, directory)
     assert_close(read_keras_file(again, directory)[1]([rows[0], rows[1] - 1, rows[2]]), expected)
 
 
 @pytest.mark.parametrize(("scaling", "factor"), [(None, 1), (([2.0], [0.0]), 2)])
 def test_an_export_does_not_need_madgpu(scaling, factor, directory, tmp_path):
     model = build_model(json.loads(small_model().to_json()), [[3]])
-    params = parse_compile_params("loss='sparse_categorical_crossentropy', metrics=['auc']")
-    loss = params["loss"][0]
-    model.compile("adam", make_loss(loss), metrics=[make_metric(params["metrics"][0], loss)])
-    data = write_keras_file(model, [scaling], {}, directory)
+    data = exported(model, [scaling], {}, directory)
     assert b"madgpu" not in zipfile.ZipFile(io.BytesIO(data)).read("config.json")
     assert_close(loaded_by_keras(data, tmp_path)(sample(2, 3)), model(sample(2, 3) * factor))
 
@@ -88,7 +89,7 @@ def test_a_converted_keras_2_model_exports_and_imports(name, directory, tmp_path
     case = json.loads((Path(__file__).parents[1] / "cases/keras2_models.json").read_text())[name]
     model = build_model(case["architecture"], [])
     assign_keras2_weights(model, np.array(case["weights"], "float32"))
-    data = write_keras_file(model, [([0.5], [0.0])], {}, directory)
+    data = exported(model, [([0.5], [0.0])], {}, directory)
     rows = np.array(case["inputs"][0], "float32") * 2
     for loaded in (loaded_by_keras(data, tmp_path), read_keras_file(data, directory)[1]):
         assert_close(loaded(rows), [np.array(output) for output in case["outputs"]])
@@ -114,7 +115,7 @@ def test_a_model_trained_elsewhere(directory, tmp_path):
     original.compile(optimizer, "binary_crossentropy", metrics=metrics, run_eagerly=True)
     original.train_on_batch(rows, np.ones((8, 1)))
 
-    architecture, model, params, notes = read_keras_file(
+    architecture, model, params, notes, dropped = read_keras_file(
         saved_by_keras(original, tmp_path), directory
     )
     assert_close(model(rows), original(rows))
@@ -125,13 +126,13 @@ def test_a_model_trained_elsewhere(directory, tmp_path):
     assert params["optimizer"]["config"]["learning_rate"] == 0.5
     assert params["loss"][0]["class_name"] == "BinaryCrossentropy"
     assert [metric["config"]["name"] for metric in params["metrics"]] == ["accuracy", "pr"]
-    assert notes is None
+    assert notes is None and "optimizer's state" in dropped[0]
 
 
 def test_a_mixed_precision_model_keeps_its_optimizer(directory, tmp_path):
     original = keras.Sequential([keras.Input((3,)), layers.Dense(2, dtype="mixed_float16")])
     original.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Lion()), "mse")
-    _, model, params, _ = read_keras_file(saved_by_keras(original, tmp_path), directory)
+    _, model, params, _, _ = read_keras_file(saved_by_keras(original, tmp_path), directory)
     assert model.outputs[0].dtype == "float16"
     assert params["optimizer"]["class_name"] == "Lion"
 
@@ -142,7 +143,9 @@ def test_a_custom_loss_is_left_behind(directory, tmp_path):
 
     model = small_model()
     model.compile("adam", own_loss)
-    assert read_keras_file(saved_by_keras(model, tmp_path), directory)[2] is None
+    found = read_keras_file(saved_by_keras(model, tmp_path), directory)
+    assert found.compile_params["loss"] is None and found.compile_params["optimizer"]
+    assert [text for text in found.dropped if "its loss" in text]
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import AsyncIterator
-from typing import Any
+from dataclasses import replace
 
 from madgpu import errors
 from madgpu.db.coordinator.cluster import cluster_for
@@ -15,17 +15,25 @@ from madgpu.db.coordinator.store import Slot, Stored, display_name
 from madgpu.db.coordinator.worker_group import WorkerGroup, running_job
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Session
+from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import MadgpuError
-from madgpu.model import defaults, limits, names
+from madgpu.model import assembly, importing, limits, names, pairing
 from madgpu.model.architecture.network import input_shapes, parse_architecture
-from madgpu.model.compile.params import loss_family, parse_compile_params
+from madgpu.model.columns import Column, Type
+from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.description import Json, Model
-from madgpu.model.encoders.encoding import Encoding, Feature, Label
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.numbers import Numbers
 from madgpu.model.options import parse_options
 from madgpu.model.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
 from madgpu.placement.options import Placement
 from madgpu.protocol import PIECE_BYTES, requests
 from madgpu.protocol.replies import Imported
+
+# Beyond this ratio of mean to deviation, float32 misplaces a value by a thousandth of a deviation.
+_LARGEST_OFFSET = 2**14
 
 
 @contextlib.asynccontextmanager
@@ -56,9 +64,10 @@ async def export_model(session: Session, model: str | None) -> bytes:
     _check_file_size(stored.model.weights_bytes)
     encoding = stored.model.encoding
     notes = {
-        "features": [{"name": f.name, "categories": f.values} for f in encoding.features],
-        "labels": [{"name": f.name, "classes": f.values} for f in encoding.labels],
+        "features": [{"name": f.name, "categories": _values(f)} for f in encoding.features],
+        "labels": [{"name": f.name, "classes": _values(f)} for f in encoding.labels],
     }
+    _explain_differences(session, stored.model)
     _stand_in_for_unknown_features(stored.model)
     async with _cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
         build = requests.Build(stored.model.recipe())
@@ -67,14 +76,42 @@ async def export_model(session: Session, model: str | None) -> bytes:
         return b"".join([piece async for piece in group.download(worker, first)])
 
 
+def _values(encoder: Encoder) -> list[str | None] | None:
+    return encoder.values if isinstance(encoder, Categories) else None
+
+
+def _explain_differences(session: Session, model: Model) -> None:
+    """Says where the file will not give what predict gives."""
+    labels = model.encoding.labels
+    for each in model.encoding.columns(labelled=True):
+        offsets = zip(*each.scaling) if each.scaling and not each.rounded else ()
+        if any(abs(mean) > _LARGEST_OFFSET * divisor > 0 for mean, divisor in offsets):
+            session.warning(
+                f"the file will not agree with predict: it computes in float32, which cannot hold "
+                f'the digits in which column "{each.name}" varies; subtract a constant from that '
+                "column in a view, and train on the view"
+            )
+    heads = pairing.heads_of(model.architecture, len(labels))
+    for label, head, loss in zip(labels, heads, model.compile["loss"]):
+        if pairing.puts_out_scores(head, loss):
+            session.notice(
+                f'the file puts out scores for label "{label.name}"; predict turns them into '
+                "probabilities with a sigmoid or, for several classes, a softmax"
+            )
+
+
 def _stand_in_for_unknown_features(model: Model) -> None:
     """An imported model's features get their shapes from a table, and here there is none."""
     encoding = model.encoding
     if any(feature.shape is None for feature in encoding.features):
-        divisor = next(f.divisor for f in encoding.features if f.shape is None)
+        first = next(f for f in encoding.features if f.shape is None)
+        groups = encoding.features_by_input(model.architecture)
+        shapes = [[axis or 1 for axis in shape] for shape in input_shapes(model.architecture) or []]
+        by_name = {group[0].name: shape for group, shape in zip(groups, shapes)}
         encoding.features = [
-            Feature(f"input {number}", [axis or 1 for axis in shape], divisor=divisor)
-            for number, shape in enumerate(input_shapes(model.architecture) or [])
+            replace(first, name=f.name, shape=by_name[f.name])
+            for f in encoding.features
+            if f.name in by_name
         ]
 
 
@@ -85,41 +122,29 @@ def _listed(text: str | None, what: str) -> list[str]:
     return listed
 
 
-def _noted(notes: Any, kind: str, key: str, count: int) -> list[list[str | None] | None]:
-    """What a file that madgpu exported says about its categories or classes."""
-    with contextlib.suppress(KeyError, TypeError):
-        noted = [
-            each[key] and [v if v is None else str(v) for v in each[key]] for each in notes[kind]
-        ]
-        if len(noted) == count:
-            return noted
-    return [None] * count
+async def _as_the_type_writes(session: Session, label: Categories, kind: Type) -> None:
+    """A class must read as the label's type, and is then spelled as a column of it would be."""
+    text = label.sql(Column("class", kind, ""))
+    cast = f"given::{names.quote(kind.schema, kind.name)}"
+    try:
+        rows = await session.rows(
+            f"SELECT {text} AS class FROM (SELECT {cast}, n FROM unnest($1::text[])"
+            " WITH ORDINALITY AS t(given, n)) AS s(class, n) ORDER BY n",
+            label.values,
+            guarded=True,
+        )
+    except DatabaseError as error:
+        raise MadgpuError(
+            f"the classes do not suit label_type ({error}); correct one of them"
+        ) from None
+    label.values = [row["class"] for row in rows]
+    importing.require_distinct(label.values)
 
 
 async def _store(group: WorkerGroup, worker: int, slot: Slot, model: Model, reply: Imported) -> str:
-    encoding = model.encoding
-    for shared in {f.name for f in encoding.features} & {f.name for f in encoding.labels}:
-        raise MadgpuError(f'"{shared}" is the label; leave it out of features')
-    encoding.features_by_input(len(input_shapes(model.architecture) or []))
-    for label, shape, loss in zip(encoding.labels, reply.output_shapes, model.compile["loss"]):
-        defaults.check_output(label, [axis or 1 for axis in shape], loss_family(loss))
     model.weights_bytes = reply.size
     await slot.write(model, group.download(worker, reply))
     return slot.name
-
-
-def _label_for(
-    name: str, classes: list[str | None] | None, kind: catalog.Type | None, shape: list[int | None]
-) -> Label:
-    if classes is None:
-        array = [axis or 1 for axis in shape] if shape != [1] else []
-        return Label(name, array, None, "pg_catalog", "_float4" if array else "float4")
-    if len(classes) > limits.CLASSES:
-        raise MadgpuError(f"a label may have {limits.CLASSES} classes", errors.LIMIT_EXCEEDED)
-    named = [each for each in classes if each is not None]
-    if len(set(named)) < len(named):
-        raise MadgpuError("classes lists a class twice; give each output's class once, in order")
-    return Label(name, [], classes, *((kind.schema, kind.name) if kind else ()))
 
 
 async def import_model(
@@ -145,42 +170,34 @@ async def import_model(
     slot = await Slot.claim(session, model, chosen.get("replace", False))
     async with _cpu_worker(session, slot.name) as (group, worker):
         reply = await group.ask_one(worker, requests.ImportKeras(), _pieces(keras_file))
-        compiled = reply.compile or parse_compile_params(None)
-        count = len(label_names)
-        heads = defaults.heads_of(reply.architecture, count)
-        given = defaults.losses_by_output(compiled, count)
-        noted = [classes] if classes else _noted(reply.notes, "labels", "classes", count)
-        labels, losses = [], []
-        for index, (label_name, shape) in enumerate(zip(label_names, reply.output_shapes)):
-            values, label_kind = noted[index], kind
-            classifies = heads[index][1] in ("softmax", "sigmoid")
-            if given:
-                classifies = loss_family(given[index]) != "regression"
-            if values is None and classifies and len(shape) == 1:
-                values = [str(number) for number in range(max(2, shape[0] or 0))]
-                label_kind = kind or await catalog.type_called(session, "integer")
-            labels.append(_label_for(label_name, values, label_kind, shape))
-            regression = not classifies and values is None
-            head = (shape[-1], heads[index][1])
-            fits = given and (loss_family(given[index]) == "regression") == regression
-            losses.append(
-                given[index]
-                if given and fits
-                else defaults.default_loss(labels[-1], regression, head)
-            )
+        architecture = reply.architecture
+        for text in assembly.explain_ends(architecture, feature_names, label_names):
+            session.notice(text)
+        for text in reply.dropped:
+            session.notice(f"not kept from the file: {text}")
+        label_names = [label_names[i] for i in assembly.label_order(architecture, label_names)]
+        compiled = importing.compile_params(reply.compile, architecture, label_names)
+        noted = importing.noted(reply.notes, "labels", "classes", len(label_names))
+        labels = importing.labels_for(
+            label_names,
+            [classes] if classes else noted,
+            kind,
+            architecture,
+            compiled,
+            reply.output_shapes,
+        )
+        for each in labels:
+            if kind and isinstance(each, Categories):
+                await _as_the_type_writes(session, each, kind)
         divisor = [chosen["scale"]] if "scale" in chosen else None
-        categories = _noted(reply.notes, "features", "categories", len(feature_names))
-        inputs = [
-            Feature(each, [], values) if values else Feature(each, divisor=divisor)
+        categories = importing.noted(reply.notes, "features", "categories", len(feature_names))
+        inputs: list[Encoder] = [
+            Categories(each, [], values=values) if values else Numbers(each, divisor=divisor)
             for each, values in zip(feature_names, categories)
         ]
-        imported = Model(
-            Encoding(inputs, labels),
-            reply.architecture,
-            {**compiled, "loss": losses},
-            fixed={"scale": chosen.get("scale", "none")},
-            tag=chosen.get("tag"),
-        )
+        imported = Model(Encoding(inputs, labels), architecture, compiled, tag=chosen.get("tag"))
+        imported.fixed = {"scale": chosen.get("scale", "none")}
+        importing.reconcile(imported, reply.output_shapes, session.notice)
         return await _store(group, worker, slot, imported, reply)
 
 
@@ -206,20 +223,22 @@ async def import_madlib_model(
     table = await catalog.existing(session, madlib_model, "madlib_model")
     weights, architecture = await _madlib_row(session, table)
     summary = await Summary.of(session, table)
-    compiled = parse_compile_params(summary.compile_params)
-    losses = defaults.losses_by_output(compiled, len(summary.labels))
-    if losses is None or not math.isfinite(summary.normalizing_constant):
+    given = parse_compile_params(summary.compile_params)
+    compiled = importing.compile_params(given, architecture, summary.labels)
+    if compiled["loss"] is None or not math.isfinite(summary.normalizing_constant):
         raise MadgpuError(f"the summary of {table.sql} has no loss, or no normalizing constant")
     slot = await Slot.claim(session, model, chosen.get("replace", False))
     async with _cpu_worker(session, slot.name) as (group, worker):
         reply = await group.ask_one(worker, requests.ImportMadlib(architecture), _pieces(weights))
-        defaults.heads_of(architecture, len(summary.labels))
-        described = summary.labels, summary.classes, summary.label_types
+        described = summary.labels, summary.classes, summary.label_types, reply.output_shapes
+        divisor = [summary.normalizing_constant]
         encoding = Encoding(
-            [Feature(each, divisor=[summary.normalizing_constant]) for each in summary.features],
-            list(map(_label_for, *described, reply.output_shapes)),
+            [Numbers(each, divisor=divisor) for each in summary.features],
+            list(map(importing.label_for, *described, compiled["loss"])),
+            # MADlib, too, gives a model its columns by position.
+            first_format=1,
         )
-        fixed = {"scale": summary.normalizing_constant}
-        compiled["loss"] = losses
-        imported = Model(encoding, architecture, compiled, fixed=fixed, tag=chosen.get("tag"))
+        imported = Model(encoding, architecture, compiled, tag=chosen.get("tag"))
+        imported.fixed = {"scale": summary.normalizing_constant}
+        importing.reconcile(imported, reply.output_shapes, session.notice)
         return await _store(group, worker, slot, imported, reply)

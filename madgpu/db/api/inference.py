@@ -13,11 +13,11 @@ from madgpu.db.coordinator.opening import open_source
 from madgpu.db.coordinator.row_loader import RowLoader
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.store import Stored
-from madgpu.db.coordinator.strategies import add_up
 from madgpu.db.coordinator.worker_group import Threads, WorkerGroup, running_job
-from madgpu.db.runtime.catalog import Column
 from madgpu.db.runtime.session import Row, Session
+from madgpu.model import assembly, pairing
 from madgpu.model.architecture.step_size import is_small_step
+from madgpu.model.columns import Column
 from madgpu.model.description import Json
 from madgpu.model.options import parse_options
 from madgpu.model.training_options import DEFAULT_BATCH_SIZE, EVALUATE_RULES, PREDICT_RULES
@@ -43,7 +43,13 @@ class _Scoring:
         table = await store.lock_model(session, model)
         cluster.prepare_scans()
         opened = await open_source(session, source, "source")
-        return cls(cluster, placement, await Stored.read(session, table), opened)
+        stored = await Stored.read(session, table)
+        labels, losses = stored.model.encoding.labels, stored.model.compile["loss"]
+        heads = pairing.heads_of(stored.model.architecture, len(labels))
+        # fit refuses such a model, but an earlier release or another program may have made one.
+        for fault in filter(None, map(pairing.activation_fault, labels, heads, losses)):
+            session.warning(f"this model's answers are not to be trusted: {fault}")
+        return cls(cluster, placement, stored, opened)
 
     async def loader(self, purpose: requests.Purpose, nulls: requests.Nulls) -> RowLoader:
         model = self.stored.model
@@ -79,14 +85,19 @@ async def evaluate(
 ) -> list[Row]:
     given = parse_options(options, {**PLACEMENT_RULES, **EVALUATE_RULES})
     scoring = await _Scoring.open(session, model, source, given)
+    if "positive" in given:
+        assembly.choose_positive(scoring.stored.model.encoding, given["positive"])
+    for text in assembly.explain_metrics(scoring.stored.model):
+        session.notice(text)
     loader = await scoring.loader("evaluate", given.get("nulls", "error"))
     async with scoring.job(loader) as group:
-        unseen = sum(each.unseen for each in (await loader.run(group, "evaluate")).values())
+        await loader.run(group, "evaluate")
         await scoring.load_model(group)
-        passes = await group.ask(requests.Evaluate("evaluate"))
-        tally = add_up(each.tally for each in passes.values())
-        scores = await group.ask_one(min(group.workers), requests.Score(tally, unseen))
-    return [{"rows": round(tally[1]) + unseen, "loss": scores.loss, "metrics": scores.metrics}]
+        passes = (await group.ask(requests.Evaluate("evaluate"))).values()
+        score = requests.Score([each.tally for each in passes])
+        scores = await group.ask_one(min(group.workers), score)
+    rows = sum(each.rows for each in passes)
+    return [{"rows": rows, "loss": scores.loss, "metrics": scores.metrics}]
 
 
 async def predict(

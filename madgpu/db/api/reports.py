@@ -12,6 +12,7 @@ from madgpu.db.runtime.call import storable
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import MadgpuError
+from madgpu.model.encoders.categories import Categories
 from madgpu.model.names import parse_name, quote
 
 
@@ -35,7 +36,8 @@ def _text(value: object) -> str | None:
 def _summary(stored: Stored) -> Row:
     model = stored.model
     labels = [label.name for label in model.encoding.labels]
-    classes = model.encoding.labels[0].values if len(labels) == 1 else None
+    first = model.encoding.labels[0]
+    classes = first.values if len(labels) == 1 and isinstance(first, Categories) else None
     return {
         "task": model.task,
         "label": _text(", ".join(n if parse_name(n) == n else quote(n) for n in labels))

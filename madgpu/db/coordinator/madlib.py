@@ -9,9 +9,10 @@ from typing import Any
 from madgpu import errors
 from madgpu.db.coordinator.source import Source
 from madgpu.db.runtime import catalog
-from madgpu.db.runtime.catalog import Column, Table, Type
+from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
+from madgpu.model.columns import Column, Type
 from madgpu.model.names import parse_name, quote
 
 _FLOATS = Type(0, "pg_catalog", "_float4", element=Type(0, "pg_catalog", "float4"))

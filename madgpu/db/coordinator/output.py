@@ -10,11 +10,14 @@ from madgpu.db.coordinator import store
 from madgpu.db.coordinator.cluster import SECRET, Cluster
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime import catalog
-from madgpu.db.runtime.catalog import Column, Table
+from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
+from madgpu.model.columns import Column
+from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.names import quote
+from madgpu.protocol import requests
 
 
 async def require_exact(session: Session, kept: Sequence[Column]) -> None:
@@ -32,7 +35,7 @@ async def column_list(session: Session, kept: Sequence[Column], encoding: Encodi
         if label_type is None:
             session.notice(f"the label's type, {label.type_name}, is gone: predictions are text")
         columns.append((f"prediction{suffix}", label_type or "text"))
-        if label.values is not None:
+        if isinstance(label, Categories):
             columns += [(f"confidence{suffix}", "real"), (f"probabilities{suffix}", "real[]")]
     for name, count in Counter(name for name, _ in columns).items():
         if count > 1:
@@ -76,4 +79,20 @@ async def fill(group: WorkerGroup, table: Table, keeps: bool) -> int:
     rows = 0
     while stored := await group.session.change(insert, SECRET, settings=settings):
         rows += stored
+    await _report_unanswered(group)
     return rows
+
+
+async def _report_unanswered(group: WorkerGroup) -> None:
+    replies = (await group.ask(requests.CountUnanswered())).values()
+    for column in sorted({column for reply in replies for column in reply.bad_ids}):
+        found = [reply.bad_ids[column] for reply in replies if column in reply.bad_ids]
+        group.session.notice(
+            f"{sum(count for count, _ in found)} rows have no prediction, because column "
+            f"{quote(column)} has an id outside its embedding, such as {found[0][1]}"
+        )
+    if count := sum(reply.not_finite for reply in replies):
+        group.session.notice(
+            f"{count} rows have no prediction, because the model's output is not finite for them; "
+            "look for features far outside the training rows' range"
+        )

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 
 from madgpu.db.coordinator.cluster import SECRET, Cluster, Splits
 from madgpu.db.coordinator.row_sql import RowSql
-from madgpu.db.coordinator.source import Source, as_numbers, as_text
+from madgpu.db.coordinator.source import Source
+from madgpu.db.coordinator.vocabulary import other_spellings
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import BAD_DATA, LOCK_NOT_AVAILABLE, MadgpuError
-from madgpu.model.encoders.encoding import Encoding, Label
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
 from madgpu.placement import routing
 from madgpu.protocol import requests
 from madgpu.protocol.replies import RowCounts
@@ -35,17 +38,17 @@ class Survey:
     labels_skewed: bool = False
 
 
-async def survey(cluster: Cluster, source: Source, label: Label | None = None) -> Survey:
+async def survey(cluster: Cluster, source: Source, label: Encoder | None = None) -> Survey:
     contents = [segment.content for segment in cluster.segments]
     if not source.spread:
         rows = await source.count_up_to(len(contents))
         return Survey(set(contents[rows:]), empty=not rows)
     bucket, number = "0", "NULL::float8"
-    if label and label.values is not None:
-        text = as_text(source.column(label.name))
+    if isinstance(label, Categories):
+        text = label.sql(source.column(label.name))
         bucket = f"pg_catalog.hashtext({text}) & {_LABEL_BUCKETS - 1}"
     elif label and not label.shape:
-        value = as_numbers(source.column(label.name))
+        value = f"{label.sql(source.column(label.name))}::float8"
         number = f"CASE WHEN pg_catalog.abs({value}) < 1e38::float8 THEN {value} END"
     groups = await source.session.scan(
         "SELECT id, bucket, pg_catalog.count(*), pg_catalog.avg(x), pg_catalog.var_pop(x) FROM"
@@ -75,6 +78,7 @@ class RowLoader:
     _purpose: requests.Purpose
     _nulls: requests.Nulls
     _row: RowSql
+    _spellings: dict[str, dict[str, int]]
 
     @classmethod
     async def of(
@@ -85,12 +89,15 @@ class RowLoader:
         purpose: requests.Purpose,
         nulls: requests.Nulls,
     ) -> RowLoader:
-        fields = encoding.row_fields(labelled=purpose != "predict")
-        row = RowSql(source, fields, await source.check_fits(fields))
+        labelled = purpose != "predict"
+        columns = encoding.columns(labelled)
+        row = RowSql(source, columns, await source.check_fits(encoding, labelled))
         found = await survey(cluster, source, encoding.labels[0] if purpose == "train" else None)
         if found.empty and purpose != "predict":
             raise MadgpuError(f"{source.table.sql} has no rows", BAD_DATA)
-        return cls(source, found, encoding, purpose, nulls, row)
+        return cls(
+            source, found, encoding, purpose, nulls, row, await other_spellings(source, columns)
+        )
 
     async def start(self, group: WorkerGroup) -> None:
         await group.start(self.survey.idle, may_receive=self.survey.rows is not None)
@@ -129,8 +136,11 @@ class RowLoader:
     ) -> dict[int, RowCounts]:
         """Scans the source, and returns what each worker got."""
         workers = sorted(workers or group.workers)
-        encoding = self._encoding.to_json()
-        await group.ask(requests.Open(dataset, self._purpose, self._nulls, encoding), workers)
+        encoding, layout = self._encoding.to_json(), self._row.layout.columns
+        opening = requests.Open(
+            dataset, self._purpose, self._nulls, encoding, layout, self._spellings
+        )
+        await group.ask(opening, workers)
         try:
             await self._scan(group, workers, keep)
             counts = await group.ask(seal or requests.Seal(), workers)
@@ -154,7 +164,7 @@ class RowLoader:
             "secret": SECRET,
             "scan": secrets.token_hex(4),
             "workers": workers,
-            "singles": self._row.singles_shape,
+            "shapes": self._row.array_shapes,
         }
         row, splits = self._row.arguments(keep), self._splits(group, workers)
         sql, parameters = await group.cluster.feed_query(stream, row, self.source.sql, splits)
@@ -166,23 +176,30 @@ class RowLoader:
     def _report(self, group: WorkerGroup, counts: Sequence[RowCounts]) -> None:
         name, notice = self.source.table.sql, group.session.notice
         incomplete = sum(each.incomplete for each in counts)
-        unseen = sum(each.unseen for each in counts)
+        rows = sum(each.rows for each in counts)
         if incomplete and self._nulls == "keep":
             notice(f"{incomplete} rows have a NULL, NaN or infinite feature, and no prediction")
         elif incomplete:
             notice(f"skipped {incomplete} rows of {name} with a NULL, NaN or infinite value")
-        if unseen and self._purpose == "train":
-            raise MadgpuError(
-                f"{unseen} rows of {name} have a class that the model does not have; filter them "
-                "out, or train a new model with replace",
-                BAD_DATA,
-            )
-        if unseen:
-            notice(
-                f"{unseen} rows of {name} have a class that the model never saw: they count as "
-                "wrong in accuracy, and are left out of the loss and the other metrics"
-            )
-        if self._purpose != "predict" and not sum(each.rows for each in counts) + unseen:
+        if self._purpose != "predict" and not rows:
             raise MadgpuError(f"{name} has no complete rows", BAD_DATA)
+        for column, unseen in sum((Counter(each.unseen) for each in counts), Counter()).items():
+            found = f"{unseen} rows of {name} have a"
+            if all(column != label.name for label in self._encoding.labels):
+                notice(
+                    f'{found} category in column "{column}" that the model never saw'
+                    f"{', which is every row' * (unseen == rows)}: it counts as none of the others"
+                )
+            elif self._purpose == "train":
+                raise MadgpuError(
+                    f"{found} class that the model does not have; filter them out, or train a new "
+                    "model with replace",
+                    BAD_DATA,
+                )
+            else:
+                notice(
+                    f'{found} class that the model never saw in column "{column}": they count as '
+                    "wrong, and are left out of the loss"
+                )
         if any(each.spilled for each in counts):
             notice(f"{name} exceeds cache_mb, so workers read it from disk; raise that for speed")

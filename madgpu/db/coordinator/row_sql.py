@@ -6,42 +6,46 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from madgpu.db.coordinator.source import Source, as_numbers, as_text, parse_dims
-from madgpu.db.runtime.catalog import Column
+from madgpu.db.coordinator.source import Source, parse_dims
 from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model.encoders.encoding import Field
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
 from madgpu.model.names import quote
+from madgpu.protocol.row_buffer import RowLayout
 
 _LARGEST = "3.4e38::float8"
 _NAMING_COLUMNS = 4
-
-
-def _fits_real(column: Column) -> bool:
-    return column.type.scalar_name not in ("float8", "numeric")
+_ELEMENTS = {"singles": "float4", "doubles": "float8"}
 
 
 class RowSql:
     def __init__(
-        self, source: Source, fields: Sequence[Field], shapes: dict[str, list[int]]
+        self, source: Source, encoders: Sequence[Encoder], shapes: dict[str, list[int]]
     ) -> None:
         """`shapes` comes from `Source.check_fits`."""
         self.source = source
-        self._fields = fields
+        self._encoders = encoders
         self._shapes = shapes
-        numeric = [field.name for field in fields if field.values is None]
-        # The usual case, a leading array or run of columns that real can hold, has a fast path.
-        narrow = list(itertools.takewhile(lambda name: _fits_real(source.columns[name]), numeric))
-        scalars = list(itertools.takewhile(lambda name: not self._shapes[name], narrow))
-        self._singles = scalars or narrow[:1]
-        self._doubles = numeric[len(self._singles) :]
-        self.singles_shape = self._shapes[narrow[0]] or [len(scalars)] if narrow else []
+        self._values = {each.name: each.sql(source.columns[each.name]) for each in encoders}
+        self.layout = RowLayout(
+            (each.name, each.wire(source.columns[each.name]), each.size) for each in encoders
+        )
+
+    @property
+    def array_shapes(self) -> dict[str, list[int]]:
+        """By wire, that of the one array in which a row's values travel; empty for none."""
+        shapes = {}
+        for wire in _ELEMENTS:
+            own = [self._shapes[name] for name in self.layout.names(wire)]
+            total = [sum(map(math.prod, own))] if own else []
+            shapes[wire] = own[0] if len(own) == 1 and own[0] else total
+        return shapes
 
     def arguments(self, keep: Sequence[str] | None = None) -> list[str]:
-        columns = self.source.columns
-        texts = [as_text(columns[f.name]) for f in self._fields if f.values is not None]
+        texts = [self._values[name] for name in self.layout.names("codes")]
         if keep is not None:
             texts.append(self._literal(f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"))
-        return [self._all_singles(), self._all_doubles(), f"ARRAY[{', '.join(texts)}]::text[]"]
+        return [*map(self._array, _ELEMENTS), f"ARRAY[{', '.join(texts)}]::text[]"]
 
     def _literal(self, row: str) -> str:
         # Greenplum does not pass a call's settings to every process that may scan.
@@ -49,35 +53,32 @@ class RowSql:
             return f"pg_catalog.textin(madgpu._exact_literal({row}))"
         return f"{row}::text"
 
-    def _all_singles(self) -> str:
-        values = [as_numbers(self.source.columns[name], "float4") for name in self._singles]
-        if not values:
+    def _array(self, wire: str) -> str:
+        names = self.layout.names(wire)
+        if not names:
             return "''::bytea"
-        array = values[0] if self._shapes[self._singles[0]] else f"ARRAY[{', '.join(values)}]"
-        return f"madgpu._bytes({array})"
-
-    def _all_doubles(self) -> str:
+        if len(names) == 1 and self._shapes[names[0]]:
+            return f"madgpu._bytes({self._values[names[0]]})"
         parts: list[str] = []
-        for is_array, group in itertools.groupby(self._doubles, lambda n: bool(self._shapes[n])):
+        for is_array, group in itertools.groupby(names, lambda name: bool(self._shapes[name])):
             if is_array:
-                parts += map(self._flattened, group)
+                parts += (self._flattened(name, _ELEMENTS[wire]) for name in group)
             else:
-                scalars = (as_numbers(self.source.columns[name]) for name in group)
-                parts.append(f"ARRAY[{', '.join(scalars)}]")
+                parts.append(f"ARRAY[{', '.join(self._values[name] for name in group)}]")
         while len(parts) > 1:
             pairs = itertools.zip_longest(parts[::2], parts[1::2])
             parts = [f"pg_catalog.array_cat({a}, {b})" if b else a for a, b in pairs]
-        return parts[0] if parts else "'{}'::float8[]"
+        return f"madgpu._bytes({parts[0]})"
 
-    def _flattened(self, name: str) -> str:
+    def _flattened(self, name: str, element: str) -> str:
         """NaNs for a NULL array; nothing for one of the wrong shape, so the row comes out short."""
-        values, shape = as_numbers(self.source.columns[name]), self._shapes[name]
+        values, shape = self._values[name], self._shapes[name]
         if len(shape) > 1:
             values = f"ARRAY(SELECT pg_catalog.unnest({values}))"
-        missing = f"pg_catalog.array_fill('NaN'::float8, ARRAY[{math.prod(shape)}])"
+        missing = f"pg_catalog.array_fill('NaN'::{element}, ARRAY[{math.prod(shape)}])"
         return (
             f"CASE WHEN s.{quote(name)} IS NULL THEN {missing}"
-            f" WHEN {self._has_shape(name)} THEN {values} END"
+            f" WHEN {self._has_shape(name)} THEN {values} ELSE '{{}}' END"
         )
 
     def _has_shape(self, name: str) -> str:
@@ -85,18 +86,21 @@ class RowSql:
         lengths = [f"pg_catalog.array_length({array}, {i + 1}) = {n}" for i, n in enumerate(shape)]
         return f"({' AND '.join([f'pg_catalog.array_ndims({array}) = {len(shape)}', *lengths])})"
 
-    def _faults(self, field: Field, incomplete_allowed: bool) -> list[tuple[str, str]]:
+    def _faults(self, field: Encoder, incomplete_allowed: bool) -> list[tuple[str, str]]:
         """Conditions, each with an expression that says what is wrong."""
         column, value = self.source.columns[field.name], f"s.{quote(field.name)}"
         faults = []
         if self._shapes.get(field.name):
             ragged = f"{value} IS NOT NULL AND {self._has_shape(field.name)} IS NOT TRUE"
             faults.append((ragged, f"COALESCE(pg_catalog.array_dims({value}), '[1:0]')"))
-        if incomplete_allowed or (field.values or [""])[0] is None:
+        if incomplete_allowed or (isinstance(field, Categories) and field.values[:1] == [None]):
             return faults
         faults.append((f"{value} IS NULL", "'is NULL'"))
         if column.type.is_numeric:
-            each = f"ALL ({as_numbers(column)})" if column.type.element else as_numbers(column)
+            numbers = f"{value}::int4" if column.type.scalar_name == "bool" else value
+            each = f"{numbers}::float8"
+            if column.type.element:
+                each = f"ALL ({self._values[field.name]}::float8[])"
             finite = f"({_LARGEST} >= {each} AND -{_LARGEST} <= {each})"
             faults.append((f"{finite} IS NULL", "'has a NULL element'"))
             faults.append((f"NOT {finite}", "'has a NaN, an infinity or a number beyond 3.4e38'"))
@@ -107,7 +111,7 @@ class RowSql:
         source = self.source
         cases = [
             f"WHEN {condition} THEN ARRAY['{index}', {fault}]"
-            for index, field in enumerate(self._fields)
+            for index, field in enumerate(self._encoders)
             for condition, fault in self._faults(field, incomplete_allowed)
         ]
         naming = source.key() or list(source.columns.values())[:_NAMING_COLUMNS]
@@ -121,7 +125,7 @@ class RowSql:
         if not rows:
             return None
         (index, fault), values = rows[0]["fault"], rows[0]["shown"]
-        name = self._fields[int(index)].name
+        name = self._encoders[int(index)].name
         row = ", ".join(f"{c.name} = {'NULL' if v is None else v}" for c, v in zip(naming, values))
         remedy = 'fix or filter such rows, or give the option {"nulls": "skip"}'
         if fault.startswith("["):

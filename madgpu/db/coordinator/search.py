@@ -70,6 +70,7 @@ class Search:
             for dataset in ("train", "validation"):
                 await group.ask(requests.Share(lender, dataset), others)
         await group.confirm_devices()
+        await self._setting.preparation.donate(group)
         self._setting.started = time.time()
 
     async def run(self) -> Trial:

@@ -15,7 +15,7 @@ from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
 from madgpu.model.description import Model
 
-FORMAT = 1
+FORMAT = 2
 _COLUMNS = "madgpu_format integer, piece integer, revision text, info json, data bytea"
 _LOCK_CLASS = 0x6D616467
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 
 from madgpu.db.coordinator.worker_group import Pieces, WorkerGroup
@@ -15,10 +15,6 @@ from madgpu.protocol.replies import Passed, Piece, Tally
 # The most that one gather brings to the coordinator.
 _GATHER_BYTES = 16 * 2**20
 _SMALLEST_PIECE = 2**16
-
-
-def add_up(tallies: Iterable[Tally]) -> Tally:
-    return [sum(values) for values in zip(*tallies)]
 
 
 class Strategy(abc.ABC):
@@ -37,22 +33,22 @@ class Strategy(abc.ABC):
         pending, self._pending_weights = self._pending_weights, None
         return pending
 
-    async def train_epoch(self, request: requests.Train) -> Tally:
+    async def train_epoch(self, request: requests.Train) -> list[Tally]:
         self.trained, self.epoch_work = defaultdict(int), 0.0
         tallies = []
         for part in range(request.parts):
             finished = await self._round(replace(request, part=part))
             self.epoch_work += self._waited([reply.seconds for reply in finished.values()])
             for worker, reply in finished.items():
-                self.trained[worker] += round(reply.tally[1])
+                self.trained[worker] += reply.rows
                 self.seconds[worker] += reply.seconds
                 tallies.append(reply.tally)
-        return add_up(tallies)
+        return tallies
 
-    async def evaluate(self) -> Tally:
+    async def evaluate(self) -> list[Tally]:
         request = requests.Evaluate("validation")
         replies = await self._group.ask(request, payload=self._take_pending_weights())
-        return add_up(reply.tally for reply in replies.values())
+        return [reply.tally for reply in replies.values()]
 
     @abc.abstractmethod
     async def _round(self, request: requests.Train) -> dict[int, Passed]: ...
@@ -118,7 +114,7 @@ class Averaging(Strategy):
         request = replace(request, send="weights", piece=self._piece)
         each = {worker: replace(request, shard=worker) for worker in self._rows}
         replies = await self._group.ask_each(each, self._take_pending_weights())
-        rows = {worker: reply.tally[1] for worker, reply in replies.items()}
+        rows = {worker: reply.rows for worker, reply in replies.items()}
         if any(rows.values()):
             self._pending_weights = await self._merge(replies, rows)
         return replies

@@ -36,16 +36,15 @@ class Training(Trainee):
         averages = len(group.workers) > 1 and preparation.options.get("strategy") != "hop"
         if averages:
             await group.start_helper()
-        # A default regressor's last layer depends on the labels, so it must wait for them.
-        if preparation.architecture or self._draft.task == "classification":
-            # Built and traced during the scan, which a faulty architecture then ends early.
-            weighted = "class_weight" in preparation.options
-            build = requests.Build(self._draft.recipe(), "weighted" if weighted else "plain")
-            await group.ask(requests.Post.of(build))
+        # Built and traced during the scan, which a faulty architecture then ends early.
+        weighted = "class_weight" in preparation.options
+        build = requests.Build(self._draft.recipe(), "weighted" if weighted else "plain")
+        await group.ask(requests.Post.of(build))
         phases.lap("start")
         await preparation.load(group)
         phases.lap("load")
         await group.confirm_devices()
+        await preparation.donate(group)
         self.model = replace(preparation.model(), history=self._loop.history)
         self.strategy = await self._build(averages, stored)
         self._warn_of_mixed_devices()
@@ -96,8 +95,8 @@ class Training(Trainee):
                 "gpu_fraction to share them"
             )
 
-    async def _scores(self, tally: Tally, unseen: int = 0) -> Scores:
-        return await self._group.ask_one(min(self._group.workers), requests.Score(tally, unseen))
+    async def _scores(self, tallies: list[Tally]) -> Scores:
+        return await self._group.ask_one(min(self._group.workers), requests.Score(tallies))
 
     async def train(self, epoch: int) -> Scores:
         preparation = self._preparation
@@ -111,7 +110,7 @@ class Training(Trainee):
     async def validate(self) -> Scores | None:
         if not self._preparation.validates:
             return None
-        scores = await self._scores(await self.strategy.evaluate(), self._preparation.unseen)
+        scores = await self._scores(await self.strategy.evaluate())
         self._phases.lap("validate")
         return scores
 

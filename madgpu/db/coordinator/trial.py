@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import AsyncIterator, Generator
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from madgpu.db.coordinator.preparation import Preparation
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError, suggestion
-from madgpu.model.defaults import metrics_for
+from madgpu.model.compile.outputs import metrics_for
 from madgpu.model.description import Json, Model
 from madgpu.model.space import Choices, Space
 from madgpu.protocol import requests
@@ -59,9 +60,9 @@ class Objective:
     @classmethod
     def of(cls, text: str, model: Model) -> Objective:
         labels, signs = model.encoding.labels, {"val_loss": 1}
-        for label, loss in zip(labels, model.compile["loss"]):
+        for index, label in enumerate(labels):
             prefix = f"val_{label.name}_" if len(labels) > 1 else "val_"
-            for metric in metrics_for(model.compile, loss):
+            for metric in metrics_for(model.compile, index):
                 lower = any(part in metric["class_name"] for part in _LOWER_IS_BETTER)
                 signs[prefix + metric["config"]["name"]] = 1 if lower else -1
         name = text if text in signs else f"val_{text}"
@@ -111,6 +112,8 @@ class Trial(Trainee):
         try:
             self._choose_model()
             await self.loop.run(self)
+            if self.state == "running" and math.isinf(self.loop.score):
+                raise _TrialError(f"{self._setting.objective.name} is not one finite number")
         except _TrialError as error:
             self.state, self.error = "failed", str(error)
         if self.state == "running":
@@ -130,20 +133,19 @@ class Trial(Trainee):
         return await self._visit(replace(request, send="all"), self._preparation.rows)
 
     async def validate(self) -> Scores:
-        request = requests.Evaluate("validation", unseen=self._preparation.unseen)
-        return await self._visit(request, self._preparation.validation_rows)
+        return await self._visit(requests.Evaluate("validation"), self._preparation.validation_rows)
 
     async def _visit(self, request: Pass, rows: dict[int, int]) -> Scores:
         """Meets every row once, and returns the loss and the metrics over them."""
         shared = self._setting.shared
         left = sorted(self._group.workers if shared else (w for w in rows if rows[w]))
-        tally: Tally = []
+        earlier: list[Tally] = []
         while True:
             recipe = self.model.recipe(restart=not self._latest)
-            worker, reply = await Step(replace(request, recipe=recipe, earlier=tally), left)
+            worker, reply = await Step(replace(request, recipe=recipe, earlier=earlier), left)
             if isinstance(reply, Failed):
                 raise _TrialError(reply.cause)
-            tally = reply.total
+            earlier = [reply.tally]
             if isinstance(request, requests.Train):
                 await self._keep(worker, reply)
             left = [] if shared else [each for each in left if each != worker]
@@ -151,7 +153,7 @@ class Trial(Trainee):
                 return Scores(reply.loss, reply.metrics)
 
     async def _keep(self, worker: int, reply: Passed) -> None:
-        self.trained[worker] = round(reply.tally[1])
+        self.trained[worker] = reply.rows
         self.seconds[worker] = self.seconds.get(worker, 0) + reply.seconds
         self.model.weights_bytes = reply.weights_bytes
         previous, self._latest = self._latest, f"trial {self.number} step {len(self.placements)}"
@@ -163,12 +165,11 @@ class Trial(Trainee):
         if buffer and buffer not in (self._latest, self._kept):
             await self._group.ask_helper(requests.Forget(buffer))
 
-    def judge(self, record: Json) -> float:
+    def judge(self, record: Json) -> float | None:
+        """A metric such as precision may be undefined in one epoch, and not in the next."""
         objective = self._setting.objective
         value = figures(record).get(objective.name)
-        if value is None:
-            raise _TrialError(f"{objective.name} is not one finite number")
-        return objective.sign * value
+        return None if value is None else objective.sign * value
 
     async def remember(self) -> None:
         previous, self._kept = self._kept, self._latest

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from madgpu import errors
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError, suggestion
+from madgpu.model.columns import Column, Type
 from madgpu.model.names import parse_table_name, quote
 
-INTEGERS = ("int2", "int4", "int8")
-FLOATS = ("float4", "float8", "numeric")
 _READABLE_KINDS = "rpvmf"
 
 
@@ -29,38 +28,6 @@ class Table:
     @property
     def is_temporary(self) -> bool:
         return self.schema.startswith("pg_temp")
-
-
-@dataclass(frozen=True)
-class Type:
-    """A type with its domains peeled off."""
-
-    oid: int
-    schema: str
-    name: str
-    is_enum: bool = False
-    is_text: bool = False
-    element: Type | None = None
-
-    @property
-    def scalar_name(self) -> str:
-        """The built-in name of the type, or of its elements; empty for any other type."""
-        scalar = self.element or self
-        return scalar.name if scalar.schema == "pg_catalog" else ""
-
-    @property
-    def is_numeric(self) -> bool:
-        return self.scalar_name in (*INTEGERS, *FLOATS, "bool")
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    type: Type
-    declared: str
-    primary: bool = False
-    generated_key: bool = False
-    readable: bool = True
 
 
 async def _lookup(session: Session, schemas: list[str], name: str) -> Table | None:
@@ -94,7 +61,7 @@ async def existing(session: Session, text: str | None, what: str) -> Table:
             [schema] if schema else session.schemas,
             _READABLE_KINDS,
         )
-        nearest = suggestion(name, [row["relname"] for row in visible], likeness=0.6)
+        nearest = suggestion(name, [row["relname"] for row in visible])
         raise MadgpuError(
             f"{what} {quote(*filter(None, [schema, name]))} does not exist{nearest}",
             errors.UNDEFINED_TABLE,
@@ -159,12 +126,19 @@ async def enum_order(session: Session, enum: Type) -> list[str]:
 
 async def columns_of(session: Session, table: Table) -> dict[str, Column]:
     identity = "a.attidentity <> ''" if session.version >= 100000 else "false"
+    collation = "NULL"
+    if session.version >= 120000:
+        collation = (
+            "(SELECT collnamespace::regnamespace::text || '.' || quote_ident(collname)"
+            " FROM pg_collation c WHERE c.oid = a.attcollation AND NOT collisdeterministic)"
+        )
     rows = await session.rows(
         "SELECT a.attname, a.atttypid::int8 AS type, format_type(a.atttypid, a.atttypmod) AS sql,"
         " EXISTS (SELECT 1 FROM pg_index i WHERE i.indrelid = a.attrelid AND i.indisprimary"
         "   AND a.attnum = ANY (i.indkey)) AS primary,"
         f" {identity} OR EXISTS (SELECT 1 FROM pg_attrdef d WHERE d.adrelid = a.attrelid"
         "   AND d.adnum = a.attnum AND pg_get_expr(d.adbin, d.adrelid) LIKE 'nextval(%') AS serial,"
+        f" {collation} AS collation,"
         " has_column_privilege(a.attrelid, a.attnum, 'SELECT') AS readable"
         " FROM pg_attribute a WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped"
         " ORDER BY a.attnum",
@@ -179,6 +153,7 @@ async def columns_of(session: Session, table: Table) -> dict[str, Column]:
             row["primary"],
             row["serial"],
             row["readable"],
+            row["collation"],
         )
         for row in rows
     }

@@ -23,14 +23,15 @@ from madgpu.model import limits
 from madgpu.placement.routing import destinations
 from madgpu.protocol import requests
 from madgpu.protocol.replies import RowChannel
-from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer
+from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer, RowLayout
 from madgpu.protocol.typed import Answer, Request
 
-# Takes a row's real[] part as bytes, its float8[] part, and its categories, classes and kept text.
+# Takes a row's real[] and float8[] parts as bytes, and its categories, classes and kept text.
 Feed = Callable[[Any, Any, Any], None]
 Guard = Callable[[], AbstractContextManager[None]]
 
-_REAL_OID = 700
+# By wire: the element type's oid, and its format for struct.
+_ELEMENTS = {"singles": (700, "f"), "doubles": (701, "d")}
 
 
 class _Codes(dict[Any, float]):
@@ -38,73 +39,71 @@ class _Codes(dict[Any, float]):
         return math.nan if value is None else UNSEEN_CODE
 
 
-def _codes(vocabulary: list[str | None]) -> _Codes:
+def _codes(vocabulary: list[str | None], spellings: dict[str, int]) -> _Codes:
     codes = _Codes({value: code for code, value in enumerate(vocabulary) if value is not None})
+    codes.update(spellings)
     # MADlib counts a leading NULL as a class; its trailing ones are padding.
     if vocabulary[:1] == [None]:
         codes[None] = 0
     return codes
 
 
-def _ragged() -> MadgpuError:
-    return MadgpuError("an array's shape differs from the first row's", BAD_DATA)
+class _StoredArray:
+    """Takes the values out of an array of one shape, as the server stores it."""
 
+    def __init__(self, wire: str, shape: list[int], guard: Guard) -> None:
+        self._oid, code = _ELEMENTS[wire]
+        self._shape, self._guard = shape, guard
+        self._missing = struct.pack(code, math.nan) * math.prod(shape)
+        # A usual array starts with `header`, and has its values from `start` on.
+        self.header, self.start = self._header(0) if shape else b"", 12 + 8 * len(shape)
 
-def _array_header(shape: list[int], data_offset: int = 0) -> bytes:
-    """How a stored real[] begins. The offset is 0 unless it has a bitmap of NULLs."""
-    return struct.pack(f"{3 + len(shape)}i", len(shape), data_offset, _REAL_OID, *shape)
+    def _header(self, data_offset: int) -> bytes:
+        """The offset is 0 unless it has a bitmap of NULLs."""
+        shape = self._shape
+        return struct.pack(f"{3 + len(shape)}i", len(shape), data_offset, self._oid, *shape)
 
-
-def _irregular_singles(array: bytes | None, shape: list[int]) -> bytes:
-    size = 4 * math.prod(shape)
-    if array is not None:
+    def irregular(self, array: bytes | None) -> bytes:
+        if array is None:
+            return self._missing
         (offset,) = struct.unpack_from("i", array, 4)
-        if not array.startswith(_array_header(shape, offset)):
-            raise _ragged()
+        if not array.startswith(self._header(offset)):
+            with self._guard():
+                raise MadgpuError("an array's shape differs from the first row's", BAD_DATA)
         # The offset counts the four bytes of length that precede `array`.
-        if len(array) + 4 - offset == size:
-            return array[-size:]
-    return struct.pack("f", math.nan) * (size // 4)
-
-
-def _irregular_doubles(values: list[Any] | None, size: int) -> list[float]:
-    if len(values or []) != size:
-        raise _ragged()
-    return [math.nan if v is None or not abs(v) < 3.4e38 else v for v in values or []]
+        size = len(self._missing)
+        return array[-size:] if len(array) + 4 - offset == size else self._missing
 
 
 def _writer(
-    channel: RowChannel, drain: Callable[..., None], shape: list[int], guard: Guard
+    channel: RowChannel, drain: Callable[..., None], shapes: dict[str, list[int]], guard: Guard
 ) -> Feed:
-    width, has_text = channel.width, channel.has_text
-    shared = RowBuffer(channel.descriptors[0], width)
+    layout, has_text = RowLayout(channel.layout), channel.has_text
+    shared = RowBuffer(channel.descriptors[0], layout.width)
     os.close(channel.descriptors[0])
     # As local names, because these are used for every row.
     buffer, counters = shared.memory, shared.counters
     capacity, stride, start = shared.capacity, shared.stride, shared.rows_start
     text_start, text_room = shared.text_start, shared.text_room
-    vocabularies = [_codes(vocabulary) for vocabulary in channel.vocabularies]
-    singles_size = math.prod(shape) if shape else 0
-    header, data_start = _array_header(shape) if shape else b"", 12 + 8 * len(shape)
-    pack = struct.Struct(f"{4 * singles_size}s{width - singles_size}f").pack_into
+    vocabularies = [_codes(*vocabulary) for vocabulary in channel.vocabularies]
+    narrow, wide = (_StoredArray(wire, shapes[wire], guard) for wire in ("singles", "doubles"))
+    header, data_start, wide_header, wide_start = (
+        narrow.header,
+        narrow.start,
+        wide.header,
+        wide.start,
+    )
+    sizes = layout.bytes_of("doubles"), layout.bytes_of("singles"), len(vocabularies)
+    pack = struct.Struct("={}s{}s{}f".format(*sizes)).pack_into
     look_up = _Codes.__getitem__
 
     def write(singles: Any, doubles: Any, texts: Any) -> None:
         row = counters[0]
-        codes = map(look_up, vocabularies, texts)
-        if singles is not None and singles.startswith(header):
-            singles = singles[data_start:]
-        else:
-            with guard():
-                singles = _irregular_singles(singles, shape)
-        try:
-            pack(buffer, start + row * stride, singles, *doubles, *codes)
-        except (TypeError, OverflowError, struct.error):
-            with guard():
-                doubles = _irregular_doubles(doubles, width - singles_size - len(vocabularies))
-            pack(
-                buffer, start + row * stride, singles, *doubles, *map(look_up, vocabularies, texts)
-            )
+        usual = singles is not None and singles.startswith(header)
+        singles = singles[data_start:] if usual else narrow.irregular(singles)
+        usual = doubles is not None and doubles.startswith(wide_header)
+        doubles = doubles[wide_start:] if usual else wide.irregular(doubles)
+        pack(buffer, start + row * stride, doubles, singles, *map(look_up, vocabularies, texts))
         counters[0] = row + 1
         if has_text:
             text = texts[-1].encode() + b"\0"
@@ -123,12 +122,12 @@ def _writer(
         if singles is None or not singles.startswith(header):
             return write(singles, doubles, texts)
         row = counters[0]
-        pack(buffer, start + row * stride, singles[data_start:], classes[texts[0]])
+        pack(buffer, start + row * stride, doubles, singles[data_start:], classes[texts[0]])
         counters[0] = row = row + 1
         if row == capacity:
             drain()
 
-    if len(vocabularies) == 1 and width == singles_size + 1 and not has_text:
+    if len(vocabularies) == 1 and not shapes["doubles"] and not has_text:
         (classes,) = vocabularies
         return write_usual
     return write
@@ -153,7 +152,7 @@ def open_feed(session: Session, driver: DirectDriver, stream_json: str, guard: G
             with guard():
                 ask(requests.Drain(text))
 
-        return _writer(ask(requests.Stream()), drain, stream["singles"], guard)
+        return _writer(ask(requests.Stream()), drain, stream["shapes"], guard)
 
     own = [content] if session.greenplum else stream["workers"][: limits.WORKERS]
     writers = [writer_for(worker) for worker in own]

@@ -190,7 +190,7 @@ class SegmentService:
     async def _share(self, worker: int, request: requests.Share) -> Done:
         lent = await self._ask(self._owner.address(request.lender), requests.Lend(request.dataset))
         try:
-            adopt = requests.Adopt(request.dataset, lent.width, lent.spilled, lent.descriptors)
+            adopt = requests.Adopt(request.dataset, lent.layout, lent.spilled, lent.descriptors)
             return await self._ask(self._owner.address(worker), adopt)
         finally:
             for descriptor in lent.descriptors:

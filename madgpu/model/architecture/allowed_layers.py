@@ -129,6 +129,8 @@ LAYER_ALIASES = {
     for rank in "123"
     for alias, name in {
         "Convolution?D": "Conv?D",
+        "Convolution?DTranspose": "Conv?DTranspose",
+        "SeparableConvolution?D": "SeparableConv?D",
         "MaxPool?D": "MaxPooling?D",
         "AvgPool?D": "AveragePooling?D",
         "GlobalMaxPool?D": "GlobalMaxPooling?D",

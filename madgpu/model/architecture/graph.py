@@ -34,6 +34,17 @@ def outputs(config: dict[str, Any]) -> list[tuple[str, int, int]]:
     ]
 
 
+def in_input_order(call: Any, nested: dict[str, Any]) -> Any:
+    """A nested model with a list of inputs may be called with a dictionary of their names."""
+    arguments = call.get("args") if isinstance(call, dict) else None
+    if not (isinstance(arguments, list) and arguments and isinstance(arguments[0], dict)):
+        return call
+    names = [name for name, _, _ in endpoints(nested["input_layers"], "input_layers")]
+    if isinstance(nested["input_layers"], dict) or set(arguments[0]) != set(names):
+        return call
+    return {**call, "args": [[arguments[0][name] for name in names], *arguments[1:]]}
+
+
 def check_call(call: Any, where: str) -> dict[str, Any]:
     what = f"a call of {where}"
     call = mapping(call, what)

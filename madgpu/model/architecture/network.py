@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError, suggestion
-from madgpu.model import limits
+from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
+from madgpu.model import limits, unsupported
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.architecture import graph, keras2
 from madgpu.model.architecture.layer_arguments import (
@@ -38,17 +36,6 @@ MODELS = ("Sequential", "Functional")
 
 _INPUT = signature("name dtype shape input_shape batch_shape batch_input_shape batch_size")
 _INPUT_RANK = 16
-_RUN_CODE = ("Lambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
-
-
-@dataclass(frozen=True)
-class Head:
-    """One output of the default architecture, which ends in `x * scale + offset` if given."""
-
-    units: int
-    activation: str
-    scale: list[float] | None = None
-    offset: list[float] | None = None
 
 
 def parse_architecture(text: str) -> dict[str, Any]:
@@ -75,9 +62,18 @@ def check_architecture(config: Any) -> dict[str, Any]:
             NOT_SUPPORTED,
         )
     checked = _Checker(keras2.wrote(model)).layer(model)
+    _keep_keys(model, checked)
     # Conversion can add levels, and the result must pass again.
     check_depth(checked, limits.ARCHITECTURE_DEPTH, "the architecture")
     return checked
+
+
+def _keep_keys(given: dict[str, Any], checked: dict[str, Any]) -> None:
+    """The keys of the outermost model's inputs and outputs are names that columns can have."""
+    for key in ("input_layers", "output_layers") if checked["class_name"] == "Functional" else ():
+        keyed, endpoints = given["config"][key], graph.endpoints(checked["config"][key], key)
+        if isinstance(keyed, dict) and len(keyed) == len(endpoints):
+            checked["config"][key] = dict(zip(sorted(keyed), endpoints))
 
 
 class _Checker:
@@ -116,11 +112,7 @@ class _Checker:
     def _plain_layer(self, class_name: str, config: dict[str, Any]) -> dict[str, Any]:
         class_name, config = keras2.upgrade_layer(class_name, config, self._from_keras2)
         if class_name not in allowed.LAYERS:
-            remedy = (
-                " because it can run code or read files; use Keras's built-in layers"
-                if class_name in _RUN_CODE
-                else suggestion(class_name, allowed.LAYERS)
-            )
+            remedy = unsupported.remedy(class_name, unsupported.LAYERS, allowed.LAYERS)
             message = f"the layer class {shown(class_name)} is not allowed{remedy}"
             raise MadgpuError(message, NOT_SUPPORTED)
         where = f"{class_name} layer" + (f" {shown(config['name'])}" if "name" in config else "")
@@ -205,6 +197,8 @@ class _Checker:
         # Shared models inside shared models would otherwise multiply the work without bound.
         self._count((self._layer_count - count_before) * max(len(calls) - 1, 0))
         layer["config"]["name"] = name
+        if layer["class_name"] == "Functional":
+            calls = [graph.in_input_order(call, serialized["config"]) for call in calls]
         calls = [graph.check_call(call, where) for call in calls]
         return {**layer, "name": name, "inbound_nodes": calls}
 
@@ -293,84 +287,3 @@ def input_shapes(architecture: dict[str, Any]) -> list[list[int | None]] | None:
     if first["class_name"] == "InputLayer":
         return [first["config"]["batch_shape"][1:]]
     return input_shapes(first) if first["class_name"] in MODELS else None
-
-
-def output_heads(architecture: dict[str, Any]) -> list[tuple[int | None, str | None]]:
-    """Each output's units and final activation, or None where the JSON does not show them."""
-    config = architecture["config"]
-    if architecture["class_name"] == "Sequential":
-        heads = [_UNKNOWN_HEAD]
-        for layer in config["layers"]:
-            heads = _heads_after(layer, heads[0])
-        return heads
-    layers = {layer["name"]: layer for layer in config["layers"]}
-    results: dict[tuple[str, int], list[tuple[int | None, str | None]]] = {}
-
-    def head(name: str, call: int, index: int) -> tuple[int | None, str | None]:
-        heads = results[name, call]
-        return heads[index] if index < len(heads) else _UNKNOWN_HEAD
-
-    for name, call in graph.call_order(config):
-        source = next(graph.sources(layers[name]["inbound_nodes"][call : call + 1]), None)
-        results[name, call] = _heads_after(layers[name], head(*source) if source else _UNKNOWN_HEAD)
-    return [head(*output) for output in graph.outputs(config)]
-
-
-_UNKNOWN_HEAD: tuple[int | None, str | None] = (None, None)
-
-
-def _heads_after(
-    layer: dict[str, Any], before: tuple[int | None, str | None]
-) -> list[tuple[int | None, str | None]]:
-    class_name, config = layer["class_name"], layer["config"]
-    activation = config.get("activation") or "linear"
-    named_activation = activation if isinstance(activation, str) else None
-    if class_name in MODELS:
-        return output_heads(layer)
-    if class_name == "Dense":
-        return [(config["units"], named_activation)]
-    if class_name in ("Softmax", "Sigmoid"):
-        return [(before[0], class_name.lower())]
-    if class_name == "Activation" and activation != "linear":
-        return [(before[0], named_activation)]
-    if class_name in ("Activation", "Dropout", "Rescaling", "Identity"):
-        return [before]
-    return [_UNKNOWN_HEAD]
-
-
-def default_architecture(
-    inputs: int, hidden_units: Sequence[int], outputs: Sequence[Head]
-) -> dict[str, Any]:
-    """A multilayer perceptron: Sequential for one output, Functional for several."""
-    trunk = [_layer("InputLayer", "features", shape=[inputs])] + [
-        _layer("Dense", f"hidden_{number}", units=units, activation="relu")
-        for number, units in enumerate(hidden_units, 1)
-    ]
-    if len(outputs) == 1:
-        config = {"name": "perceptron", "layers": trunk + _head_layers(outputs[0], "output")}
-        return check_architecture({"class_name": "Sequential", "config": config})
-    heads = [_head_layers(head, f"output_{number}") for number, head in enumerate(outputs, 1)]
-    for chain in [trunk, *([trunk[-1], *head] for head in heads)]:
-        for index in range(1, len(chain)):
-            history = [chain[index - 1]["name"], 0, 0]
-            tensor = {"class_name": graph.TENSOR, "config": {"keras_history": history}}
-            chain[index]["inbound_nodes"] = [{"args": [tensor]}]
-    config = {
-        "name": "perceptron",
-        "layers": trunk + [layer for head in heads for layer in head],
-        "input_layers": ["features", 0, 0],
-        "output_layers": [[head[-1]["name"], 0, 0] for head in heads],
-    }
-    return check_architecture({"class_name": "Functional", "config": config})
-
-
-def _layer(class_name: str, name: str, **config: Any) -> dict[str, Any]:
-    return {"class_name": class_name, "name": name, "config": {"name": name, **config}}
-
-
-def _head_layers(head: Head, name: str) -> list[dict[str, Any]]:
-    layers = [_layer("Dense", name, units=head.units, activation=head.activation)]
-    if head.scale is not None or head.offset is not None:
-        scale, offset = head.scale or 1.0, head.offset or 0.0
-        layers.append(_layer("Rescaling", f"{name}_in_label_units", scale=scale, offset=offset))
-    return layers

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, cast
 
 from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError, suggestion
-from madgpu.model import limits
+from madgpu.model import limits, unsupported
 from madgpu.model.architecture.layer_arguments import class_of
 from madgpu.model.compile import allowed_compile as allowed
 from madgpu.model.compile.call_syntax import Call, parse_keywords, parse_value
@@ -55,7 +55,7 @@ def check_compile_params(value: Mapping[str, Any]) -> dict[str, Any]:
         if key not in _KEYS and not (key in _UNSET_KEYS and item is None):
             raise MadgpuError(f"unknown compile parameter {shown(key)}{suggestion(key, _KEYS)}")
     losses, weights = _losses(given.get("loss")), _loss_weights(given.get("loss_weights"))
-    if losses and weights and len(losses) not in (1, len(weights)):
+    if isinstance(losses, list) and weights and len(losses) not in (1, len(weights)):
         raise MadgpuError(
             f"there are {len(losses)} losses but {len(weights)} loss_weights;"
             " give one of each for every output"
@@ -63,7 +63,7 @@ def check_compile_params(value: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "optimizer": _optimizer(given.get("optimizer"), given.get("learning_rate")),
         "loss": losses,
-        "metrics": _metrics(given.get("metrics")),
+        "metrics": _metrics_by_output(given.get("metrics")),
         "loss_weights": weights,
     }
 
@@ -131,9 +131,7 @@ def _as_call(value: Any, kind: str) -> Call:
         raise MadgpuError(f"the {kind} must be a name or a call, not {shown(value)}")
     serialized = mapping(value, f"the {kind}")
     if "class_name" not in serialized:
-        raise MadgpuError(
-            f'the {kind} needs a "class_name"; for several outputs, give a list in their order'
-        )
+        raise MadgpuError(f'the {kind} needs a "class_name"')
     for key in serialized.keys() - {"module", "registered_name", "shared_object_id"}:
         choice(key, ("class_name", "config"), f"a key of the {kind}")
     class_name, config = class_of(serialized, f"the {kind}"), serialized.get("config", {})
@@ -147,7 +145,8 @@ def _object(
 ) -> dict[str, Any]:
     class_name = find_name(call.name, classes, aliases)
     if class_name is None:
-        nearest = suggestion(call.name, (*classes, *aliases))
+        known = unsupported.COMPILED.get(kind, {})
+        nearest = unsupported.remedy(call.name, known, (*classes, *aliases))
         raise MadgpuError(f"the {kind} {shown(call.name)} is not supported{nearest}")
     signature = classes[class_name]
     given = _without_lr(dict(call.keywords))
@@ -240,21 +239,44 @@ def _optimizer(value: Any, learning_rate: Any) -> dict[str, Any]:
     return optimizer
 
 
-def _losses(value: Any) -> list[dict[str, Any]] | None:
+def is_by_output(value: Any) -> bool:
+    """Whether it maps outputs' names to their settings, rather than being a serialized object."""
+    return isinstance(value, Mapping) and bool(value) and "class_name" not in value
+
+
+def _by_output(value: Any, what: str, check: Callable[[Any], Any]) -> dict[str, Any]:
+    named = mapping(value, what)
+    _short_list(list(named), what)
+    return {name: check(item) for name, item in named.items()}
+
+
+def _losses(value: Any) -> list[dict[str, Any]] | dict[str, Any] | None:
+    def loss(item: Any) -> dict[str, Any]:
+        return _object(_as_call(item, "loss"), "loss", allowed.LOSSES, allowed.LOSS_ALIASES)
+
     if value is None:
         return None
+    if is_by_output(value):
+        return _by_output(value, "loss", loss)
     items = _short_list(value, "loss") if isinstance(value, (list, tuple)) else [value]
-    return [
-        _object(_as_call(item, "loss"), "loss", allowed.LOSSES, allowed.LOSS_ALIASES)
-        for item in items
-    ]
+    return list(map(loss, items))
 
 
-def _loss_weights(value: Any) -> list[float] | None:
+def _loss_weights(value: Any) -> list[float] | dict[str, float] | None:
+    def weight(item: Any) -> float:
+        return _number(item, "each of loss_weights", *allowed.NUMBER_RANGE)
+
     if value is None:
         return None
-    weights = _short_list(value, "loss_weights")
-    return [_number(weight, "each of loss_weights", *allowed.NUMBER_RANGE) for weight in weights]
+    if is_by_output(value):
+        return _by_output(value, "loss_weights", weight)
+    return list(map(weight, _short_list(value, "loss_weights")))
+
+
+def _metrics_by_output(value: Any) -> list[dict[str, Any]] | dict[str, Any] | None:
+    if is_by_output(value):
+        return _by_output(value, "metrics", lambda metrics: _metrics(metrics) or [])
+    return _metrics(value)
 
 
 def _metrics(value: Any) -> list[dict[str, Any]] | None:
@@ -264,7 +286,10 @@ def _metrics(value: Any) -> list[dict[str, Any]] | None:
     metrics: dict[str, dict[str, Any]] = {}
     for item in items and _short_list(items, "metrics"):
         if isinstance(item, (list, tuple)):
-            raise MadgpuError("metrics must be one flat list, which applies to every output")
+            raise MadgpuError(
+                "metrics must be one flat list, which applies to every output, or an object from "
+                "outputs' names to their lists"
+            )
         call = _as_call(item, "metric")
         metric = _object(call, "metric", allowed.METRICS, allowed.METRIC_ALIASES)
         spelling = "accuracy" if metric["class_name"] == "accuracy" else call.name

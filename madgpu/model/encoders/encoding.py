@@ -1,8 +1,4 @@
-"""How a table's columns become a model's inputs and targets.
-
-A row crosses to the worker as float32 values: the numeric features, the numeric labels, then one
-code for each categorical feature and each class label.
-"""
+"""How a table's columns become a model's inputs and targets."""
 
 from __future__ import annotations
 
@@ -11,114 +7,93 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from madgpu.errors import MadgpuError
+from madgpu.model.architecture import ends
 from madgpu.model.architecture.network import input_shapes
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.numbers import Numbers
+
+_KINDS: dict[str, type[Encoder]] = {kind.kind: kind for kind in (Numbers, Categories)}
 
 
-@dataclass
-class Field:
-    name: str
-    # Empty for a scalar. None for an imported model, until it meets a table.
-    shape: list[int] | None = None
-    # The categories or classes, as text. A MADlib model may have None among its classes.
-    values: list[str | None] | None = None
-
-    @property
-    def size(self) -> int:
-        """How many values of a row it takes up."""
-        return math.prod(self.shape or [])
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    values = stored.pop("values")
+    if values is None:
+        return {**stored, "kind": Numbers.kind, "rounded": True}
+    kept = {key: value for key, value in stored.items() if key not in ("mean", "divisor")}
+    return {**kept, "kind": Categories.kind, "values": values, "rounded": True}
 
 
-@dataclass
-class Feature(Field):
-    # The model sees (x - mean) / divisor. Each has one value, or one for each element.
-    mean: list[float] | None = None
-    divisor: list[float] | None = None
-
-    @property
-    def encoded_shape(self) -> list[int]:
-        return [len(self.values)] if self.values is not None else self.shape or [1]
-
-    @property
-    def encoded_size(self) -> int:
-        return math.prod(self.encoded_shape)
-
-
-@dataclass
-class Label(Field):
-    type_schema: str = "pg_catalog"
-    type_name: str = "text"
+def _encoder(stored: dict[str, Any]) -> Encoder:
+    fields = dict(stored) if "kind" in stored else _from_format_1(dict(stored))
+    encoder = _KINDS[fields.pop("kind")](**fields)
+    encoder.check_stored()
+    return encoder
 
 
 @dataclass
 class Encoding:
-    features: list[Feature]
-    labels: list[Label]
+    features: list[Encoder]
+    labels: list[Encoder]
+    # 1 for a model that began in format 1, or in MADlib. Its features meet inputs by position
+    # alone, its ids are scaled like any number, and an array label's logits stay logits.
+    first_format: int = 2
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {
+            "features": [{"kind": each.kind, **asdict(each)} for each in self.features],
+            "labels": [{"kind": each.kind, **asdict(each)} for each in self.labels],
+            "first_format": self.first_format,
+        }
 
     @classmethod
     def from_json(cls, data: Any) -> Encoding:
-        """Raises KeyError, TypeError or ValueError for what `to_json` could not have written."""
-        encoding = cls(
-            [Feature(**feature) for feature in data["features"]],
-            [Label(**label) for label in data["labels"]],
-        )
-        if not encoding.features or not encoding.labels:
+        """Raises KeyError, TypeError or ValueError for what madgpu could not have written."""
+        features, labels = (list(map(_encoder, data[key])) for key in ("features", "labels"))
+        for feature in features if "first_format" not in data else ():
+            # Format 1 kept no types, and its only categories were text.
+            feature.family = "text" if isinstance(feature, Categories) else None
+        if not features or not labels:
             raise ValueError("no features or no label")
-        for field in (*encoding.features, *encoding.labels):
-            if not (
-                isinstance(field.name, str)
-                and all(isinstance(axis, int) and axis > 0 for axis in field.shape or [])
-                and all(value is None or isinstance(value, str) for value in field.values or [])
-            ):
-                raise ValueError(f"bad description of column {field.name!r}")
-        return encoding
+        return cls(features, labels, int(data.get("first_format", 1)))
 
-    def row_fields(self, labelled: bool) -> list[Field]:
-        fields: list[Field] = [*self.features, *(self.labels if labelled else [])]
-        return sorted(fields, key=lambda field: field.values is not None)
-
-    def row_slices(self, labelled: bool) -> dict[str, slice]:
-        slices, start = {}, 0
-        for field in self.row_fields(labelled):
-            slices[field.name] = slice(start, start + field.size)
-            start += field.size
-        return slices
-
-    def row_width(self, labelled: bool) -> int:
-        return sum(field.size for field in self.row_fields(labelled))
+    def columns(self, labelled: bool) -> list[Encoder]:
+        return [*self.features, *(self.labels if labelled else [])]
 
     @property
     def input_size(self) -> int:
         return sum(feature.encoded_size for feature in self.features)
 
-    def features_by_input(self, inputs: int) -> list[list[Feature]]:
+    def features_by_input(self, architecture: dict[str, Any]) -> list[list[Encoder]]:
+        inputs = len(input_shapes(architecture) or [None])
         if inputs == 1:
             return [self.features]
         if inputs != len(self.features):
             raise MadgpuError(
                 f"the model has {inputs} inputs but there are {len(self.features)} features; "
-                "list one column for each input, in the model's order"
+                "list one column for each input"
             )
-        return [[feature] for feature in self.features]
+        order = list(range(inputs))
+        if self.first_format > 1:
+            order = ends.match(ends.inputs(architecture), [each.name for each in self.features])
+        return [[self.features[index]] for index in order]
 
     def shapes_for(self, architecture: dict[str, Any]) -> list[list[int]]:
         """The shape that each of the model's inputs gets, or an error if the features don't fit."""
         declared = input_shapes(architecture)
-        groups = self.features_by_input(len(declared) if declared else 1)
+        groups = self.features_by_input(architecture)
         if declared is None:
             return [_natural_shape(groups[0])]
         return [_fitted_shape(group, shape) for group, shape in zip(groups, declared)]
 
 
-def _natural_shape(features: list[Feature]) -> list[int]:
+def _natural_shape(features: list[Encoder]) -> list[int]:
     if len(features) == 1:
         return features[0].encoded_shape
     return [sum(feature.encoded_size for feature in features)]
 
 
-def _fitted_shape(features: list[Feature], declared: list[int | None]) -> list[int]:
+def _fitted_shape(features: list[Encoder], declared: list[int | None]) -> list[int]:
     natural = _natural_shape(features)
     size = math.prod(natural)
     if declared.count(None) > 1:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from madgpu.model.compile.params import loss_family
-from madgpu.model.defaults import check_output
-from madgpu.model.encoders.encoding import Encoding, Feature, Label
+from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
 from madgpu.protocol import Header
-from madgpu.worker.data.shard import Rows
+from madgpu.protocol.row_buffer import UNSEEN_CODE, RowLayout
+from madgpu.worker.answers import Answer
+from madgpu.worker.data.shard import Rows, values_of
 
 _CHUNK_BYTES = 16 * 2**20
 
@@ -26,6 +31,43 @@ class Chunk:
     inputs: list[Rows]
     targets: list[Rows]
     weights: Rows | None = None
+    # The labels as the table has them: numbers in float64, or the codes of classes.
+    truths: list[NDArray[Any]] = field(default_factory=list)
+    # The rows whose classes the model has.
+    known: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    @property
+    def arrays(self) -> list[Rows]:
+        return [*self.inputs, *self.targets, *([] if self.weights is None else [self.weights])]
+
+    def parts(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], Any]:
+        """Takes something like `arrays` apart again: inputs, targets and weights."""
+        inputs, end = len(self.inputs), len(self.inputs) + len(self.targets)
+        weights = None if self.weights is None else arrays[end]
+        return list(arrays[:inputs]), list(arrays[inputs:end]), weights
+
+    def select(self, rows: NDArray[Any]) -> Chunk:
+        return Chunk(*self.parts([array[rows] for array in self.arrays]))
+
+    def without_rows(self) -> Chunk:
+        return self.select(np.zeros(0, int))
+
+
+class Ids(NamedTuple):
+    """The values of one flattened input that the network looks up, and what each may be."""
+
+    positions: NDArray[np.intp]
+    low: NDArray[np.float64]
+    high: NDArray[np.float64]
+
+
+class BadIds(NamedTuple):
+    column: str
+    rows: NDArray[np.bool_]
+    example: str
 
 
 def prefetched(items: Iterable[Item]) -> Iterator[Item]:
@@ -38,72 +80,113 @@ def prefetched(items: Iterable[Item]) -> Iterator[Item]:
             yield boxed[0]
 
 
-def _one_hot(codes: Rows, count: int) -> Rows:
-    """An unseen value gets all zeros."""
-    return np.asarray(codes.reshape(-1, 1) == np.arange(count, dtype=np.float32), np.float32)
-
-
-def scaling(features: Sequence[Feature]) -> tuple[Rows, Rows] | None:
-    """The mean and the divisor of each of an input's values."""
-    if all(feature.divisor is None for feature in features):
-        return None
-    means = [np.broadcast_to(f.mean or 0, f.encoded_size) for f in features]
-    divisors = [np.broadcast_to(f.divisor or 1, f.encoded_size) for f in features]
-    return np.concatenate(means, dtype=np.float32), np.concatenate(divisors, dtype=np.float32)
-
-
-class Encoder:
+class Batcher:
     def __init__(
-        self,
-        encoding: Encoding,
-        input_shapes: list[list[int]],
-        output_shapes: list[list[int]],
-        losses: list[Header],
+        self, encoding: Encoding, architecture: Header, ids: list[Ids], answers: list[Answer]
     ) -> None:
-        self._labels = encoding.labels
-        self._groups = encoding.features_by_input(len(input_shapes))
-        self._scalings = [scaling(group) for group in self._groups]
-        self._input_shapes = input_shapes
-        self._output_shapes = output_shapes
-        self._families = [loss_family(loss) for loss in losses]
-        self._slices = {labelled: encoding.row_slices(labelled) for labelled in (True, False)}
-        self._row_values = encoding.input_size + sum(map(math.prod, output_shapes))
-        for label, shape, family in zip(self._labels, output_shapes, self._families):
-            check_output(label, shape, family)
+        self.encoding, self.answers = encoding, answers
+        self.groups = encoding.features_by_input(architecture)
+        self._shapes = encoding.shapes_for(architecture)
+        self._ids = ids
+        # For each input: its values' means and divisors.
+        self.scalings = list(map(self._scaling, self.groups, ids))
+        self._row_values = encoding.input_size + sum(math.prod(each.shape) for each in answers)
+
+    def _scaling(
+        self, features: list[Encoder], ids: Ids
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]] | None:
+        if not any(feature.scaling for feature in features):
+            return None
+        scalings = [(each.scaling or ([0.0], [1.0]), each.encoded_size) for each in features]
+        mean, divisor = (
+            np.concatenate([np.broadcast_to(s[i], size) for s, size in scalings], dtype=np.float64)
+            for i in (0, 1)
+        )
+        divisor[divisor == 0] = np.inf
+        if self.encoding.first_format > 1:
+            mean[ids.positions], divisor[ids.positions] = 0, 1
+        return (mean, divisor) if mean.any() or (divisor != 1).any() else None
 
     def chunk_rows(self, batch_size: int) -> int:
         """Whole batches, so that only a shard's very last batch is short."""
         return max(1, _CHUNK_BYTES // (4 * self._row_values * batch_size)) * batch_size
 
-    def inputs(self, rows: Rows, labelled: bool) -> list[Rows]:
+    def inputs(self, rows: Rows, layout: RowLayout) -> list[Rows]:
         inputs = []
-        for group, scaled, shape in zip(self._groups, self._scalings, self._input_shapes):
-            values = self._side_by_side(rows, group, self._slices[labelled])
-            if scaled:
-                values = values - scaled[0]
-                values /= scaled[1]
-            inputs.append(values.reshape(len(values), *shape))
+        for group, scaling, shape in zip(self.groups, self.scalings, self._shapes):
+            blocks, start = [], 0
+            for values in _blocks(rows, layout, group):
+                where, start = slice(start, start + values.shape[1]), start + values.shape[1]
+                if scaling:
+                    # In the wire's own precision: a float64 is centred before it loses digits.
+                    values = values - scaling[0][where].astype(values.dtype)
+                    values /= scaling[1][where].astype(values.dtype)
+                blocks.append(values.astype(np.float32, copy=False))
+            joined = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
+            inputs.append(joined.reshape(len(rows), *shape))
         return inputs
 
-    @staticmethod
-    def _side_by_side(rows: Rows, features: list[Feature], slices: dict[str, slice]) -> Rows:
-        if all(feature.values is None for feature in features):
-            return rows[:, slices[features[0].name].start : slices[features[-1].name].stop]
-        columns = [(rows[:, slices[feature.name]], feature.values) for feature in features]
-        return np.hstack(
-            [x if values is None else _one_hot(x, len(values)) for x, values in columns]
-        )
+    def replace_bad_ids(self, inputs: list[Rows], among: NDArray[np.bool_]) -> Iterator[BadIds]:
+        """Makes every id valid, in place, and says where those rows had one that was not."""
+        for index, (group, ids) in enumerate(zip(self.groups, self._ids)):
+            if not len(ids.positions):
+                continue
+            flat = inputs[index].reshape(len(among), -1)
+            values = flat[:, ids.positions]
+            bad = (values <= ids.low - 1) | (values > ids.high + 0.999)
+            if self.encoding.first_format > 1:
+                bad |= (values != np.trunc(values)) & np.isfinite(ids.high)
+            if not bad.any():
+                continue
+            flat[:, ids.positions] = np.where(
+                bad, np.where(np.isfinite(ids.low), ids.low, 0), values
+            )
+            inputs[index] = flat.reshape(inputs[index].shape)
+            bad &= among[:, None]
+            owners = np.cumsum([each.encoded_size for each in group]).searchsorted(
+                ids.positions, "right"
+            )
+            for owner in np.unique(owners[bad.any(axis=0)]):
+                own = bad & (owners == owner)
+                row, at = np.argwhere(own)[0]
+                example = (
+                    f"the id {values[row, at]:.10g}, where the model takes whole numbers from "
+                    f"{ids.low[at]:.0f} to {ids.high[at]:.0f}"
+                )
+                yield BadIds(group[owner].name, own.any(axis=1), example)
 
-    def chunk(self, rows: Rows, class_weights: Rows | None = None) -> Chunk:
-        columns = [rows[:, self._slices[True][label.name]] for label in self._labels]
-        targets = list(map(_target, columns, self._labels, self._output_shapes, self._families))
-        weights = None if class_weights is None else class_weights[columns[0][:, 0].astype(int)]
-        return Chunk(self.inputs(rows, labelled=True), targets, weights)
+    def chunk(self, rows: Rows, layout: RowLayout, class_weights: Rows | None = None) -> Chunk:
+        inputs, known = self.inputs(rows, layout), np.ones(len(rows), bool)
+        for fault in self.replace_bad_ids(inputs, known):
+            raise MadgpuError(
+                f'column "{fault.column}" has {fault.example}; filter such rows, or give the '
+                "Embedding a larger input_dim",
+                BAD_DATA,
+            )
+        truths = [values_of(rows, layout, each.label.name) for each in self.answers]
+        for answer, truth in zip(self.answers, truths):
+            if isinstance(answer.label, Categories):
+                known &= truth[:, 0] != UNSEEN_CODE
+        targets = [answer.target(truth) for answer, truth in zip(self.answers, truths)]
+        weights = None if class_weights is None else class_weights[truths[0][:, 0].astype(int)]
+        return Chunk(inputs, targets, weights, truths, known)
+
+    def empty_chunk(self, weighted: bool) -> Chunk:
+        def empty(shape: list[int]) -> Rows:
+            return np.empty([0, *shape], np.float32)
+
+        inputs = [empty(shape) for shape in self._shapes]
+        targets = [empty(answer.target_shape) for answer in self.answers]
+        return Chunk(inputs, targets, empty([]) if weighted else None)
 
 
-def _target(values: Rows, label: Label, shape: list[int], family: str) -> Rows:
-    if family == "sparse":
-        return values.reshape(len(values), *shape[:-1])
-    if label.values is not None and math.prod(shape) > 1:
-        values = _one_hot(values, len(label.values))
-    return values.reshape(len(values), *shape)
+def _blocks(rows: Rows, layout: RowLayout, features: list[Encoder]) -> Iterator[NDArray[Any]]:
+    """Neighbours of one kind on one wire make one block, which spares a pass for each column."""
+
+    def block_of(each: Encoder) -> object:
+        wire = layout.wires[each.name]
+        return each.name if wire == "codes" else (wire, each.kind, each.rounded)
+
+    for _, grouped in itertools.groupby(features, block_of):
+        run = list(grouped)
+        yield run[0].expand(values_of(rows, layout, run[0].name, run[-1].name))

@@ -6,10 +6,12 @@ import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from madgpu.protocol.row_buffer import RowLayout
 from madgpu.worker.data.spill_file import SpillFile
 
 Rows = NDArray[np.float32]
@@ -18,9 +20,25 @@ Positions = NDArray[np.uint32]
 _WINDOW_BYTES = 16 * 2**20
 
 
+def values_of(rows: Rows, layout: RowLayout, first: str, last: str | None = None) -> NDArray[Any]:
+    """A view of one column, or of a run of neighbours on one wire."""
+    words = rows[:, layout.slices[first].start : layout.slices[last or first].stop]
+    return words.view(np.float64) if layout.wires[first] == "doubles" else words
+
+
+def complete_rows(rows: Rows, layout: RowLayout) -> NDArray[np.bool_]:
+    """Those without a NULL, a NaN or a number that float32 could not hold."""
+    split = layout.sections["doubles"].stop
+    complete = np.isfinite(rows[:, split:]).all(axis=1)
+    if split:
+        complete &= (np.abs(rows[:, :split].view(np.float64)) < 3.4e38).all(axis=1)
+    return np.asarray(complete)
+
+
 @dataclass(frozen=True)
 class Shard:
     storage: SpillFile
+    layout: RowLayout
     mapping: mmap.mmap | None
     rows: Rows
     # Which of the file's rows belong to this shard, in order.
@@ -29,10 +47,10 @@ class Shard:
     text: SpillFile | None = None
 
     @classmethod
-    def over(cls, storage: SpillFile, width: int, text: SpillFile | None = None) -> Shard:
+    def over(cls, storage: SpillFile, layout: RowLayout, text: SpillFile | None = None) -> Shard:
         mapping = storage.map() if storage.size else None
-        rows = np.frombuffer(mapping or b"", np.float32).reshape(-1, width)
-        return cls(storage, mapping, rows, np.arange(len(rows), dtype=np.uint32), text)
+        rows = np.frombuffer(mapping or b"", np.float32).reshape(-1, layout.width)
+        return cls(storage, layout, mapping, rows, np.arange(len(rows), dtype=np.uint32), text)
 
     def select(self, positions: Positions) -> Shard:
         return replace(self, positions=positions)

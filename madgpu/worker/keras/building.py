@@ -21,14 +21,13 @@ from madgpu.model import limits
 from madgpu.model.architecture import graph
 from madgpu.model.architecture.network import MODELS, check_architecture, input_shapes
 from madgpu.worker.keras import private
-from madgpu.worker.keras.compiling import make_loss, make_metric, make_optimizer
+from madgpu.worker.keras.compiling import make_loss, make_optimizer
 from madgpu.worker.keras.errors import explained
 
 __all__ = [
     "assign_keras2_weights",
     "build_model",
     "make_loss",
-    "make_metric",
     "make_optimizer",
     "refresh_normalization",
 ]

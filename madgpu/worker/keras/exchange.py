@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import keras
 import numpy as np
+from numpy.typing import NDArray
 
 from madgpu.model.architecture.network import input_shapes
+from madgpu.model.encoders.base import Scaling
 from madgpu.protocol import Header, requests
 from madgpu.protocol.replies import Imported, Piece
 from madgpu.worker.buffers import Buffers
-from madgpu.worker.data.batches import scaling
 from madgpu.worker.keras import building, keras_file, state
 from madgpu.worker.keras.learner import Learner
 
@@ -21,19 +22,14 @@ class Exchange:
         self._directory = directory
 
     def export(self, request: requests.Export) -> Piece:
-        """The learner's model, with its scaling in front."""
-        network, encoding = self._learner.network, self._learner.encoding
-        scalings: list[tuple[list[float], list[float]] | None] = []
-        for features in encoding.features_by_input(len(network.input_shapes)):
-            scaled = scaling(features)
-            if scaled is None:
-                scalings.append(None)
-                continue
-            mean, divisor = (values.astype(np.float64) for values in scaled)
-            uniform = len(set(mean)) == len(set(divisor)) == 1
-            length = 1 if uniform else len(mean)
-            scalings.append(((1 / divisor)[:length].tolist(), (-mean / divisor)[:length].tolist()))
-        data = keras_file.write_keras_file(network.model, scalings, request.notes, self._directory)
+        """The learner's model, between the scaling of its features and that of its labels."""
+        batcher = self._learner.batcher
+        scalings = [each and _as_rescaling(*each) for each in batcher.scalings]
+        outputs = [_to_label_units(answer.label.scaling) for answer in batcher.answers]
+        first = [group[0].name for group in batcher.groups]
+        order = [first.index(f.name) for f in batcher.encoding.features if f.name in first]
+        model = keras_file.with_scalings(self._learner.network.model, scalings, outputs, order)
+        data = keras_file.write_keras_file(model, request.notes, self._directory)
         return self._buffers.outgoing(bytearray(data))
 
     def import_keras(self, request: requests.ImportKeras) -> Imported:
@@ -44,11 +40,24 @@ class Exchange:
         architecture, data = request.architecture, self._buffers.incoming(request.payload)
         model = building.build_model(architecture, input_shapes(architecture) or [])
         building.assign_keras2_weights(model, np.frombuffer(data, "<f4", len(data) // 4))
-        return self._imported(architecture, model, None, None)
+        return self._imported(architecture, model, None, None, [])
 
     def _imported(
-        self, architecture: Header, model: keras.Model, compiled: Header | None, notes: object
+        self,
+        architecture: Header,
+        model: keras.Model,
+        compiled: Header | None,
+        notes: object,
+        dropped: list[str],
     ) -> Imported:
         shapes = [list(output.shape[1:]) for output in model.outputs]
         first = self._buffers.outgoing(state.read(model.weights))
-        return Imported(first.size, first.payload, shapes, architecture, compiled, notes)
+        return Imported(first.size, first.payload, shapes, architecture, compiled, notes, dropped)
+
+
+def _as_rescaling(mean: NDArray[np.float64], divisor: NDArray[np.float64]) -> keras_file.Scaling:
+    return (1 / divisor).tolist(), (-mean / divisor).tolist()
+
+
+def _to_label_units(scaling: Scaling) -> keras_file.Scaling:
+    return scaling and (scaling[1], scaling[0])

@@ -8,7 +8,7 @@ import math
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import keras
 import numpy as np
@@ -16,12 +16,14 @@ import numpy as np
 from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
 from madgpu.model import limits
 from madgpu.model.architecture.network import check_architecture, input_shapes
+from madgpu.model.compile.outputs import from_keras
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.options import load_json
-from madgpu.model.signatures import mapping, shown
+from madgpu.model.signatures import shown
 from madgpu.worker.keras.building import build_model
 from madgpu.worker.keras.errors import explained
-from madgpu.worker.keras.weights_file import copy_plain_weights
+from madgpu.worker.keras.steps import flatten, unwrap
+from madgpu.worker.keras.weights_file import copy_plain_weights, has_trained_optimizer
 
 Scaling = Optional[tuple[list[float], list[float]]]
 
@@ -36,25 +38,19 @@ _LARGEST_MEMBER = {
     _WEIGHTS: limits.KERAS_FILE_BYTES,
 }
 _MOST_MEMBERS = 10_000
+_MOST_METRICS = 100
 _ZIP_DIRECTORY_ENTRY = b"PK\x01\x02"
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SAVE_AGAIN = "load it in Keras and save it with model.save('model.keras')"
 
 
-def write_keras_file(
-    model: keras.Model, scalings: list[Scaling], notes: dict[str, Any], directory: str
-) -> bytes:
-    """The file's model first turns input i, flattened, into x * scale + offset by scalings[i]."""
-    exported = _with_scalings(model, scalings)
-    config = keras.saving.serialize_keras_object(exported)
-    # A compiled model's metrics may be madgpu's own subclasses.
-    for serialized in (config, *config["config"]["layers"]):
-        serialized.pop("compile_config", None)
+def write_keras_file(model: keras.Model, notes: dict[str, Any], directory: str) -> bytes:
+    config = keras.saving.serialize_keras_object(model)
     buffer = io.BytesIO()
     # Keras's own save would also use the system's temporary directory.
     with tempfile.TemporaryDirectory(dir=directory) as private:
         weights = Path(private, _WEIGHTS)
-        exported.save_weights(weights)
+        model.save_weights(weights)
         with zipfile.ZipFile(buffer, "w") as archive:
             archive.writestr(_METADATA, json.dumps({"keras_version": keras.__version__}))
             archive.writestr(_CONFIG, json.dumps(config))
@@ -64,10 +60,14 @@ def write_keras_file(
     return buffer.getvalue()
 
 
-def _with_scalings(model: keras.Model, scalings: list[Scaling]) -> keras.Model:
-    if len(scalings) != len(model.inputs):
-        raise ValueError(f"{len(scalings)} scalings for {len(model.inputs)} inputs")
-    if all(scaling is None for scaling in scalings):
+def with_scalings(
+    model: keras.Model, before: list[Scaling], after: list[Scaling], order: list[int]
+) -> keras.Model:
+    """Turns each input and each output, flattened, into x * scale + offset.
+
+    The result takes the model's inputs in this order.
+    """
+    if not any([*before, *after]) and order == sorted(order):
         return model
     taken = {model.name}
 
@@ -81,15 +81,18 @@ def _with_scalings(model: keras.Model, scalings: list[Scaling]) -> keras.Model:
         keras.Input(tensor.shape[1:], dtype=tensor.dtype, name=unused(tensor.name))
         for tensor in model.inputs
     ]
-    scaled = list(inputs)
-    for index, scaling in enumerate(scalings):
-        if scaling is not None:
-            scale, offset = (_shaped(values, inputs[index].shape[1:]) for values in scaling)
-            name = unused(f"scale_{inputs[index].name}")
-            scaled[index] = keras.layers.Rescaling(scale, offset, name=name)(inputs[index])
-    if len(inputs) == 1:
-        return keras.Model(inputs[0], model(scaled[0]), name=f"scaled_{model.name}")
-    return keras.Model(inputs, model(scaled), name=f"scaled_{model.name}")
+
+    def rescaled(tensor: Any, scaling: Scaling, name: str) -> Any:
+        if scaling is None:
+            return tensor
+        scale, offset = (_shaped(values, tensor.shape[1:]) for values in scaling)
+        return keras.layers.Rescaling(scale, offset, name=unused(name))(tensor)
+
+    scaled = [rescaled(x, scaling, f"scale_{x.name}") for x, scaling in zip(inputs, before)]
+    results = zip(flatten(model(unwrap(scaled))), after)
+    outputs = [rescaled(y, scaling, "in_label_units") for y, scaling in results]
+    ordered = [inputs[index] for index in order]
+    return keras.Model(unwrap(ordered), unwrap(outputs), name=f"scaled_{model.name}")
 
 
 def _shaped(values: list[float], shape: tuple[int, ...]) -> Any:
@@ -101,10 +104,17 @@ def _shaped(values: list[float], shape: tuple[int, ...]) -> Any:
     return np.asarray(values, dtype=float).reshape(shape).tolist()
 
 
-def read_keras_file(
-    data: bytes, directory: str
-) -> tuple[dict[str, Any], keras.Model, dict[str, Any] | None, dict[str, Any] | None]:
-    """Returns the architecture, the model, and the file's compile parameters and notes if any."""
+class KerasFile(NamedTuple):
+    architecture: dict[str, Any]
+    model: keras.Model
+    # None if the file has none.
+    compile_params: dict[str, Any] | None
+    notes: dict[str, Any] | None
+    # What it has and madgpu does not keep.
+    dropped: list[str]
+
+
+def read_keras_file(data: bytes, directory: str) -> KerasFile:
     members = _members(data)
     config = _json_object(members, _CONFIG)
     # Only the metadata says that Keras 2 wrote the config, which changes what some names mean.
@@ -124,8 +134,11 @@ def read_keras_file(
             copy_plain_weights(members[_WEIGHTS], weights)
         with explained("the weights in the Keras file do not fit its architecture"):
             model.load_weights(weights)
+        compiled, dropped = _compile_params(config.get("compile_config"))
+        if compiled and has_trained_optimizer(weights):
+            dropped.append("the optimizer's state: a warm start begins without it")
     notes = _json_object(members, _NOTES) if _NOTES in members else None
-    return architecture, model, _compile_params(config.get("compile_config")), notes
+    return KerasFile(architecture, model, compiled, notes, dropped)
 
 
 def _check_file_size(size: int) -> None:
@@ -194,17 +207,26 @@ def _json_object(members: dict[str, bytes], name: str) -> dict[str, Any]:
     return value
 
 
-def _compile_params(config: Any) -> dict[str, Any] | None:
-    """None where the model was not compiled, or with something that is not allowed."""
+def _compile_params(config: Any) -> tuple[dict[str, Any] | None, list[str]]:
+    """Those that are accepted, and why each other one is not."""
     if not isinstance(config, dict) or not config:
-        return None
-    given = {key: config.get(key) for key in ("optimizer", "loss", "metrics", "loss_weights")}
-    try:
-        optimizer = mapping(given["optimizer"] or {}, "the optimizer")
-        if optimizer.get("class_name") == "LossScaleOptimizer":
-            # Keras wraps the optimizer of a mixed-precision model, and will do so again.
-            wrapper = mapping(optimizer.get("config"), "the optimizer's config")
-            given["optimizer"] = wrapper.get("inner_optimizer")
-        return check_compile_params(given)
-    except MadgpuError:
-        return None
+        return None, []
+    kept: dict[str, Any] = {}
+    dropped = []
+
+    def accepted(key: str, value: Any, what: str) -> bool:
+        try:
+            check_compile_params({**kept, key: value})
+        except MadgpuError as error:
+            dropped.append(f"{what}: {error}")
+            return False
+        kept[key] = value
+        return True
+
+    for key, value in from_keras(config).items():
+        if key == "metrics" and isinstance(value, list):
+            for metric in value[:_MOST_METRICS]:
+                accepted(key, [*kept.get(key, []), metric], "a metric")
+        else:
+            accepted(key, value, f"its {key}")
+    return check_compile_params(kept), dropped

@@ -5,46 +5,51 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
-import keras
 import numpy as np
 
 from madgpu.errors import DIVERGED, MadgpuError
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.protocol import PIECE_BYTES, Header, replies, requests
 from madgpu.protocol.replies import Piece, Tally
+from madgpu.worker.answers import answers_for
 from madgpu.worker.buffers import Buffers
-from madgpu.worker.data.batches import Chunk, Encoder, prefetched
+from madgpu.worker.data.batches import Batcher, Chunk, prefetched
 from madgpu.worker.data.shard import Rows, Shard
-from madgpu.worker.keras import predictions, state
+from madgpu.worker.keras import state
+from madgpu.worker.keras.donors import Donors
 from madgpu.worker.keras.network import Network, network_for
+from madgpu.worker.keras.predictions import Predictor, pieces
+from madgpu.worker.keras.steps import Outcome
+from madgpu.worker.metrics.scorer import Scorer
 
 
 class Learner:
     network: Network
-    encoding: Encoding
-    _encoder: Encoder
+    batcher: Batcher
+    _scorer: Scorer
+    _predictor: Predictor
 
     def __init__(self, buffers: Buffers, shards: Mapping[str, Shard]) -> None:
         self._buffers = buffers
         self._shards = shards
         self._remembered = bytearray()
+        self._donors = Donors()
         self._predictions: Iterator[bytes] | None = None
 
     def _prepare(self, recipe: Header | None, last_piece: bytes) -> None:
         data = self._buffers.incoming(last_piece)
         if recipe:
-            encoding = Encoding.from_json(recipe["encoding"])
-            shapes = encoding.shapes_for(recipe["architecture"])
+            encoding, architecture = Encoding.from_json(recipe["encoding"]), recipe["architecture"]
+            shapes, compiled = encoding.shapes_for(architecture), recipe["compile"]
             network = network_for(
-                recipe["architecture"], shapes, recipe["compile"], recipe["seed"], recipe["restart"]
+                architecture, shapes, compiled, encoding.labels, recipe["seed"], recipe["restart"]
             )
-            encoder = Encoder(encoding, shapes, network.output_shapes, network.losses)
-            if all(label.shape is not None for label in encoding.labels):
-                row = np.zeros((1, encoding.row_width(labelled=True)), np.float32)
-                network.build_metrics(encoder.chunk(row).targets)
-            self.network, self.encoding, self._encoder = network, encoding, encoder
+            if recipe["restart"] and self._donors.give(network.model, architecture):
+                network.refresh()
+            answers = answers_for(encoding, architecture, compiled, network.output_shapes)
+            self.batcher = Batcher(encoding, architecture, network.ids, answers)
+            self.network, self._scorer = network, Scorer(compiled, answers)
         if data:
             self.network.load(data)
 
@@ -58,45 +63,51 @@ class Learner:
         self._prepare(request.recipe, request.payload)
         network = self.network
         if request.rehearse:
-            no_rows = np.empty((0, self.encoding.row_width(labelled=True)), np.float32)
-            weights = np.ones(1, np.float32) if request.rehearse == "weighted" else None
-            network.steps.rehearse(self._encoder.chunk(no_rows, weights))
+            network.steps.rehearse(self.batcher.empty_chunk(request.rehearse == "weighted"))
         sent = self._state(request.send)
         layout = state.merge_layout(network.model, network.variables)
         return replies.Built(sent.size, sent.payload, state.size_of(network.weights), layout)
 
+    def donate(self, request: requests.Donate) -> replies.Done:
+        data = self._buffers.incoming(request.payload)
+        self._donors.add(request.architecture, request.shapes, data)
+        return replies.Done()
+
     def _run(
         self,
         shard: Shard,
-        step: Callable[[Chunk, int], None],
+        step: Callable[[Chunk, int], Outcome],
         batch_size: int,
         class_weights: Rows | None = None,
     ) -> Tally:
-        network, encoder = self.network, self._encoder
-        network.clear_tally()
-        tally = network.tally()
-        rows = shard.chunks(encoder.chunk_rows(batch_size))
-        for chunk in prefetched(encoder.chunk(each, class_weights) for each in rows):
-            # Counted afresh for each chunk: the framework's float32 counters stop at 16 million.
-            network.clear_tally()
-            step(chunk, batch_size)
-            tally += network.tally()
-            if not math.isfinite(tally[0]):
+        batcher, scorer = self.batcher, self._scorer
+        tally = scorer.merge([])
+        rows = shard.chunks(batcher.chunk_rows(batch_size))
+        for chunk in prefetched(batcher.chunk(each, shard.layout, class_weights) for each in rows):
+            tally = scorer.merge([tally, scorer.tally(chunk, *step(chunk, batch_size))])
+            if not math.isfinite(tally["loss"]) and step == self.network.steps.train:
                 break
-        return [float(value) for value in tally]
+        return tally
+
+    def _test(self, chunk: Chunk, batch_size: int) -> Outcome:
+        """A row of a class that the model does not have is predicted, but has no loss."""
+        steps, known = self.network.steps, chunk.known
+        if known.all():
+            return steps.test(chunk, batch_size)
+        loss = steps.test(chunk.select(known), batch_size).loss if known.any() else 0.0
+        return Outcome(loss, steps.predict(chunk.inputs, batch_size))
 
     def _passed(
-        self, tally: Tally, seconds: float, sent: Piece, earlier: Tally | None, unseen: int = 0
+        self, tally: Tally, seconds: float, sent: Piece, earlier: list[Tally] | None
     ) -> replies.Passed:
-        total: Tally = []
-        scores = replies.Scores(None, {})
+        rows, scores = tally["rows"], replies.Scores(None, {})
         if earlier is not None:
-            # A trial carries its counters from shard to shard, and its model may not stay here.
-            total = np.add(tally, earlier or 0).tolist()
-            scores = self.score(requests.Score(total, unseen))
+            # A trial carries its tally from shard to shard, and its model may not stay here.
+            tally = self._scorer.merge([*earlier, tally])
+            scores = self._scorer.scores(tally)
         size = state.size_of(self.network.weights)
         return replies.Passed(
-            sent.size, sent.payload, tally, seconds, size, total, scores.loss, scores.metrics
+            sent.size, sent.payload, rows, tally, seconds, size, scores.loss, scores.metrics
         )
 
     def train(self, request: requests.Train) -> replies.Passed:
@@ -118,7 +129,7 @@ class Learner:
         weights = np.array(request.class_weights, np.float32) if request.class_weights else None
         part = shard.select(positions[first:last])
         tally = self._run(part, network.steps.train, batch_size, weights)
-        if not (math.isfinite(tally[0]) and state.all_finite(network.weights)):
+        if not (math.isfinite(tally["loss"]) and state.all_finite(network.weights)):
             raise MadgpuError(
                 f"training diverged in epoch {request.epoch}: the loss or the weights became NaN "
                 "or infinite; lower the learning rate, or scale the features with the scale option",
@@ -132,24 +143,12 @@ class Learner:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
         shard = self._shards[request.dataset]
-        tally = self._run(shard, network.steps.test, network.inference_batch)
+        tally = self._run(shard, self._test, network.inference_batch)
         seconds = time.monotonic() - started
-        return self._passed(tally, seconds, self._state("nothing"), request.earlier, request.unseen)
+        return self._passed(tally, seconds, self._state("nothing"), request.earlier)
 
     def score(self, request: requests.Score) -> replies.Scores:
-        """The loss and the metrics, from counters summed over all shards."""
-        network = self.network
-        total, rows = request.tally[:2]
-        network.set_tally(request.tally)
-        labels, results = self.encoding.labels, {}
-        for label, metrics, names in zip(labels, network.metrics, network.metric_names):
-            for metric, name in zip(metrics, names):
-                value = np.asarray(keras.ops.convert_to_numpy(metric.result()))
-                if type(metric).__name__.endswith("Accuracy") and rows:
-                    # The model cannot have been right about a class that it never saw.
-                    value = value * rows / (rows + request.unseen)
-                results[f"{label.name}_{name}" if len(labels) > 1 else name] = _plain(value)
-        return replies.Scores(_plain(total / rows) if rows else None, results)
+        return self._scorer.scores(self._scorer.merge(request.tallies))
 
     def remember(self, request: requests.Remember) -> replies.Done:
         self._prepare(None, request.payload)
@@ -163,19 +162,10 @@ class Learner:
 
     def predict(self, request: requests.Predict) -> replies.Lines:
         if self._predictions is None:
-            lines = predictions.lines(
-                self.network,
-                self._encoder,
-                self.encoding.labels,
-                self._shards["predict"],
-                request.keeps,
-            )
-            self._predictions = prefetched(predictions.pieces(lines))
+            self._predictor = Predictor(self.network, self.batcher)
+            lines = self._predictor.lines(self._shards["predict"], request.keeps)
+            self._predictions = prefetched(pieces(lines))
         return replies.Lines(next(self._predictions, b""))
 
-
-def _plain(value: Any) -> Any:
-    """A result as JSON can hold it, with no more digits than float32 has."""
-    if np.ndim(value):
-        return [_plain(each) for each in value]
-    return float(str(np.float32(value))) if np.isfinite(value) else None
+    def count_unanswered(self, request: requests.CountUnanswered) -> replies.Unanswered:
+        return replies.Unanswered(self._predictor.bad_ids, self._predictor.not_finite)

@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from madgpu.model.compile.params import expects_logits, loss_family
-from madgpu.model.encoders.encoding import Label
-from madgpu.protocol import PIECE_BYTES, Header
-from madgpu.worker.data.batches import Encoder
-from madgpu.worker.data.shard import Rows, Shard
+from madgpu.model.encoders.categories import Categories
+from madgpu.protocol import PIECE_BYTES
+from madgpu.protocol.row_buffer import RowLayout
+from madgpu.worker.answers import Answer
+from madgpu.worker.data.batches import Batcher
+from madgpu.worker.data.shard import Rows, Shard, complete_rows
 from madgpu.worker.keras.network import Network
 
 _ROWS_PER_CHUNK = 32_768
 # Few enough that the database stores one piece while the worker makes the next.
 _ROWS_PER_PIECE = 32_768
-_INTEGER_BOUNDS = {"int2": 2**15 - 1, "int4": 2**31 - 1, "int8": 2**63 - 1024}
 # Nine digits bring a float32 back exactly.
 _FLOAT = b"%.9g"
 
@@ -37,71 +38,64 @@ def _array(element: bytes, shape: list[int]) -> bytes:
     return b'"' + element + b'"' if shape else element
 
 
-def _columns(values: Rows) -> list[Any]:
-    # PostgreSQL 9.4 refuses to read a real that is smaller than this.
-    return list(np.where(np.abs(values) < 1.2e-38, 0, values).T.tolist())
+def _columns(values: NDArray[Any]) -> list[Any]:
+    return list(values.T.tolist())
 
 
-def _probabilities(output: Rows, loss: Header) -> Rows:
-    if expects_logits(loss):
-        if output.shape[1] == 1 or loss_family(loss) == "binary":
-            output = (1 + np.tanh(output / 2)) / 2
-        else:
-            output = np.exp(output - output.max(axis=1, keepdims=True))
-            output /= output.sum(axis=1, keepdims=True)
-    return np.hstack([1 - output, output]) if output.shape[1] == 1 else output
-
-
-def _class_fields(output: Rows, label: Label, loss: Header) -> _Fields:
-    probabilities = _probabilities(output, loss)
-    names = np.array([_quoted(value) for value in label.values or []], object)
+def _class_fields(output: Rows, answer: Answer, label: Categories) -> _Fields:
+    probabilities, best = answer.classes(output)
+    names = np.array([_quoted(value) for value in label.values], object)
     template = b",".join([b"%b", _FLOAT, _array(_FLOAT, [len(names)])])
-    best = names[probabilities.argmax(axis=1)].tolist()
-    return template, [best, probabilities.max(axis=1).tolist(), *_columns(probabilities)]
+    confidence = probabilities.max(axis=1).tolist()
+    return template, [names[best].tolist(), confidence, *_columns(probabilities)]
 
 
-def _value_fields(output: Rows, label: Label, shape: list[int], loss: Header) -> _Fields:
-    if loss_family(loss) == "sparse":
-        output = output.reshape(len(output), -1, shape[-1]).argmax(axis=2).astype(np.float32)
-    element = _FLOAT
-    bound = _INTEGER_BOUNDS.get(label.type_name.lstrip("_"))
-    if bound:
-        element, output = b"%d", np.clip(np.rint(output.astype(np.float64)), -bound, bound)
-    return _array(element, label.shape or []), _columns(output)
+def _value_fields(output: Rows, answer: Answer) -> _Fields:
+    element = b"%d" if answer.is_integer else b"%r" if answer.is_double else _FLOAT
+    return _array(element, answer.value_shape), _columns(answer.values(output))
 
 
-def _literals(network: Network, encoder: Encoder, labels: list[Label], rows: Rows) -> list[bytes]:
-    complete = np.isfinite(rows).all(axis=1)
-    inputs = encoder.inputs(
-        rows if complete.all() else np.nan_to_num(rows, posinf=0, neginf=0), False
-    )
-    outputs = network.steps.predict(inputs, network.inference_batch)
-    templates, columns = [], []
-    for label, output, shape, loss in zip(labels, outputs, network.output_shapes, network.losses):
-        output = output.reshape(len(rows), -1)
-        complete &= np.isfinite(output).all(axis=1)
-        output = np.nan_to_num(output)
-        if label.values is None:
-            template, values = _value_fields(output, label, shape, loss)
-        else:
-            template, values = _class_fields(output, label, loss)
-        templates.append(template)
-        columns += values
-    literals = list(map((b",".join(templates) + b")").__mod__, zip(*columns)))
-    nulls = b"," * (sum(1 if label.values is None else 3 for label in labels) - 1) + b")"
-    for row in np.flatnonzero(~complete):
-        literals[row] = nulls
-    return literals
+class Predictor:
+    def __init__(self, network: Network, batcher: Batcher) -> None:
+        self._network, self._batcher = network, batcher
+        # See `replies.Unanswered`.
+        self.bad_ids: dict[str, tuple[int, str]] = {}
+        self.not_finite = 0
 
+    def _literals(self, rows: Rows, layout: RowLayout) -> list[bytes]:
+        answered = complete_rows(rows, layout)
+        rows[~answered] = 0
+        inputs = self._batcher.inputs(rows, layout)
+        for fault in self._batcher.replace_bad_ids(inputs, answered.copy()):
+            count, example = self.bad_ids.get(fault.column, (0, fault.example))
+            self.bad_ids[fault.column] = count + int(fault.rows.sum()), example
+            answered &= ~fault.rows
+        outputs = self._network.steps.predict(inputs, self._network.inference_batch)
+        templates, columns, fields = [], [], 0
+        for answer, output in zip(self._batcher.answers, outputs):
+            finite = np.isfinite(output.reshape(len(rows), -1)).all(axis=1)
+            self.not_finite += int((answered & ~finite).sum())
+            answered &= finite
+            output = np.nan_to_num(output)
+            if isinstance(answer.label, Categories):
+                template, values = _class_fields(output, answer, answer.label)
+                fields += 3
+            else:
+                template, values = _value_fields(output, answer)
+                fields += 1
+            templates.append(template)
+            columns += values
+        literals = list(map((b",".join(templates) + b")").__mod__, zip(*columns)))
+        for row in np.flatnonzero(~answered):
+            literals[row] = b"," * (fields - 1) + b")"
+        return literals
 
-def lines(
-    network: Network, encoder: Encoder, labels: list[Label], shard: Shard, keeps: bool
-) -> Iterator[bytes]:
-    """A literal for each row. A row that cannot be predicted gets NULLs."""
-    kept = shard.lines()
-    for rows in shard.chunks(min(_ROWS_PER_CHUNK, encoder.chunk_rows(1))):
-        for ending, record in zip(_literals(network, encoder, labels, rows), kept):
-            yield record[:-1] + b"," + ending if keeps else b"(" + ending
+    def lines(self, shard: Shard, keeps: bool) -> Iterator[bytes]:
+        """A literal for each row. A row that cannot be predicted gets NULLs."""
+        kept = shard.lines()
+        for rows in shard.chunks(min(_ROWS_PER_CHUNK, self._batcher.chunk_rows(1))):
+            for ending, record in zip(self._literals(rows, shard.layout), kept):
+                yield record[:-1] + b"," + ending if keeps else b"(" + ending
 
 
 def pieces(literals: Iterable[bytes]) -> Iterator[bytes]:

@@ -20,8 +20,8 @@ def last_outputs(layer: Any) -> list[Any]:
     return [tensor for node in layer._inbound_nodes[-1:] for tensor in node.outputs]
 
 
-def loss_tracker(model: Any) -> Any:
-    return model._loss_tracker
+def inner_layers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
 def learning_rate_variable(optimizer: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Runs a compiled model over a chunk of rows, many steps to each call into the framework."""
+"""Runs a model over a chunk of rows, many steps to each call into the framework."""
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,29 +23,49 @@ def unwrap(tensors: Sequence[Any]) -> Any:
     return tensors[0] if len(tensors) == 1 else list(tensors)
 
 
-class KerasSteps:
-    """Keras's own loops. The chunk is already shuffled."""
+class Objective(Protocol):
+    output_shapes: list[list[int]]
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __call__(
+        self, outputs: list[Any], targets: list[Any], row_weights: Any, penalties: list[Any]
+    ) -> tuple[Any, Any]:
+        """For one batch: what is minimized, and the part of the loss that is reported from here."""
 
-    def rehearse(self, empty: Chunk) -> None:
+
+class Outcome(NamedTuple):
+    # Summed over the rows.
+    loss: float
+    # In training, each row's as they were before its step.
+    outputs: list[Rows]
+
+
+class Steps(abc.ABC):
+    """The chunk is already shuffled."""
+
+    def __init__(self, model: Any, optimizer: Any, objective: Objective) -> None:
+        self._model, self._optimizer, self._objective = model, optimizer, objective
+
+    def rehearse(self, empty: Chunk) -> None:  # noqa: B027
         """Does what it can of the first step's work before there are rows."""
 
-    def train(self, chunk: Chunk, batch_size: int) -> None:
-        self._model.fit(
-            unwrap(chunk.inputs),
-            unwrap(chunk.targets),
-            sample_weight=chunk.weights,
-            batch_size=batch_size,
-            shuffle=False,
-            verbose=0,
-        )
+    def train(self, chunk: Chunk, batch_size: int) -> Outcome:
+        return self._pass(chunk, batch_size, training=True)
 
-    def test(self, chunk: Chunk, batch_size: int) -> None:
-        inputs, targets = unwrap(chunk.inputs), unwrap(chunk.targets)
-        self._model.evaluate(inputs, targets, batch_size=batch_size, verbose=0)
+    def test(self, chunk: Chunk, batch_size: int) -> Outcome:
+        return self._pass(chunk, batch_size, training=False)
 
     def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
-        outputs = self._model.predict(unwrap(inputs), batch_size=batch_size, verbose=0)
-        return [np.asarray(output, np.float32) for output in flatten(outputs)]
+        batches = [
+            self._forward([x[start : start + batch_size] for x in inputs])
+            for start in range(0, len(inputs[0]), batch_size)
+        ]
+        return [
+            np.concatenate([np.asarray(batch, np.float32) for batch in output])
+            for output in zip(*batches)
+        ]
+
+    @abc.abstractmethod
+    def _pass(self, chunk: Chunk, batch_size: int, training: bool) -> Outcome: ...
+
+    @abc.abstractmethod
+    def _forward(self, inputs: list[Rows]) -> list[Any]: ...

@@ -25,6 +25,13 @@ def copy_plain_weights(data: bytes, path: str) -> None:
         _Copier(len(data)).copy(source, target, 0)
 
 
+def has_trained_optimizer(path: str) -> bool:
+    """`path` is such a copy. An optimizer's first variable counts its steps."""
+    with h5py.File(path, "r") as file:
+        steps = file.get("optimizer/vars/0")
+        return isinstance(steps, h5py.Dataset) and bool(np.any(steps[()]))
+
+
 class _Copier:
     def __init__(self, file_size: int) -> None:
         self._bytes_left = file_size

@@ -10,9 +10,7 @@ import numpy as np
 from madgpu.protocol import Launch
 from madgpu.worker.data.batches import Chunk
 from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import KerasSteps, flatten, unwrap
-
-STEPS_PER_EXECUTION = 1
+from madgpu.worker.keras.steps import Objective, Outcome, Steps, flatten, unwrap
 
 
 def open_framework(launch: Launch, use_gpu: bool) -> bool:
@@ -29,54 +27,65 @@ def open_framework(launch: Launch, use_gpu: bool) -> bool:
     return "GPU" in (tf.ones(2) + 1).device
 
 
-class TensorFlowSteps(KerasSteps):
-    """Keras's own step, looped inside one graph over a chunk that is staged on the device.
+class TensorFlowSteps(Steps):
+    """A loop inside one graph, over a chunk that is staged on the device.
 
     The batch size is an argument of the graph, so one trace serves every size and the last,
     shorter batch.
     """
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, optimizer: Any, objective: Objective) -> None:
+        super().__init__(model, optimizer, objective)
         self._graphs: dict[str, Callable[..., Any]] = {}
 
     def rehearse(self, empty: Chunk) -> None:
-        self.train(empty, 1)
+        self._pass(empty, 1, training=True)
 
-    def train(self, chunk: Chunk, batch_size: int) -> None:
-        self._loop("train_step", chunk, batch_size)
+    def _step(self, training: bool, x: Any, y: Any, row_weights: Any) -> tuple[Any, list[Any]]:
+        import tensorflow as tf
 
-    def test(self, chunk: Chunk, batch_size: int) -> None:
-        self._loop("test_step", chunk, batch_size)
+        model = self._model
+        with tf.GradientTape(watch_accessed_variables=training) as tape:
+            outputs = flatten(model(unwrap(x), training=training))
+            total, reported = self._objective(outputs, y, row_weights, model.losses)
+        if training and (weights := model.trainable_weights):
+            self._optimizer.apply(tape.gradient(total, weights), weights)
+        return reported, outputs
 
-    def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
+    def _pass(self, chunk: Chunk, batch_size: int, training: bool) -> Outcome:
+        import tensorflow as tf
+
+        # The graph outlives this chunk, so it must not hold on to its rows.
+        parts, shapes = chunk.without_rows().parts, self._objective.output_shapes
+
+        def loop(size: Any, *tensors: Any) -> tuple[Any, list[Any]]:
+            def step(number: Any, loss: Any, kept: list[Any]) -> list[Any]:
+                batch = [tensor[number * size : (number + 1) * size] for tensor in tensors]
+                reported, outputs = self._step(training, *parts(batch))
+                loss += tf.cast(reported, "float64") * tf.cast(tf.shape(batch[0])[0], "float64")
+                kept = [k.write(number, tf.cast(o, "float32")) for k, o in zip(kept, outputs)]
+                return [number + 1, loss, kept]
+
+            steps = (tf.shape(tensors[0])[0] + size - 1) // size
+            empty = [
+                tf.TensorArray("float32", steps, infer_shape=False, element_shape=[None, *shape])
+                for shape in shapes
+            ]
+            start = [0, tf.zeros([], "float64"), empty]
+            _, loss, kept = tf.while_loop(
+                lambda n, *_: n < steps, step, start, parallel_iterations=1
+            )
+            return loss, [each.concat() for each in kept]
+
+        name = f"training {training}, weighted {chunk.weights is not None}"
+        loss, outputs = self._run(name, loop, [np.int32(batch_size), *chunk.arrays])
+        return Outcome(float(loss), [output.numpy() for output in outputs])
+
+    def _forward(self, inputs: list[Rows]) -> list[Any]:
         def forward(*tensors: Any) -> Any:
             return flatten(self._model(unwrap(tensors), training=False))
 
-        batches = [
-            self._run("predict", forward, [x[start : start + batch_size] for x in inputs])
-            for start in range(0, len(inputs[0]), batch_size)
-        ]
-        return [np.concatenate(output, dtype=np.float32) for output in zip(*batches)]
-
-    def _loop(self, step_name: str, chunk: Chunk, batch_size: int) -> None:
-        import tensorflow as tf
-
-        inputs, targets = len(chunk.inputs), len(chunk.targets)
-        weighted = chunk.weights is not None
-
-        def loop(size: Any, *tensors: Any) -> None:
-            def step(start: Any) -> list[Any]:
-                batch = [tensor[start : start + size] for tensor in tensors]
-                x, y = unwrap(batch[:inputs]), unwrap(batch[inputs:][:targets])
-                getattr(self._model, step_name)((x, y, batch[-1] if weighted else None))
-                return [start + size]
-
-            rows = tf.shape(tensors[0])[0]
-            tf.while_loop(lambda start: start < rows, step, [0], parallel_iterations=1)
-
-        arguments = [np.int32(batch_size), *chunk.inputs, *chunk.targets]
-        self._run(f"{step_name} {weighted}", loop, arguments + [chunk.weights] * weighted)
+        return list(self._run("forward", forward, inputs))
 
     def _run(self, name: str, function: Callable[..., Any], arguments: list[Any]) -> Any:
         import tensorflow as tf
@@ -90,5 +99,5 @@ class TensorFlowSteps(KerasSteps):
         return self._graphs[name](*arguments)
 
 
-def steps_for(model: Any) -> KerasSteps:
-    return TensorFlowSteps(model)
+def steps_for(model: Any, optimizer: Any, objective: Objective) -> Steps:
+    return TensorFlowSteps(model, optimizer, objective)

@@ -1,0 +1,64 @@
+"""What a model's JSON shows of its outputs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from madgpu.model.architecture import graph
+from madgpu.model.architecture.network import MODELS
+
+# These leave the range of the values as it is, but not their shape.
+_RESHAPING = ("Flatten", "Reshape", "GlobalMaxPooling", "GlobalAveragePooling", "Cropping")
+
+
+class OutputHead(NamedTuple):
+    """None where the JSON does not show it."""
+
+    units: int | None = None
+    # "rescaled" is a linear output that the model brings to the label's units itself.
+    activation: str | None = None
+
+
+def output_heads(architecture: dict[str, Any]) -> list[OutputHead]:
+    config = architecture["config"]
+    if architecture["class_name"] == "Sequential":
+        heads = [OutputHead()]
+        for layer in config["layers"]:
+            heads = _heads_after(layer, heads[0])
+        return heads
+    layers = {layer["name"]: layer for layer in config["layers"]}
+    results: dict[tuple[str, int], list[OutputHead]] = {}
+
+    def head(name: str, call: int, index: int) -> OutputHead:
+        heads = results[name, call]
+        return heads[index] if index < len(heads) else OutputHead()
+
+    for name, call in graph.call_order(config):
+        source = next(graph.sources(layers[name]["inbound_nodes"][call : call + 1]), None)
+        results[name, call] = _heads_after(layers[name], head(*source) if source else OutputHead())
+    return [head(*output) for output in graph.outputs(config)]
+
+
+def _heads_after(layer: dict[str, Any], before: OutputHead) -> list[OutputHead]:
+    class_name, config = layer["class_name"], layer["config"]
+    activation = config.get("activation") or "linear"
+    named = activation if isinstance(activation, str) else None
+    if class_name in MODELS:
+        return output_heads(layer)
+    if class_name == "TimeDistributed":
+        return _heads_after(config["layer"], before)
+    if class_name == "Dense":
+        return [OutputHead(config["units"], named)]
+    if class_name.startswith("Conv") and "LSTM" not in class_name:
+        return [OutputHead(None, named)]
+    if class_name in ("Softmax", "Sigmoid", "Softplus"):
+        return [OutputHead(before.units, class_name.lower())]
+    if class_name == "Activation" and activation != "linear":
+        return [OutputHead(before.units, named)]
+    if class_name in ("Activation", "Dropout", "Identity"):
+        return [before]
+    if class_name == "Rescaling":
+        return [OutputHead(before.units, "rescaled" if before.activation == "linear" else None)]
+    if class_name.startswith(_RESHAPING) and before.activation != "linear":
+        return [OutputHead(None, before.activation)]
+    return [OutputHead()]

@@ -1,0 +1,167 @@
+"""From columns, a network and compile parameters to a model whose parts fit each other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from madgpu.errors import MadgpuError, suggestion
+from madgpu.model import pairing
+from madgpu.model.architecture import ends
+from madgpu.model.architecture.heads import OutputHead
+from madgpu.model.architecture.perceptron import Head, default_architecture
+from madgpu.model.compile import metric_rules
+from madgpu.model.compile.outputs import by_position, metrics_for
+from madgpu.model.compile.params import expects_logits, loss_family
+from madgpu.model.description import Json, Model
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.numbers import FAR_FROM_ZERO, Numbers, Summary
+from madgpu.model.learning import uncentred
+
+# Stands for a label's statistics until its rows are loaded.
+_UNMEASURED = Summary([1.0], [1.0], 0, 1, [])
+
+
+def output_names(architecture: Json | None, labels: Sequence[str]) -> list[list[str]]:
+    """All that each output answers to in compile parameters."""
+    pairing.heads_of(architecture, len(labels))
+    own = ends.outputs(architecture) if architecture else []
+    own = own if len(own) == len(labels) else [[]] * len(labels)
+    return [[*names, label] for names, label in zip(own, labels)]
+
+
+def label_order(architecture: Json | None, labels: Sequence[str]) -> list[int]:
+    """For each output, the position of its label."""
+    return ends.match([names[:-1] for names in output_names(architecture, labels)], labels)
+
+
+def choose_positive(encoding: Encoding, positive: str) -> None:
+    labels = [label for label in encoding.labels if isinstance(label, Categories)]
+    having = [label for label in labels if positive in label.values]
+    if not having:
+        classes = [value for label in labels for value in label.values if value is not None]
+        raise MadgpuError(
+            f'"positive" is {positive!r}, which is not one of the label\'s classes'
+            + (suggestion(positive, classes) if classes else "; it has none, so leave it out")
+        )
+    for label in having:
+        label.positive = positive
+
+
+def explain_metrics(model: Model) -> list[str]:
+    heads = pairing.heads_of(model.architecture, len(model.encoding.labels))
+    return [
+        text
+        for index, (label, head) in enumerate(zip(model.encoding.labels, heads))
+        if isinstance(label, Categories)
+        for text in metric_rules.explain(metrics_for(model.compile, index), label, head.units == 1)
+    ]
+
+
+def explain_ends(architecture: Json, features: Sequence[str], labels: Sequence[str]) -> list[str]:
+    inputs = ends.explain("inputs", ends.inputs(architecture), features)
+    return [*filter(None, [inputs, ends.explain("outputs", ends.outputs(architecture), labels)])]
+
+
+@dataclass
+class Assembler:
+    """Makes a job's model, or each of its trials'."""
+
+    encoding: Encoding
+    # For each label, whether it is a quantity.
+    regressions: list[bool]
+    notify: Callable[[str], None]
+    # That of a warm start, whose network and scaling are settled.
+    previous: Model | None = None
+    # Whether a network of the user's own gets scaled labels too.
+    scales_labels: bool = False
+    # The numeric labels', once the rows are loaded.
+    summaries: Mapping[str, Summary] = field(default_factory=dict)
+
+    def model(self, architecture: Json | None, compiled: Json, hidden_units: list[int]) -> Model:
+        names = [label.name for label in self.encoding.labels]
+        if not self.previous and label_order(architecture, names) != list(range(len(names))):
+            wanted = ", ".join(names[index] for index in label_order(architecture, names))
+            raise MadgpuError(f"an architecture's outputs are named {wanted}; list label so")
+        compiled = by_position(compiled, output_names(architecture, names))
+        heads = pairing.heads_of(architecture, len(names))
+        compiled["loss"] = losses = compiled["loss"] or list(
+            map(pairing.default_loss, self.encoding.labels, self.regressions, heads)
+        )
+        labels = self.encoding.labels
+        for index, (label, loss) in enumerate(zip(labels, losses)):
+            _check_task(label, loss)
+            for metric in metrics_for(compiled, index):
+                metric_rules.check_metric(metric, label, loss)
+        if not self.previous and (self.scales_labels or not architecture):
+            if not architecture:
+                chosen = list(map(self._default_head, labels, losses))
+                architecture = default_architecture(self.encoding.input_size, hidden_units, chosen)
+                heads = pairing.heads_of(architecture, len(names))
+            labels = list(map(self._scaled, labels, heads, losses))
+        assert architecture
+        for label, head, loss in zip(labels, heads, losses):
+            self._check(label, head, loss)
+        encoding = replace(self.encoding, labels=labels)
+        encoding.shapes_for(architecture)
+        model = self.previous or Model(encoding, architecture, compiled)
+        model = replace(model, encoding=encoding, compile=compiled)
+        for text in explain_metrics(model):
+            self.notify(text)
+        return model
+
+    def _check(self, label: Encoder, head: OutputHead, loss: Json) -> None:
+        pairing.check_head(label, head, loss)
+        for text in pairing.doubt_head(label, head, loss):
+            self.notify(text)
+        if summary := self.summaries.get(label.name):
+            if summary.needs_centring and not label.scaling:
+                self.notify(uncentred(label.name))
+            for text in pairing.check_values(label, head, loss, summary):
+                self.notify(text)
+
+    def _default_head(self, label: Encoder, loss: Json) -> Head:
+        family, units = loss_family(loss), label.encoded_size
+        if family == "regression":
+            summary = self.summaries.get(label.name, _UNMEASURED)
+            if loss["class_name"] not in pairing.POSITIVE_LOSSES or summary.is_far_above_zero:
+                return Head(units, "linear")
+            # The inverse of softplus, so that it starts at the label's mean.
+            starts = (max(m / d, 1e-3) for m, d in zip(summary.mean, _deviations(summary)))
+            return Head(units, "softplus", [math.log(math.expm1(min(s, 50))) for s in starts])
+        if family == "binary" and isinstance(label, Categories) and units == 2:
+            units = 1
+        if expects_logits(loss) or loss["class_name"] == "CategoricalHinge":
+            return Head(units, "linear")
+        return Head(units, "sigmoid" if family == "binary" else "softmax")
+
+    def _scaled(self, label: Encoder, head: OutputHead, loss: Json) -> Encoder:
+        """The network then learns the same from a label of any size and offset."""
+        one_axis = head.units == label.size
+        if not (isinstance(label, Numbers) and loss_family(loss) == "regression" and one_axis):
+            return label
+        summary = self.summaries.get(label.name, _UNMEASURED)
+        if loss["class_name"] == "CosineSimilarity":
+            return label
+        if head.activation == "linear":
+            return replace(label, mean=summary.mean, divisor=_deviations(summary))
+        if pairing.RANGES.get(head.activation or "") != (0, math.inf):
+            return label
+        sizes = map(max, _deviations(summary), (abs(m) / FAR_FROM_ZERO for m in summary.mean))
+        return replace(label, divisor=list(sizes))
+
+
+def _deviations(summary: Summary) -> list[float]:
+    """A constant label gets a small one, so that its predictions stay close to it."""
+    return [d or 1e-6 * (abs(m) or 1) for m, d in zip(summary.mean, summary.deviation)]
+
+
+def _check_task(label: Encoder, loss: Json) -> None:
+    if not label.shape and (loss_family(loss) == "regression") == isinstance(label, Categories):
+        raise MadgpuError(
+            f'the loss {loss["class_name"]} would change label "{label.name}" between regression '
+            "and classification; that takes a new model, with that loss in compile_params"
+        )

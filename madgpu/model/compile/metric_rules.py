@@ -1,0 +1,70 @@
+"""Which metrics suit a label, and which class each describes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from madgpu.errors import MadgpuError
+from madgpu.model.compile.params import loss_family
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+
+Json = dict[str, Any]
+
+F_SCORES = ("F1Score", "FBetaScore")
+# These compare one class with all others.
+BINARY = (
+    *("AUC", "Precision", "Recall", "PrecisionAtRecall", "RecallAtPrecision"),
+    *("SensitivityAtSpecificity", "SpecificityAtSensitivity"),
+    *("TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives"),
+)
+
+
+def check_metric(metric: Json, label: Encoder, loss: Json) -> None:
+    class_name, config = metric["class_name"], metric["config"]
+    if loss_family(loss) == "regression" and (
+        class_name == "accuracy" or ("Categorical" in class_name and label.shape == [])
+    ):
+        raise MadgpuError(
+            f"{config['name']} needs a classifier, but the loss {loss['class_name']} means"
+            " regression; use a metric such as mae, or a cross-entropy loss"
+        )
+    if isinstance(label, Categories) and config.get("class_id", 0) >= len(label.values):
+        raise MadgpuError(
+            f'class_id of {config["name"]} is {config["class_id"]}, but label "{label.name}" has '
+            f"{len(label.values)} classes, counted from 0"
+        )
+
+
+def described_class(metric: Json, label: Categories, one_unit: bool) -> int | None:
+    """Its position; None for a metric over all classes. `one_unit` is one output for two."""
+    class_name, config = metric["class_name"], metric["config"]
+    if class_name not in (*BINARY, *F_SCORES) or "average" in config:
+        return None
+    if "class_id" in config:
+        return int(config["class_id"])
+    if label.positive is not None:
+        return label.values.index(label.positive)
+    if class_name in F_SCORES:
+        return 1 if one_unit else None
+    return 1 if len(label.values) == 2 and "top_k" not in config else None
+
+
+def explain(metrics: list[Json], label: Categories, one_unit: bool) -> list[str]:
+    """Says what the metrics describe where the user has not chosen."""
+    if label.positive is not None:
+        return []
+    names: dict[bool, list[str]] = {True: [], False: []}
+    for metric in metrics:
+        described = described_class(metric, label, one_unit)
+        if not metric["config"].keys() & {"class_id", "top_k", "average"} and (
+            metric["class_name"] in (*BINARY, *F_SCORES)
+        ):
+            names[described is not None].append(metric["config"]["name"])
+    remedy = 'the option "positive" chooses the class'
+    scopes = {True: f'the class "{label.values[-1]}"', False: "all the classes together"}
+    return [
+        f'{", ".join(listed)}: for {scopes[one]} of label "{label.name}"; {remedy}'
+        for one, listed in names.items()
+        if listed
+    ]

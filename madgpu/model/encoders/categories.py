@@ -1,0 +1,80 @@
+"""Categories and classes: one of a list of values, each known by its text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from madgpu.errors import MadgpuError
+from madgpu.model.columns import FLOATS, INTEGERS, Column
+from madgpu.model.encoders.base import Array, Encoder, Scaling, Wire
+
+# `sql` gives equal values of these types the same text, under any settings of the caller's.
+_ONE_SPELLING = (*INTEGERS, *FLOATS, "bool", "text", "varchar", "bpchar", "name", "uuid", "date")
+
+
+def has_one_spelling(column: Column) -> bool:
+    """False for citext, say, or for a timestamptz, whose text depends on the time zone."""
+    kind = column.type
+    return kind.is_enum or (kind.scalar_name in _ONE_SPELLING and column.collation is None)
+
+
+@dataclass
+class Categories(Encoder):
+    kind = "categories"
+    statistic = "counts"
+
+    # A MADlib model may have None among its classes.
+    values: list[str | None] = field(default_factory=list)
+    # For a feature: training had one value, so the network is shown none.
+    constant: bool = False
+    # For a label: the class that binary metrics describe, if one was chosen.
+    positive: str | None = None
+
+    @property
+    def encoded_shape(self) -> list[int]:
+        return [len(self.values)]
+
+    @property
+    def scaling(self) -> Scaling:
+        return ([0.0], [0.0]) if self.constant else None
+
+    def check(self, column: Column) -> None:
+        if column.type.element:
+            raise MadgpuError(f"the model takes one value, not an array, in {column.name}")
+
+    def wire(self, column: Column) -> Wire:
+        return "codes"
+
+    def sql(self, column: Column) -> str:
+        """NaN and infinity count as NULL."""
+        value, name = column.sql, column.type.scalar_name
+        if name not in FLOATS:
+            plain = column.type.is_text or column.type.is_enum or name in (*INTEGERS, "bool")
+            text = f"{value}::text" if plain else f"madgpu._exact_text({value})"
+            # Or a query of distinct texts would take different ones for one.
+            return f'{text} COLLATE "C"' if column.collation else text
+        # Through numeric and float8, 1.0 and 1.00 are one class, and 0.1 is the same in any float.
+        short = f"{value}::numeric::float8::numeric"
+        text = f"{short}::text"
+        if not self.rounded:
+            text = f"CASE WHEN {short}::{name} = {value}::{name} THEN {text}"
+            text += f" ELSE {_all_digits(value, name)} END"
+        return f"CASE WHEN pg_catalog.abs({value}::float8) < 'Infinity'::float8 THEN {text} END"
+
+    def expand(self, values: Array) -> Array:
+        """One-hot. An unseen value gets all zeros."""
+        return (values == range(len(self.values))).astype("float32")
+
+    def check_stored(self) -> None:
+        super().check_stored()
+        if not all(value is None or isinstance(value, str) for value in self.values) or (
+            self.positive is not None and self.positive not in self.values
+        ):
+            raise ValueError(f"bad values of column {self.name!r}")
+
+
+def _all_digits(value: str, type_name: str) -> str:
+    if type_name != "numeric":
+        return f"madgpu._exact_text({value})"
+    # With a point for certain, so that only zeros after it are trimmed.
+    return f"pg_catalog.rtrim(pg_catalog.rtrim(({value}::numeric + 0.0)::text, '0'), '.')"

@@ -1,0 +1,130 @@
+"""Numbers, booleans and arrays of them."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from madgpu.errors import MadgpuError
+from madgpu.model.columns import Column
+from madgpu.model.encoders.base import Array, Encoder, Scaling, Wire
+from madgpu.model.names import quote
+
+# Larger arrays, and those of several axes, are images or signals. Scaling their elements apart
+# would blow up the ones that hardly vary, so they share one mean and deviation.
+_LARGEST_SCALED_BY_ELEMENT = 256
+# Scaling has flattened a column if its usual values then span less than this.
+_FLATTENED = 0.02
+
+# A label whose mean lies this many deviations above 0 needs no help to stay positive.
+FAR_FROM_ZERO = 20
+# The percentiles that a worker reports.
+PERCENTILES = (2, 25, 75, 98)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A column's training rows. Each list has one entry, or one for each element."""
+
+    mean: list[float]
+    # 0 for a constant.
+    deviation: list[float]
+    low: float
+    high: float
+    # From a sample of the largest shard.
+    percentiles: list[list[float]]
+
+    @classmethod
+    def of(cls, shards: Sequence[Mapping[str, Any]]) -> Summary:
+        rows = sum(shard["rows"] for shard in shards)
+        means, deviations = [], []
+        # Around one shard's mean, so that a large offset costs no digits.
+        for i, origin in enumerate(shards[0]["mean"]):
+            shifts = [(s["rows"] / rows, s["mean"][i] - origin, s["variance"][i]) for s in shards]
+            shift = math.fsum(share * own for share, own, _ in shifts)
+            variance = math.fsum(share * (var + (own - shift) ** 2) for share, own, var in shifts)
+            span = max(s["high"][i] for s in shards) - min(s["low"][i] for s in shards)
+            # Values such as 0.3 and 0.1 + 0.2 differ only by rounding.
+            varies = span > 2 * math.ulp(origin)
+            means.append(origin + shift)
+            deviations.append(math.sqrt(variance) * varies)
+        low, high = min(min(s["low"]) for s in shards), max(max(s["high"]) for s in shards)
+        return cls(
+            means, deviations, low, high, max(shards, key=lambda s: s["rows"])["percentiles"]
+        )
+
+    @property
+    def is_far_above_zero(self) -> bool:
+        return all(m > FAR_FROM_ZERO * d for m, d in zip(self.mean, self.deviation))
+
+    @property
+    def needs_centring(self) -> bool:
+        """Whether float32 has fewer than about a hundred values within one deviation."""
+        return any(abs(m) > 2**17 * d > 0 for m, d in zip(self.mean, self.deviation))
+
+    @property
+    def is_flattened(self) -> bool:
+        """Whether a few extreme values set the deviation."""
+        for (low, lower, upper, high), deviation in zip(self.percentiles, self.deviation):
+            if 0 < (upper - lower or high - low) < _FLATTENED * deviation:
+                return True
+        return False
+
+
+@dataclass
+class Numbers(Encoder):
+    kind = "numbers"
+    statistic = "moments"
+
+    mean: list[float] | None = None
+    divisor: list[float] | None = None
+
+    @property
+    def encoded_shape(self) -> list[int]:
+        return self.shape or [1]
+
+    @property
+    def scaling(self) -> Scaling:
+        return None if self.divisor is None else (self.mean or [0.0], self.divisor)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether its elements share their statistics."""
+        return len(self.shape or []) > 1 or self.size > _LARGEST_SCALED_BY_ELEMENT
+
+    def check(self, column: Column) -> None:
+        if not column.type.is_numeric:
+            raise MadgpuError(
+                f"column {quote(column.name)} is {column.declared}, but the model takes "
+                "numbers there; cast it in a view"
+            )
+
+    def wire(self, column: Column) -> Wire:
+        """Whatever float32 cannot hold travels whole, to be centred first."""
+        name = column.type.scalar_name
+        # Pixels and tokens are small, and would take twice the memory.
+        narrow = name in ("bool", "int2", "float4") or (name == "int4" and self.is_pooled)
+        return "singles" if narrow else "doubles"
+
+    def sql(self, column: Column) -> str:
+        brackets = "[]" * bool(column.type.element)
+        through = f"::int4{brackets}" * (column.type.scalar_name == "bool")
+        target = "float4" if self.wire(column) == "singles" else "float8"
+        return f"{column.sql}{through}::{target}{brackets}"
+
+    def expand(self, values: Array) -> Array:
+        return values.astype("float32", copy=False) if self.rounded else values
+
+    def standardize(self, summary: Summary, column: Column) -> None:
+        self.mean, self.divisor = summary.mean, summary.deviation
+        if self.wire(column) == "singles":
+            # Then the same value is centred alike, whichever type it has when it is scored.
+            self.mean = [struct.unpack("f", struct.pack("f", mean))[0] for mean in self.mean]
+
+    def check_stored(self) -> None:
+        super().check_stored()
+        if not all(map(math.isfinite, [*(self.mean or []), *(self.divisor or [])])):
+            raise ValueError(f"bad scaling of column {self.name!r}")

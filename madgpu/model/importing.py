@@ -1,0 +1,126 @@
+"""Describes a model that was trained elsewhere, so that it predicts here as it did there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, Optional
+
+from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.model import assembly, limits, pairing
+from madgpu.model.columns import Type
+from madgpu.model.compile.metric_rules import check_metric
+from madgpu.model.compile.outputs import by_position, metrics_for, with_metrics
+from madgpu.model.compile.params import loss_family, parse_compile_params
+from madgpu.model.description import Json, Model
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.numbers import Numbers
+
+Classes = Optional[list[Optional[str]]]
+Shape = Sequence[Optional[int]]
+
+_INTEGER = Type(0, "pg_catalog", "int4")
+
+
+def noted(notes: Any, kind: str, key: str, count: int) -> list[Classes]:
+    """What a file that madgpu exported says about its categories or classes."""
+    with contextlib.suppress(KeyError, TypeError):
+        found = [
+            each[key] and [v if v is None else str(v) for v in each[key]] for each in notes[kind]
+        ]
+        if len(found) == count:
+            return found
+    return [None] * count
+
+
+def compile_params(given: Json | None, architecture: Json, labels: Sequence[str]) -> Json:
+    names = assembly.output_names(architecture, labels)
+    return by_position(given or parse_compile_params(None), names)
+
+
+def require_distinct(classes: Sequence[str | None]) -> None:
+    named = [each for each in classes if each is not None]
+    if len(set(named)) < len(named):
+        raise MadgpuError("classes lists a class twice; give each output's class once, in order")
+
+
+def label_for(
+    name: str, classes: Classes, kind: Type | None, shape: Shape, loss: Json | None
+) -> Encoder:
+    if classes is None:
+        sparse = loss is not None and loss_family(loss) == "sparse"
+        array = list(shape[:-1] if sparse else shape)
+        if array in ([], [1]):
+            return Numbers(name, [], type_name="float4")
+        # With an open axis, the features' shape decides.
+        known = None if None in array else [axis or 1 for axis in array]
+        return Numbers(name, known, type_name="_int4" if sparse else "_float4")
+    if len(classes) > limits.CLASSES:
+        raise MadgpuError(f"a label may have {limits.CLASSES} classes", LIMIT_EXCEEDED)
+    require_distinct(classes)
+    label = Categories(name, [], values=classes)
+    if kind:
+        label.type_schema, label.type_name = kind.schema, kind.name
+    return label
+
+
+def labels_for(
+    names: Sequence[str],
+    classes: Sequence[Classes],
+    kind: Type | None,
+    architecture: Json,
+    compiled: Json,
+    shapes: Sequence[Shape],
+) -> list[Encoder]:
+    """A classifier whose classes nobody names has the integers from 0."""
+    labels, heads = [], pairing.heads_of(architecture, len(names))
+    losses = compiled["loss"] or [None] * len(names)
+    for name, values, head, shape, loss in zip(names, classes, heads, shapes, losses):
+        classifies = head.activation in ("softmax", "sigmoid")
+        if loss:
+            classifies = loss_family(loss) != "regression"
+        if values is None and classifies and len(shape) == 1 and shape[0]:
+            numbers: Classes = [str(number) for number in range(max(2, shape[0]))]
+            labels.append(label_for(name, numbers, kind or _INTEGER, shape, loss))
+        else:
+            labels.append(label_for(name, values, kind, shape, loss))
+    return labels
+
+
+def reconcile(model: Model, shapes: Sequence[Shape], notify: Callable[[str], None]) -> None:
+    """Gives each output a loss and metrics that suit it, and says what that has changed."""
+    encoding = model.encoding
+    for shared in {f.name for f in encoding.features} & {f.name for f in encoding.labels}:
+        raise MadgpuError(f'"{shared}" is the label; leave it out of features')
+    encoding.features_by_input(model.architecture)
+    heads = pairing.heads_of(model.architecture, len(encoding.labels))
+    given, losses = model.compile["loss"] or [None] * len(heads), []
+    for label, head, shape, loss in zip(encoding.labels, heads, shapes, given):
+        classes = isinstance(label, Categories)
+        regression = not classes and head.activation not in ("softmax", "sigmoid")
+        usual = pairing.default_loss(label, regression, head._replace(units=[1, *shape][-1]))
+        if loss and classes and loss_family(loss) == "regression":
+            notify(f"the file's loss {loss['class_name']} is not for classes, so it is replaced")
+            loss = None
+        fault = loss and pairing.activation_fault(label, head, loss)
+        if fault and not pairing.activation_fault(label, head, usual):
+            notify(f"the file's loss is replaced by {usual['class_name']}, because {fault}")
+            loss = None
+        losses.append(loss or usual)
+        if None not in shape or classes:
+            pairing.check_output(label, [axis or 1 for axis in shape], loss_family(losses[-1]))
+    model.compile = {**model.compile, "loss": losses}
+
+    def suits(metric: Json, output: int) -> bool:
+        try:
+            check_metric(metric, encoding.labels[output], losses[output])
+        except MadgpuError as error:
+            notify(f"not kept from the file: a metric: {error}")
+            return False
+        return True
+
+    listed = [metrics_for(model.compile, output) for output in range(len(losses))]
+    kept = [[metric for metric in own if suits(metric, i)] for i, own in enumerate(listed)]
+    if kept != listed:
+        model.compile = with_metrics(model.compile, kept)

@@ -1,0 +1,139 @@
+"""Between a label and its output: what the network is to learn, and what predict then says.
+
+Metrics read outputs through this too, so that they describe the predictions that users get.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from madgpu.errors import MadgpuError
+from madgpu.model import pairing
+from madgpu.model.architecture.heads import OutputHead
+from madgpu.model.compile.params import LossFamily, loss_family
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
+from madgpu.protocol import Header
+from madgpu.worker.data.shard import Rows
+
+_INTEGER_BOUNDS = {"int2": 2**15 - 1, "int4": 2**31 - 1, "int8": 2**63 - 1024}
+# PostgreSQL 9.4 refuses to read a real that is smaller than this.
+_SMALLEST_REAL = 1.2e-38
+
+
+def _readable(values: NDArray[Any]) -> NDArray[Any]:
+    return np.where(np.abs(values) < _SMALLEST_REAL, 0, values)
+
+
+@dataclass
+class Answer:
+    label: Encoder
+    head: OutputHead
+    loss: Header
+    # The output's, without the batch axis.
+    shape: list[int]
+    first_format: int = 2
+
+    @property
+    def family(self) -> LossFamily:
+        return loss_family(self.loss)
+
+    @property
+    def target_shape(self) -> list[int]:
+        return self.shape[:-1] if self.family == "sparse" else self.shape
+
+    @property
+    def value_shape(self) -> list[int]:
+        """That of a prediction that is not a class."""
+        if self.label.shape is not None:
+            return self.label.shape
+        return self.target_shape if self.label.type_name.startswith("_") else []
+
+    @property
+    def is_integer(self) -> bool:
+        return self.label.type_name.lstrip("_") in _INTEGER_BOUNDS
+
+    @property
+    def is_double(self) -> bool:
+        """Whether a prediction has more digits than the network's own float32."""
+        return self.label.scaling is not None and self.label.type_name.lstrip("_") != "float4"
+
+    def target(self, truth: NDArray[Any]) -> Rows:
+        label = self.label
+        if isinstance(label, Categories):
+            if self.family != "sparse" and math.prod(self.shape) > 1:
+                truth = label.expand(truth)
+        elif label.scaling:
+            truth = (truth - np.array(label.scaling[0])) / np.array(label.scaling[1])
+        elif self.family == "sparse" and not np.isin(truth, range(self.shape[-1])).all():
+            raise MadgpuError(
+                f'label "{label.name}" must have whole numbers from 0 to {self.shape[-1] - 1}, '
+                "one for each unit of the last layer; filter other rows, or add units"
+            )
+        return truth.astype(np.float32).reshape(len(truth), *self.target_shape)
+
+    def probabilities(self, output: Rows) -> Rows:
+        """In the output's own shape."""
+        if not pairing.puts_out_scores(self.head, self.loss):
+            return output
+        if output.shape[-1] == 1 or self.family == "binary":
+            return np.asarray((1 + np.tanh(output / 2)) / 2)
+        raised = np.exp(output - output.max(axis=-1, keepdims=True))
+        return np.asarray(raised / raised.sum(axis=-1, keepdims=True))
+
+    def require_probabilities(self, output: Rows) -> None:
+        """For a last layer whose range the JSON does not show."""
+        if self.head.activation or self.family == "regression" or self.first_format == 1:
+            return
+        found = self.probabilities(output)
+        if found.min() < -1e-3 or found.max() > 1.001:
+            raise MadgpuError(
+                f'the output for label "{self.label.name}" has values from {found.min():.3g} to '
+                f"{found.max():.3g}, but the loss {self.loss['class_name']} takes probabilities; "
+                "end the model with sigmoid or softmax, or give from_logits=True"
+            )
+
+    def classes(self, output: Rows) -> tuple[Rows, NDArray[np.intp]]:
+        """Every class's probability, and the predicted class."""
+        found = self.probabilities(output.reshape(len(output), -1))
+        if found.shape[1] == 1:
+            found = np.hstack([1 - found, found])
+        return _readable(found.clip(0, 1)), found.argmax(axis=1)
+
+    def unrounded(self, output: Rows) -> NDArray[np.float64]:
+        """A prediction that is not a class, flattened, in the label's units."""
+        if self.family == "sparse":
+            output = output.argmax(axis=-1).astype(np.float32)
+        elif self.family != "regression" and self.first_format > 1:
+            output = self.probabilities(output).clip(0, 1)
+        values = output.reshape(len(output), -1).astype(np.float64)
+        if self.label.scaling:
+            values = values * np.array(self.label.scaling[1]) + np.array(self.label.scaling[0])
+        return values
+
+    def values(self, output: Rows) -> NDArray[np.float64]:
+        """The same, as the label's type holds it."""
+        values = self.unrounded(output)
+        if self.is_integer:
+            bound = _INTEGER_BOUNDS[self.label.type_name.lstrip("_")]
+            return np.asarray(np.rint(values).clip(-bound, bound))
+        if self.is_double:
+            return values
+        return _readable(values.clip(-3.4e38, 3.4e38).astype(np.float32)).astype(np.float64)
+
+
+def answers_for(
+    encoding: Encoding, architecture: Header, compiled: Header, shapes: list[list[int]]
+) -> list[Answer]:
+    heads = pairing.heads_of(architecture, len(encoding.labels))
+    parts = zip(encoding.labels, heads, compiled["loss"], shapes)
+    answers = [Answer(*each, encoding.first_format) for each in parts]
+    for answer in answers:
+        pairing.check_output(answer.label, answer.shape, answer.family)
+    return answers

@@ -1,0 +1,1 @@
+"""Metrics, in float64, from the very predictions that predict would store."""

@@ -1,0 +1,91 @@
+"""A model's loss and metrics, tallied by chunk and merged over chunks and shards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from madgpu.model.compile.outputs import metrics_for
+from madgpu.protocol import Header
+from madgpu.protocol.replies import Scores, Tally
+from madgpu.worker.answers import Answer
+from madgpu.worker.data.batches import Chunk
+from madgpu.worker.data.shard import Rows
+from madgpu.worker.metrics import decisions, means
+from madgpu.worker.metrics.base import Metric, Scored, Values
+
+
+def make_metric(spec: Header, answer: Answer) -> Metric:
+    name = spec["class_name"]
+    if name == "R2Score":
+        return means.RSquared(spec, answer)
+    if name in means.NAMES:
+        return means.Mean(spec, answer)
+    return (decisions.Counted if name in decisions.COUNTED else decisions.Curve)(spec, answer)
+
+
+def _in_label_units(answer: Answer, truth: Values, output: Rows) -> Values:
+    """Each row's loss, where training only follows its slope: see `keras/objective.py`."""
+    name, found = answer.loss["class_name"], answer.unrounded(output)
+    if name == "MeanAbsolutePercentageError":
+        # Unlike the metric, the loss must stay finite.
+        errors = 100 * np.abs(found - truth) / np.where(truth == 0, 1e-7, np.abs(truth))
+    else:
+        errors = means.ERRORS[name](truth.astype(np.float64), found, answer.loss["config"])
+    return np.asarray(errors.mean(axis=1))
+
+
+def _plain(value: float) -> float | None:
+    return float(f"{value:.10g}") if math.isfinite(value) else None
+
+
+class Scorer:
+    def __init__(self, compiled: Header, answers: list[Answer]) -> None:
+        self._answers = answers
+        self._loss_weights = compiled["loss_weights"] or [1.0] * len(answers)
+        # By the name that it is reported under, with its output's position.
+        self._metrics: dict[str, tuple[int, Metric]] = {}
+        for index, answer in enumerate(answers):
+            prefix = f"{answer.label.name}_" * (len(answers) > 1)
+            for spec in metrics_for(compiled, index):
+                self._metrics[prefix + spec["config"]["name"]] = index, make_metric(spec, answer)
+
+    @np.errstate(all="ignore")
+    def tally(self, chunk: Chunk, loss: float, outputs: list[Rows]) -> Tally:
+        """`loss` is the part that the framework reports."""
+        parts = list(zip(self._answers, chunk.truths, outputs))
+        for (answer, truth, output), weight in zip(parts, self._loss_weights):
+            answer.require_probabilities(output)
+            if answer.label.scaling:
+                loss += weight * float(_in_label_units(answer, truth, output)[chunk.known].sum())
+        scored = [Scored(*part) for part in parts]
+        # Nothing can be said of outputs that are not numbers.
+        finite = [np.isfinite(output).all() for output in outputs]
+        tallies = {
+            name: (metric.tally(scored[index]) * (1 if finite[index] else np.nan)).tolist()
+            for name, (index, metric) in self._metrics.items()
+        }
+        return {"rows": len(chunk), "known": int(chunk.known.sum()), "loss": loss, "of": tallies}
+
+    @np.errstate(all="ignore")
+    def merge(self, tallies: Sequence[Tally]) -> Tally:
+        tallies = [tally for tally in tallies if tally["rows"]]
+        if len(tallies) == 1:
+            return tallies[0]
+        merged = {key: sum(tally[key] for tally in tallies) for key in ("rows", "known", "loss")}
+        merged["of"] = {
+            name: metric.merge([np.array(tally["of"][name]) for tally in tallies]).tolist()
+            for name, (_, metric) in self._metrics.items()
+            if tallies
+        }
+        return merged
+
+    @np.errstate(all="ignore")
+    def scores(self, tally: Tally) -> Scores:
+        results = {
+            name: _plain(metric.result(np.array(tally["of"][name]))) if tally["rows"] else None
+            for name, (_, metric) in self._metrics.items()
+        }
+        return Scores(_plain(tally["loss"] / tally["known"]) if tally["known"] else None, results)
