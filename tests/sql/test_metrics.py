@@ -16,6 +16,14 @@ CLASS_LOSSES = [
 ]  # fmt: skip
 
 
+def mostly_long(losses, usual):
+    """Each loss costs a trace, so `make test` takes those at these positions alone."""
+    return [
+        pytest.param(loss, marks=() if index in usual else pytest.mark.long)
+        for index, loss in enumerate(losses)
+    ]
+
+
 @pytest.fixture(params=[1, 3], ids=["one worker", "three workers"])
 def job(request, db, parallel):
     """A connection, its options, and the clause that puts a table on so many workers."""
@@ -68,7 +76,7 @@ def test_the_reference_covers_every_accepted_metric():
     assert set(map(reference.class_name, texts)) == set(allowed_compile.METRICS)
 
 
-@pytest.mark.parametrize("loss", CLASS_LOSSES)
+@pytest.mark.parametrize("loss", mostly_long(CLASS_LOSSES, usual=[0, 5]))
 @pytest.mark.parametrize(("classes", "positive"), [(2, None), (2, 0), (4, None), (4, 2)])
 def test_metrics_of_classes(job, loss, classes, positive):
     def labels_of(x, generator):
@@ -99,7 +107,7 @@ def test_metrics_of_margins(job):
     assert_equal(evaluated["metrics"], reference.of_margins(y, found))
 
 
-@pytest.mark.parametrize("loss", allowed_compile.LOSS_FAMILIES["regression"])
+@pytest.mark.parametrize("loss", mostly_long(allowed_compile.LOSS_FAMILIES["regression"], [0, 6]))
 @pytest.mark.parametrize(
     ("label_type", "offset", "spread"),
     [("float8", 1e9, 20), ("real", 5, 1), ("bigint", 1e12, 3), ("float8[]", 8, 1)],
