@@ -33,7 +33,9 @@ class Donors:
     def __init__(self) -> None:
         self._models: list[tuple[Header, Any]] = []
 
-    def add(self, architecture: Header, shapes: list[list[int | None]], data: bytearray) -> None:
+    def add(
+        self, architecture: Header, shapes: list[list[int | None]], data: bytearray | memoryview
+    ) -> None:
         model = building.build_model(architecture, shapes)
         state.write(model.weights, data)
         self._models.append((architecture, model))

@@ -102,7 +102,7 @@ class Network:
             if id(variable) not in weights and "int" in variable.dtype:
                 variable.assign(np.array([generator.integers(2**31), 0], variable.dtype))
 
-    def load(self, data: bytearray) -> None:
+    def load(self, data: bytearray | memoryview) -> None:
         """Takes the weights, or the weights and the optimizer's state."""
         for variables in (self.weights, self.variables):
             if len(data) == state.size_of(variables):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras.src import backend
 from keras.src.backend.common import global_state
 
 
@@ -31,6 +33,11 @@ def learning_rate_variable(optimizer: Any) -> Any:
 def adam_moments(adam: Any, variable: Any) -> tuple[Any, Any]:
     index = adam._get_variable_index(variable)
     return adam._momentums[index], adam._velocities[index]
+
+
+def set_torch_device(device: str) -> None:
+    """For every thread. `keras.device` holds for one, and shape inference steps outside it."""
+    vars(sys.modules[backend.device_scope.__module__])["DEFAULT_DEVICE"] = device
 
 
 @contextlib.contextmanager

@@ -22,7 +22,9 @@ def size_of(variables: Sequence[Any]) -> int:
     return sum(math.prod(variable.shape) * _dtype(variable).itemsize for variable in variables)
 
 
-def _views(variables: Sequence[Any], data: bytearray) -> Iterator[tuple[Any, NDArray[Any]]]:
+def _views(
+    variables: Sequence[Any], data: bytearray | memoryview
+) -> Iterator[tuple[Any, NDArray[Any]]]:
     offset = 0
     for variable in variables:
         view = np.frombuffer(data, _dtype(variable), math.prod(variable.shape), offset)
@@ -37,8 +39,9 @@ def read(variables: Sequence[Any]) -> bytearray:
     return data
 
 
-def write(variables: Sequence[Any], data: bytearray) -> None:
+def write(variables: Sequence[Any], data: bytearray | memoryview) -> None:
     for variable, view in _views(variables, data):
+        # A copy: a framework may keep the array, and the buffer is only lent.
         variable.assign(view.astype(variable.dtype))
 
 

@@ -15,14 +15,15 @@ from madgpu.worker.keras.steps import Objective, Outcome, Steps, flatten, unwrap
 
 
 def open_framework(launch: Launch, use_gpu: bool) -> bool:
+    import jax
+
     if use_gpu:
+        # The plug-in reads these when the first device is asked for, not at import.
         share = launch.memory_limit_mb / launch.memory_mb
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
         os.environ.pop("XLA_PYTHON_CLIENT_ALLOCATOR", None)
     # Empty lets JAX choose, and fall back to the CPU.
-    os.environ["JAX_PLATFORMS"] = "" if use_gpu else "cpu"
-    import jax
-
+    jax.config.update("jax_platforms", "" if use_gpu else "cpu")
     return [device.platform for device in jax.devices()] == ["gpu"]
 
 

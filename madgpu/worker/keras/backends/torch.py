@@ -16,7 +16,12 @@ def open_framework(launch: Launch, use_gpu: bool) -> bool:
 
     torch.set_num_threads(launch.threads)
     opened = use_gpu and torch.cuda.is_available() and torch.cuda.device_count() == 1
-    os.environ["KERAS_TORCH_DEVICE"] = "cuda" if opened else "cpu"
+    device = "cuda" if opened else "cpu"
+    # Without it, an import of Keras that is still to come would look for devices itself.
+    os.environ["KERAS_TORCH_DEVICE"] = device
+    from madgpu.worker.keras import private
+
+    private.set_torch_device(device)
     if opened:
         torch.cuda.set_per_process_memory_fraction(launch.memory_limit_mb / launch.memory_mb)
         torch.ones(2, device="cuda")
