@@ -19,7 +19,7 @@ _MAGIC = b"MGPU"
 _VERSION = 2
 _PREFIX = struct.Struct("<4sHII")
 _LARGEST_PART = 2**29
-_MOST_DESCRIPTORS = 2
+_MOST_DESCRIPTORS = 3
 
 # Weights travel in pieces, so that no database process ever holds a whole model.
 PIECE_BYTES = 8 * 2**20

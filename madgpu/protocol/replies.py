@@ -43,6 +43,17 @@ class Checks(Reply):
 
 
 @dataclass(frozen=True)
+class Forked(Reply):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited(Reply):
+    # Negative for a signal.
+    status: int
+
+
+@dataclass(frozen=True)
 class OpenedDevice(Reply):
     gpu_uuid: str | None
     # Why the assigned GPU is not used.

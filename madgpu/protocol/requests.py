@@ -56,6 +56,15 @@ class Examine(SegmentRequest[replies.Checks]):
 
 
 @dataclass(frozen=True)
+class Preload(SegmentRequest[Done]):
+    """Has the host import the framework, so that `Start` need not wait for that."""
+
+    backend: str
+    real_gpu: bool = False
+    wait: bool = True
+
+
+@dataclass(frozen=True)
 class Start(SegmentRequest[Verdict]):
     """The verdict is no if another job has taken the GPU."""
 
@@ -84,6 +93,17 @@ class Share(SegmentRequest[Done]):
 
     lender: int
     dataset: str
+
+
+@dataclass(frozen=True)
+class Fork(ControlRequest[replies.Forked]):
+    """For a fork server. The descriptors are the worker's listener, its log and any lease."""
+
+    launch: Header
+    environment: dict[str, str]
+    # The database process that asks.
+    pid: int
+    descriptors: Sequence[int]
 
 
 @dataclass(frozen=True)

@@ -53,11 +53,22 @@ class WorkerGroup:
     async def _hosts_now(self) -> Mapping[str, Host]:
         if not self._hosts or time.monotonic() - self._probed > _PROBE_SECONDS:
             self._hosts = await inventory(self.cluster, self.placement)
+            await self._preload()
             self._probed = time.monotonic()
         elif any(host.gpus for host in self._hosts.values()):
             for name, loads in (await ask_hosts(self.cluster, lambda _: requests.Loads())).items():
                 self._hosts[name] = self._hosts[name].with_loads(loads.by_uuid)
         return self._hosts
+
+    async def _preload(self) -> None:
+        """Ahead of the leases, so that no GPU is held while a host imports the framework."""
+        if any(host.gpus for host in self._hosts.values()):
+            real = {
+                name: any(gpu.usable and not gpu.simulated for gpu in host.gpus)
+                for name, host in self._hosts.items()
+            }
+            backend = self.placement.backend
+            await ask_hosts(self.cluster, lambda name: requests.Preload(backend, real[name]))
 
     async def start(self, idle: Collection[int] = (), may_receive: bool = False) -> None:
         """Waits for the devices and starts a worker on each. `idle` segments have no rows.

@@ -116,11 +116,20 @@ class SegmentService:
     async def _loads(self, worker: int, request: requests.Loads) -> replies.GpuLoads:
         return replies.GpuLoads(self._leases().loads())
 
-    def _launch(
+    async def _preload(self, worker: int, request: requests.Preload) -> Done:
+        backend = PLACEMENT_RULES["backend"]("backend", request.backend)
+        server = workers.fork_server(self._installation, backend, bool(request.real_gpu))
+        if request.wait:
+            (await server.reach(self._session.pause)).close()
+        else:
+            server.start()
+        return Done()
+
+    async def _launch(
         self, address: str, launch: Launch, lease: Lease | None, descriptors: list[int]
     ) -> None:
-        held = lease.fileno() if lease else None
-        pid = workers.start(self._installation, address, launch, held, descriptors)
+        held, pause = lease.fileno() if lease else None, self._session.pause
+        pid = await workers.start(self._installation, address, launch, pause, held, descriptors)
         if lease:
             lease.name_worker(pid)
 
@@ -138,12 +147,16 @@ class SegmentService:
             descriptors = lifelines.tie(address, self._session.process, settings.orphan_seconds)
         if request.gpu_uuid:
             return Verdict(await self._start_on_gpu(address, launch, request, descriptors))
+        if workers.is_outdated(
+            address, workers.fork_server(self._installation, launch.backend, real_gpu=False)
+        ):
+            workers.stop([address])
         with contextlib.suppress(workers.WorkerLost):
             for threads in filter(None, (launch.threads, request.or_threads)):
                 claim = requests.Claim({**asdict(launch), "threads": threads}, descriptors)
                 if (await self._ask(address, claim)).yes:
                     return Verdict(True)
-        self._launch(address, launch, None, descriptors)
+        await self._launch(address, launch, None, descriptors)
         return Verdict(True)
 
     async def _start_on_gpu(
@@ -171,7 +184,7 @@ class SegmentService:
         if lease is None:
             return False
         with contextlib.closing(lease):
-            self._launch(address, launch, lease, descriptors)
+            await self._launch(address, launch, lease, descriptors)
         return True
 
     async def _stop(self, addresses: list[str], keep: bool) -> None:
@@ -201,7 +214,7 @@ class SegmentService:
             address = f"madgpu-{secrets.token_hex(16)}"
             try:
                 tied = lifelines.tie(address, self._session.process, HostSettings.orphan_seconds)
-                self._launch(address, launch, lease, tied)
+                await self._launch(address, launch, lease, tied)
                 return await self._ask(address, requests.Device())
             finally:
                 workers.stop([address])
@@ -216,6 +229,7 @@ class SegmentService:
     _HANDLERS: ClassVar[dict[type, Callable[[SegmentService, int, Any], Awaitable[Reply]]]] = {
         requests.Inventory: _inventory,
         requests.Loads: _loads,
+        requests.Preload: _preload,
         requests.Start: _start,
         requests.Share: _share,
         requests.Examine: _examine,

@@ -1,0 +1,183 @@
+"""Imports a framework once, and forks a host's workers from itself.
+
+It never sees a row or a model, and opens no device. So a fork is as clean as a new process, and may
+serve any role. Each connection is greeted, may send one `Fork`, and then learns how that worker ended.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import madgpu
+from madgpu import protocol
+from madgpu.errors import MadgpuError
+from madgpu.protocol import replies, requests
+from madgpu.protocol.typed import Reply, parse
+from madgpu.worker import __main__ as worker
+from madgpu.worker import life
+
+# A job that waits for a GPU connects more often than this.
+_GREETED_SECONDS = 15
+
+
+def _import(backend: str | None) -> None:
+    # A worker meets the same failure again, and reports it.
+    with contextlib.suppress(Exception):
+        importlib.import_module("madgpu.worker.server")
+        if backend:
+            from madgpu.worker.keras import imports
+
+            with imports.only(backend):
+                importlib.import_module("madgpu.worker.keras.learner")
+
+
+def _can_be_copied() -> bool:
+    """Neither threads nor CUDA's driver survive a fork, and an import may have started them."""
+    threads = os.listdir("/proc/self/task")
+    return len(threads) == 1 and b"/libcuda.so" not in Path("/proc/self/maps").read_bytes()
+
+
+def _show_as(command: list[str]) -> None:
+    """Overwrites this process's command line, so that `ps` tells a worker from its fork server."""
+    start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
+    if start < end:
+        title = os.fsencode("\0".join(command)).ljust(end - start)[: end - start - 1]
+        ctypes.memmove(start, title + b"\0", end - start)
+
+
+def _become_worker(request: requests.Fork, backend: socket.socket, fresh: bool) -> NoReturn:
+    listener, log, *lease = request.descriptors
+    for output in (1, 2):
+        os.dup2(log, output)
+    os.close(log)
+    os.environ.update(request.environment)
+    orders = {
+        "launch": request.launch,
+        "backend": backend.detach(),
+        "listener": listener,
+        "lease": lease[0] if lease else None,
+    }
+    kept = [descriptor for descriptor in orders.values() if isinstance(descriptor, int)]
+    arguments = [madgpu.__version__, str(request.pid), json.dumps(orders)]
+    command = [sys.executable, "-I", "-m", "madgpu.worker", *arguments]
+    for descriptor in kept:
+        os.set_inheritable(descriptor, fresh)
+    if fresh:
+        os.execv(sys.executable, command)
+    _show_as(command)
+    worker.main(*arguments)
+
+
+class ForkServer:
+    def __init__(self, listener: socket.socket, owner: int) -> None:
+        self._listener, self._owner = listener, owner
+        self._fresh = not _can_be_copied()
+        self._greeted: list[socket.socket] = []
+        # By process id: the connection of the worker's backend, and its `idle_seconds`.
+        self._workers: dict[int, tuple[socket.socket, float]] = {}
+        self._idle_until = time.monotonic() + _GREETED_SECONDS
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def _is_needed(self) -> bool:
+        if self._workers or self._greeted:
+            return True
+        return time.monotonic() < self._idle_until and os.path.exists(f"/proc/{self._owner}")
+
+    def serve(self) -> None:
+        while self._is_needed():
+            sockets = {s.fileno(): s for s in (self._listener, self._woken, *self._greeted)}
+            poller = select.poll()
+            for descriptor in sockets:
+                poller.register(descriptor, select.POLLIN)
+            for descriptor, _ in poller.poll(200):
+                if sockets[descriptor] is self._listener:
+                    self._greet()
+                elif sockets[descriptor] is self._woken:
+                    self._reap()
+                else:
+                    self._fork(sockets[descriptor])
+
+    def _greet(self) -> None:
+        connection, _ = self._listener.accept()
+        if not protocol.same_user(connection):
+            return connection.close()
+        self._greeted.append(connection)
+        self._idle_until = max(self._idle_until, time.monotonic() + _GREETED_SECONDS)
+        _tell(connection, replies.Done())
+
+    def _fork(self, connection: socket.socket) -> None:
+        self._greeted.remove(connection)
+        try:
+            request = parse(protocol.receive(connection), requests.Fork)
+        except (OSError, MadgpuError):
+            return connection.close()
+        try:
+            pid = os.fork()
+            if pid == 0:
+                self._in_child(request, connection)
+        except OSError:
+            return connection.close()
+        finally:
+            for descriptor in request.descriptors:
+                os.close(descriptor)
+        self._workers[pid] = connection, request.launch["idle_seconds"]
+        _tell(connection, replies.Forked(pid))
+
+    def _in_child(self, request: requests.Fork, connection: socket.socket) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            others = [other for other, _ in self._workers.values()]
+            for each in (self._listener, self._woken, self._waker, *self._greeted, *others):
+                each.close()
+            _become_worker(request, connection, self._fresh)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        self._woken.recv(4096)
+        for pid in list(self._workers):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                connection, idle_seconds = self._workers.pop(pid)
+                self._idle_until = time.monotonic() + idle_seconds
+                with connection:
+                    _tell(connection, replies.Exited(os.waitstatus_to_exitcode(status)))
+
+
+def _tell(connection: socket.socket, reply: Reply) -> None:
+    with contextlib.suppress(OSError):
+        protocol.send(connection, reply.to_message())
+
+
+def main(version: str, orders_json: str) -> None:
+    orders = json.loads(orders_json)
+    life.spare_the_server()
+    if orders["private"]:
+        life.exit_with_parent(orders["owner"])
+    life.require_version(version)
+    _import(orders["backend"])
+    ForkServer(socket.socket(fileno=orders["listener"]), orders["owner"]).serve()
+    # Unloading a framework takes a second, and may crash.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,54 @@
+"""How a process that the database starts behaves towards the server, and when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import select
+import signal
+import sys
+
+import madgpu
+
+_PR_SET_PDEATHSIG = 1
+
+
+def require_version(version: str) -> None:
+    if version != madgpu.__version__:
+        sys.exit(
+            f"the worker has madgpu {madgpu.__version__} but the database process has {version}; "
+            "run madgpu install on this host and reconnect"
+        )
+
+
+def spare_the_server() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.umask(0o077)
+    # When the host runs out of memory the kernel should pick this process, not a backend.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    # The handler is C's _exit, so it needs no interpreter lock, and the status is SIGHUP's
+    # number, 1. A postmaster that is process 1 takes any higher status of an orphan for a crash.
+    libc = ctypes.CDLL(None)
+    libc.signal(int(signal.SIGHUP), libc._exit)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def exit_with_parent(parent_pid: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGHUP))
+    if os.getppid() != parent_pid:
+        os._exit(0)
+
+
+def exit_with_peer(connection: int) -> None:
+    """The kernel sends SIGHUP when the other end, which never writes, is closed."""
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGHUP)
+    fcntl.fcntl(connection, fcntl.F_SETFL, fcntl.fcntl(connection, fcntl.F_GETFL) | os.O_ASYNC)
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    if poller.poll(0):
+        os._exit(0)
