@@ -7,6 +7,28 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].segment(request, payload)
 $$;
 
+-- Weights cross hosts as parcels. Their list is an array, because PL/Python would go on with a
+-- set-returning function's old rows after a cancel.
+CREATE OR REPLACE FUNCTION madgpu._fill_outbox(request text) RETURNS json LANGUAGE plpython3u AS $$
+@LOAD@
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].fill_outbox(request)
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._take_parcel(secret text, parcel json)
+RETURNS bytea STRICT LANGUAGE plpython3u AS $$
+@LOAD@
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].take_parcel(secret, parcel)
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._deliver_parcel(secret text, data bytea)
+RETURNS boolean STRICT COST 10000 LANGUAGE plpython3u AS $$
+@LOAD@
+GD["madgpu"].interruptible.value = False
+GD["madgpu"].deliver_parcel(secret, data)
+$$;
+
 -- An array's bytes as they are stored, which spares Python an object for each element. byteasend
 -- returns a plain copy of any variable-length value.
 CREATE OR REPLACE FUNCTION madgpu._bytes(real[]) RETURNS bytea

@@ -18,7 +18,7 @@ from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.process import Process, hold_interrupts, python_interruptible
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError, Result
-from madgpu.db.segment import dispatch, feeder, packed, predictions
+from madgpu.db.segment import dispatch, feeder, packed, parcels, predictions
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
 from madgpu.placement.routing import destinations
@@ -95,6 +95,18 @@ class Extension:
         self.feeds.clear()
         with self._errors_as_sql():
             return self._direct.run(dispatch.serve(self._session(), envelope, payload or b""))
+
+    def fill_outbox(self, envelope: str) -> str:
+        with self._errors_as_sql():
+            return self._direct.run(parcels.fill_outbox(self._session(), envelope))
+
+    def take_parcel(self, secret: str, parcel: str) -> bytes:
+        with self._errors_as_sql():
+            return self._direct.run(parcels.take(self._session(), secret, parcel))
+
+    def deliver_parcel(self, secret: str, data: bytes) -> None:
+        with self._errors_as_sql():
+            self._direct.run(parcels.deliver(self._session(), secret, data))
 
     def _open_feed(self, stream: str) -> feeder.Feed:
         with self._errors_as_sql():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Launch:
-    # None: a helper that merges weights and samples trials, and loads no framework.
+    # None: a helper that samples trials, and loads no framework.
     backend: str | None
     threads: int = 1
     gpu_uuid: str = ""

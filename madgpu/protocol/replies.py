@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from madgpu.protocol.framing import Header
 from madgpu.protocol.typed import Reply
@@ -115,14 +115,39 @@ class Piece(Reply):
 
 
 @dataclass(frozen=True)
-class Built(Piece):
+class LentBuffer(Reply):
+    descriptors: Sequence[int]
+
+
+class Parcel(NamedTuple):
+    """`length` bytes of a buffer from `start`, which belong `at` a place in another worker's."""
+
+    to: int
+    buffer: str
+    start: int
+    length: int
+    into: str
+    at: int
+    # That of the whole buffer `into`.
+    size: int
+
+
+@dataclass(frozen=True)
+class Outbox(Reply):
+    parcels: list[Parcel]
+
+
+@dataclass(frozen=True)
+class Built(Reply):
     weights_bytes: int
+    # With the optimizer's state.
+    state_bytes: int
     # See `worker.merging.WeightedMean`.
     layout: Header
 
 
 @dataclass(frozen=True)
-class Passed(Piece):
+class Passed(Reply):
     """A pass over a shard, to train or to evaluate."""
 
     rows: int

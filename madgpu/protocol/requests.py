@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from madgpu.protocol import replies
 from madgpu.protocol.framing import PIECE_BYTES, Header
@@ -14,8 +14,23 @@ from madgpu.protocol.typed import Answer, Reply, Request
 Purpose = Literal["train", "evaluate", "predict"]
 # What becomes of a row with a NULL. With "keep" it gets no prediction.
 Nulls = Literal["error", "skip", "keep"]
-# Which of a model's state the reply brings: its weights, or the optimizer's state too.
+# Which of a model's state is left in a buffer: its weights, or the optimizer's state too.
 Send = Literal["nothing", "weights", "all"]
+
+# Names of a worker's buffers.
+INCOMING, OUTGOING, MERGED = "in", "out", "merged"
+
+
+def lent_state(number: int) -> str:
+    return f"lent {number}"
+
+
+class Loan(NamedTuple):
+    """Ahead of a request, its worker is lent a buffer of another worker on the same host."""
+
+    lender: int
+    buffer: str
+    into: str = INCOMING
 
 
 @dataclass(frozen=True)
@@ -148,25 +163,81 @@ class Collect(WorkerRequest[Reply]):
     seconds: float
 
 
-# Large values. A request's own payload is the last piece of what was put into the buffer "in".
+# Large values. A request's own payload is the last piece of what was put into `INCOMING`.
 
 
 @dataclass(frozen=True)
 class Put(WorkerRequest[Done]):
-    buffer: str = "in"
     payload: bytes = b""
 
 
 @dataclass(frozen=True)
 class Get(WorkerRequest[replies.Piece]):
     offset: int
-    buffer: str = "out"
+    buffer: str = OUTGOING
     piece: int = PIECE_BYTES
 
 
 @dataclass(frozen=True)
 class Forget(WorkerRequest[Done]):
     buffer: str
+
+
+@dataclass(frozen=True)
+class LendBuffer(ControlRequest[replies.LentBuffer]):
+    buffer: str
+
+
+@dataclass(frozen=True)
+class AdoptBuffer(ControlRequest[Done]):
+    buffer: str
+    descriptors: Sequence[int]
+
+
+@dataclass(frozen=True)
+class SendBuffer(WorkerRequest[replies.Outbox]):
+    buffer: str
+    to: list[int]
+    into: str
+
+
+@dataclass(frozen=True)
+class Deliver(WorkerRequest[Done]):
+    """A parcel, for a buffer that will have `size` bytes."""
+
+    to: int
+    buffer: str
+    size: int
+    offset: int
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class MergeStep(WorkerRequest[replies.Outbox]):
+    # A worker of each host.
+    mergers: list[int]
+    # See `worker.merging.WeightedMean`.
+    layout: Header
+    size: int
+    # The merger that is asked.
+    own: int
+
+
+@dataclass(frozen=True)
+class Scatter(MergeStep):
+    """Merges the states that it was lent, and sends each other merger a slice of the result."""
+
+    # Behind each of those states.
+    rows: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Reduce(MergeStep):
+    """Merges its slices, and sends the result to the buffer `MERGED` of some mergers."""
+
+    # Behind each merger's slice.
+    rows: Sequence[float]
+    to: list[int]
 
 
 # Rows
@@ -274,7 +345,7 @@ class Train(WorkerRequest[replies.Passed]):
     # The tallies of the shards that the model has visited before this one.
     earlier: list[Tally] | None = None
     send: Send = "nothing"
-    piece: int = PIECE_BYTES
+    buffer: str = OUTGOING
     payload: bytes = b""
 
 
@@ -297,10 +368,9 @@ class Remember(WorkerRequest[Done]):
 
 
 @dataclass(frozen=True)
-class Recall(WorkerRequest[replies.Piece]):
-    """The remembered state if there is one, else the current state."""
+class Recall(WorkerRequest[Done]):
+    """Leaves the remembered state in `OUTGOING` if there is one, else the current state."""
 
-    piece: int = PIECE_BYTES
     payload: bytes = b""
 
 
@@ -332,17 +402,6 @@ class ImportMadlib(WorkerRequest[replies.Imported]):
 
 
 # The coordinator's helper
-
-
-@dataclass(frozen=True)
-class Merge(WorkerRequest[replies.Piece]):
-    """Takes the same piece of every worker's state. The reply to the last has the result."""
-
-    offset: int
-    size: int
-    rows: list[float]
-    layout: Header
-    payload: bytes
 
 
 @dataclass(frozen=True)

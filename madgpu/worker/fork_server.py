@@ -1,7 +1,7 @@
 """Imports a framework once, and forks a host's workers from itself.
 
 It never sees a row or a model, and opens no device. So a fork is as clean as a new process, and may
-serve any role. Each connection is greeted, may send one `Fork`, and then learns how that worker ended.
+serve any role. Each connection is greeted, may send one `Fork`, and learns how that worker ended.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ async def fit(
         training = Training(group, preparation, draft, phases)
         await training.start(stored)
         kept = await training.run()
-        await slot.write(training.model, await training.strategy.final_state())
+        await slot.write(training.model, group.fetch(await training.strategy.final_state()))
     phases.lap("store")
     session.debug(str(phases))
     summary = {

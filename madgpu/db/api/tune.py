@@ -90,5 +90,5 @@ async def tune(
             if worker in best.seconds
         ]
         chosen = replace(best.model, history=best.loop.history, devices=devices, trials=rows)
-        await slot.write(chosen, best.final_state())
+        await slot.write(chosen, group.fetch(best.final_state))
     return rows

@@ -13,11 +13,12 @@ from madgpu import errors
 from madgpu.db.runtime.session import Parameter, Session
 from madgpu.db.segment import dispatch
 from madgpu.db.segment.addresses import HELPER, Owner, describe
-from madgpu.db.segment.service import SegmentService
+from madgpu.db.segment.service import Loans, SegmentService
 from madgpu.errors import MadgpuError
 from madgpu.placement.cluster import Segment
 from madgpu.placement.routing import Split
 from madgpu.protocol import Header
+from madgpu.protocol.replies import Outbox
 from madgpu.protocol.typed import Answer, Reply, Request
 
 # Part of the address of this connection's workers.
@@ -38,20 +39,29 @@ class Cluster(abc.ABC):
         self.session = session
         self.coordinator = coordinator
         self.segments = segments
-        self._hostnames = {HELPER: coordinator, **{s.content: s.hostname for s in segments}}
-        self._local = SegmentService(session, owner, self._hostnames)
+        self.hostnames = {HELPER: coordinator, **{s.content: s.hostname for s in segments}}
+        self._local = SegmentService(session, owner, self.hostnames)
 
-    async def call(self, requests: Mapping[int, Request[Answer]]) -> dict[int, Answer]:
+    async def call(
+        self, requests: Mapping[int, Request[Answer]], loans: Loans | None = None
+    ) -> dict[int, Answer]:
         """Sends each worker its request, and waits for them all. See `dispatch.pack`."""
-        return cast("dict[int, Answer]", await self._call(requests)) if requests else {}
+        replies = await self._call(requests, loans or {}) if requests else {}
+        return cast("dict[int, Answer]", replies)
 
-    async def _call(self, requests: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+    async def _call(self, requests: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
         # No statement runs for a local worker, so nothing else lets a cancel in.
         await self.session.pause()
-        return await self._local.serve(requests)
+        return await self._local.serve(requests, loans)
+
+    async def relay(
+        self, requests: Mapping[int, Request[Outbox]], loans: Loans | None = None
+    ) -> None:
+        """Like `call`, and takes the parcels that the replies list to their workers' hosts."""
+        raise NotImplementedError("all workers share one host")
 
     def describe(self, worker: int) -> str:
-        return describe(worker, self._hostnames[worker])
+        return describe(worker, self.hostnames[worker])
 
     def _job_settings(self) -> dict[str, str]:
         return {
@@ -87,6 +97,15 @@ class PostgreSQL(Cluster):
         return f"pg_catalog.unnest(ARRAY[{', '.join(map(str, workers))}]) AS w(id)", "w.id"
 
 
+def _moved_to_keys(query: str, columns: str) -> str:
+    """A FROM item r with the query's rows, each on the segment of the key in its first column."""
+    # A full join cannot be planned as a broadcast.
+    return (
+        f"({query} OFFSET 0) AS r(key, {columns})"
+        " FULL JOIN (SELECT key FROM madgpu._routes WHERE key < 0) AS n ON n.key = r.key"
+    )
+
+
 class Greenplum(Cluster):
     distribution = " DISTRIBUTED RANDOMLY"
     _keys: Mapping[int, int] = {}
@@ -110,16 +129,33 @@ class Greenplum(Cluster):
             self._keys = {row["id"]: row["key"] for row in await self.session.rows(sql)}
         return self._keys[segment]
 
-    async def _call(self, requests: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+    async def _call(self, requests: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
         if HELPER in requests:
-            return await super()._call(requests)
-        envelope, payload = dispatch.pack(SECRET, requests, self._hostnames)
+            return await super()._call(requests, loans)
+        envelope, payload = dispatch.pack(SECRET, requests, self.hostnames, loans)
         where = "gp_dist_random('gp_id')"
         if len(requests) == 1 and payload:
             # Dispatched to that segment alone, so the others do not receive the payload.
             where = f"madgpu._routes WHERE key = {await self._key(*requests)}"
         sql = f"SELECT madgpu._segment($1, $4) FROM {where}"
         return dispatch.unpack(await self.session.blobs(sql, envelope, data=payload))
+
+    async def relay(
+        self, requests: Mapping[int, Request[Outbox]], loans: Loans | None = None
+    ) -> None:
+        envelope, _ = dispatch.pack(SECRET, requests, self.hostnames, loans or {})
+        keys = [str(await self._key(segment.content)) for segment in self.segments]
+        parcels = (
+            "SELECT ($3::int4[])[(parcel ->> 0)::int4 + 1], madgpu._take_parcel($2, parcel) FROM ("
+            " SELECT json_array_elements(madgpu._fill_outbox($1)) FROM gp_dist_random('gp_id')"
+            " OFFSET 0) AS listed(parcel)"
+        )
+        # No row is left for the coordinator. An aggregate might be planned there, with its input.
+        sql = (
+            "SELECT 1 FROM (SELECT madgpu._deliver_parcel($2, r.data)"
+            f" FROM {_moved_to_keys(parcels, 'data')} OFFSET 0) AS t(failed) WHERE failed"
+        )
+        await self.session.rows(sql, envelope, SECRET, keys)
 
     async def feed_query(
         self, stream: Header, row: Sequence[str], source: str, splits: Splits
@@ -128,12 +164,13 @@ class Greenplum(Cluster):
             return await super().feed_query(stream, row, source, splits)
         keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
         split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"
-        # A full join cannot be planned as a broadcast: rows must move to their key's segment.
+        rows = (
+            f"SELECT ('{{{keys}}}'::int4[])[madgpu._destination({split})], {', '.join(row)}"
+            f" FROM {source}"
+        )
         sql = (
-            "SELECT madgpu._feed($1, r.a, r.b, r.c) FILTER (WHERE r.key IS NOT NULL) FROM ("
-            f" SELECT ('{{{keys}}}'::int4[])[madgpu._destination({split})], {', '.join(row)}"
-            f" FROM {source} OFFSET 0) AS r(key, a, b, c)"
-            " FULL JOIN (SELECT key FROM madgpu._routes WHERE key < 0) AS n ON n.key = r.key"
+            "SELECT madgpu._feed($1, r.a, r.b, r.c) FILTER (WHERE r.key IS NOT NULL)"
+            f" FROM {_moved_to_keys(rows, 'a, b, c')}"
         )
         return sql, [json.dumps(stream), [json.dumps([stream["scan"], each]) for each in splits]]
 

@@ -114,7 +114,7 @@ class Search:
                 if isinstance(request, requests.Train) and not self._setting.shared:
                     request = replace(request, shard=worker)
                 self._step_starts[number] = time.time()
-                await self._group.ask_one(worker, requests.Post.of(request), trial.latest_state())
+                await self._group.ask_one(worker, requests.Post.of(request), trial.latest_state)
         return bool(scheduler.running)
 
     def _new_trial(self) -> int | None:

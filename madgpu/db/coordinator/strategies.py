@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import abc
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from madgpu.db.coordinator.worker_group import Pieces, WorkerGroup
-from madgpu.db.segment.addresses import HELPER
-from madgpu.protocol import PIECE_BYTES, Header, requests
-from madgpu.protocol.replies import Passed, Piece, Tally
-
-# The most that one gather brings to the coordinator.
-_GATHER_BYTES = 16 * 2**20
-_SMALLEST_PIECE = 2**16
+from madgpu.db.coordinator import transfers
+from madgpu.db.coordinator.transfers import State
+from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
+from madgpu.protocol import requests
+from madgpu.protocol.replies import Built, Passed, Tally
 
 
 class Strategy(abc.ABC):
-    def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Pieces) -> None:
+    def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Payload) -> None:
         self._group = group
         self._rows = {worker: count for worker, count in sorted(rows.items()) if count}
         # The newest state, as far as it has not yet reached the workers.
@@ -29,7 +26,7 @@ class Strategy(abc.ABC):
         # How much of the last epoch was spent waiting for workers to compute.
         self.epoch_work = 0.0
 
-    def _take_pending_weights(self) -> Pieces:
+    def _take_pending_weights(self) -> Payload:
         pending, self._pending_weights = self._pending_weights, None
         return pending
 
@@ -61,7 +58,7 @@ class Strategy(abc.ABC):
         """Makes the present state the final one, unless a later one is remembered."""
 
     @abc.abstractmethod
-    async def final_state(self) -> AsyncIterator[bytes]: ...
+    async def final_state(self) -> State: ...
 
 
 class Hopping(Strategy):
@@ -70,7 +67,7 @@ class Hopping(Strategy):
     With one worker the weights never move.
     """
 
-    def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Pieces) -> None:
+    def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Payload) -> None:
         super().__init__(group, rows, state)
         self._send: requests.Send = "nothing" if len(group.workers) == 1 else "all"
         self._holder = min(self._rows)
@@ -82,9 +79,10 @@ class Hopping(Strategy):
         start = workers.index(self._holder)
         for worker in workers[start:] + workers[:start]:
             visit = replace(request, shard=worker, send=self._send)
-            reply = await self._group.ask_one(worker, visit, self._take_pending_weights())
-            self._pending_weights, self._holder = self._group.download(worker, reply), worker
-            replies[worker] = replace(reply, payload=b"")
+            replies[worker] = await self._group.ask_one(worker, visit, self._take_pending_weights())
+            self._holder = worker
+            if self._send == "all":
+                self._pending_weights = State([worker])
         return replies
 
     def _waited(self, seconds: list[float]) -> float:
@@ -94,51 +92,47 @@ class Hopping(Strategy):
         self._keeper = self._holder
         await self._group.ask_one(self._keeper, requests.Remember())
 
-    async def final_state(self) -> AsyncIterator[bytes]:
+    async def final_state(self) -> State:
         worker = self._holder if self._keeper is None else self._keeper
-        return self._group.download(worker, await self._group.ask_one(worker, requests.Recall()))
+        await self._group.ask_one(worker, requests.Recall())
+        return State([worker])
 
 
 class Averaging(Strategy):
     """All train at once, and the weights are merged. Each keeps its own optimizer's state."""
 
     def __init__(
-        self, group: WorkerGroup, rows: Mapping[int, int], state: Pieces, layout: Header
+        self, group: WorkerGroup, rows: Mapping[int, int], state: Payload, built: Built
     ) -> None:
         super().__init__(group, rows, state)
-        self._layout = layout
-        share = min(PIECE_BYTES, _GATHER_BYTES // len(self._rows))
-        self._piece = max(_SMALLEST_PIECE, share - share % 8)
+        self._built = built
+
+    async def agree_on_weights(self) -> None:
+        """One seed need not give the same start on a GPU and on a CPU."""
+        first = min(self._rows)
+        await self._group.ask_one(first, requests.Build(send="weights"))
+        await self._merge_weights({first: 1})
 
     async def _round(self, request: requests.Train) -> dict[int, Passed]:
-        request = replace(request, send="weights", piece=self._piece)
+        request = replace(request, send="weights")
         each = {worker: replace(request, shard=worker) for worker in self._rows}
         replies = await self._group.ask_each(each, self._take_pending_weights())
-        rows = {worker: reply.rows for worker, reply in replies.items()}
-        if any(rows.values()):
-            self._pending_weights = await self._merge(replies, rows)
+        await self._merge_weights({worker: reply.rows for worker, reply in replies.items()})
         return replies
 
     def _waited(self, seconds: list[float]) -> float:
         return max(seconds)
 
-    async def _merge(
-        self, replies: Mapping[int, Piece], rows: Mapping[int, float]
-    ) -> AsyncIterator[bytes]:
-        group, workers = self._group, list(self._rows)
-        size, weights = replies[workers[0]].size, [rows[worker] for worker in workers]
-        for offset in range(0, size, self._piece):
-            if offset:
-                replies = await group.ask(requests.Get(offset, piece=self._piece), workers)
-            pieces = b"".join(replies[worker].payload for worker in workers)
-            merge = requests.Merge(offset, size, weights, self._layout, pieces)
-            merged = await group.ask_helper(merge)
-        return group.download(HELPER, merged)
+    async def _merge(self, rows: Mapping[int, int], size: int, to: Collection[int]) -> State:
+        return await transfers.merge(self._group.cluster, rows, size, self._built.layout, to)
+
+    async def _merge_weights(self, rows: Mapping[int, int]) -> None:
+        if any(rows.values()) and (size := self._built.weights_bytes):
+            self._pending_weights = await self._merge(rows, size, self._group.workers)
 
     async def remember(self) -> None:
         await self._group.ask(requests.Remember(), self._rows, self._take_pending_weights())
 
-    async def final_state(self) -> AsyncIterator[bytes]:
-        recall = requests.Recall(self._piece)
-        replies = await self._group.ask(recall, self._rows, self._take_pending_weights())
-        return await self._merge(replies, self._rows)
+    async def final_state(self) -> State:
+        await self._group.ask(requests.Recall(), self._rows, self._take_pending_weights())
+        return await self._merge(self._rows, self._built.state_bytes, [min(self._rows)])

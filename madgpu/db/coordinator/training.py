@@ -11,7 +11,7 @@ from madgpu.db.coordinator.phases import Phases
 from madgpu.db.coordinator.preparation import Preparation
 from madgpu.db.coordinator.store import Stored
 from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
-from madgpu.db.coordinator.worker_group import Pieces, WorkerGroup
+from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
 from madgpu.model.description import Json, Model
 from madgpu.protocol import requests
 from madgpu.protocol.replies import Scores, Tally
@@ -34,8 +34,6 @@ class Training(Trainee):
         group, preparation, phases = self._group, self._preparation, self._phases
         await preparation.training.start(group)
         averages = len(group.workers) > 1 and preparation.options.get("strategy") != "hop"
-        if averages:
-            await group.start_helper()
         # Built and traced during the scan, which a faulty architecture then ends early.
         weighted = "class_weight" in preparation.options
         build = requests.Build(self._draft.recipe(), "weighted" if weighted else "plain")
@@ -63,17 +61,15 @@ class Training(Trainee):
         recipe = model.recipe(restart=True, rate_factor=factor)
         built = (await group.ask(requests.Build(recipe)))[first]
         model.weights_bytes = built.weights_bytes
-        state: Pieces = None
+        state: Payload = None
         if stored:
             state = stored.state(weights_only=not self._keeps_optimizer(stored.model))
-        elif averages:
-            # One seed need not give the same start on a GPU and on a CPU.
-            state = group.download(
-                first, await group.ask_one(first, requests.Build(send="weights"))
-            )
-        if averages:
-            return Averaging(group, rows, state, built.layout)
-        return Hopping(group, rows, state)
+        if not averages:
+            return Hopping(group, rows, state)
+        strategy = Averaging(group, rows, state, built)
+        if not stored:
+            await strategy.agree_on_weights()
+        return strategy
 
     def _keeps_optimizer(self, previous: Model) -> bool:
         def variables(model: Model) -> tuple[Any, ...]:

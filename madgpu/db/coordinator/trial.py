@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import AsyncIterator, Generator
+from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Union
 
 from madgpu.db.coordinator.epochs import EpochLoop, Trainee, figures
 from madgpu.db.coordinator.preparation import Preparation
+from madgpu.db.coordinator.transfers import State
 from madgpu.db.coordinator.worker_group import WorkerGroup
-from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError, suggestion
 from madgpu.model.compile.outputs import metrics_for
 from madgpu.model.description import Json, Model
@@ -89,7 +89,7 @@ class Setting:
 
 
 class Trial(Trainee):
-    """Between steps its state lies with the helper, so that any worker can take it up."""
+    """Between steps its state lies with the worker that trained it last."""
 
     def __init__(self, setting: Setting, number: int) -> None:
         self._setting, self._group = setting, setting.group
@@ -103,8 +103,8 @@ class Trial(Trainee):
         self.trained: dict[int, int] = {}
         self.seconds: dict[int, float] = {}
         self.started_at = self.finished_at = time.time()
-        # Names of the helper's buffers, with the latest state and with a remembered one.
-        self._latest = self._kept = ""
+        self.latest_state: State | None = None
+        self._remembered: State | None = None
 
     async def run(self) -> None:
         sample = await self._group.ask_helper(requests.Suggest(self.number))
@@ -141,29 +141,29 @@ class Trial(Trainee):
         left = sorted(self._group.workers if shared else (w for w in rows if rows[w]))
         earlier: list[Tally] = []
         while True:
-            recipe = self.model.recipe(restart=not self._latest)
+            recipe = self.model.recipe(restart=not self.latest_state)
+            if isinstance(request, requests.Train):
+                request = replace(request, buffer=f"trial {self.number}.{len(self.placements)}")
             worker, reply = await Step(replace(request, recipe=recipe, earlier=earlier), left)
             if isinstance(reply, Failed):
                 raise _TrialError(reply.cause)
             earlier = [reply.tally]
             if isinstance(request, requests.Train):
-                await self._keep(worker, reply)
+                await self._keep(worker, reply, request.buffer)
             left = [] if shared else [each for each in left if each != worker]
             if not left:
                 return Scores(reply.loss, reply.metrics)
 
-    async def _keep(self, worker: int, reply: Passed) -> None:
+    async def _keep(self, worker: int, reply: Passed, buffer: str) -> None:
         self.trained[worker] = reply.rows
         self.seconds[worker] = self.seconds.get(worker, 0) + reply.seconds
         self.model.weights_bytes = reply.weights_bytes
-        previous, self._latest = self._latest, f"trial {self.number} step {len(self.placements)}"
-        async for piece in self._group.download(worker, reply):
-            await self._group.ask_helper(requests.Put(self._latest, piece))
+        previous, self.latest_state = self.latest_state, State([worker], buffer)
         await self._forget(previous)
 
-    async def _forget(self, buffer: str) -> None:
-        if buffer and buffer not in (self._latest, self._kept):
-            await self._group.ask_helper(requests.Forget(buffer))
+    async def _forget(self, state: State | None) -> None:
+        if state and state not in (self.latest_state, self._remembered):
+            await self._group.ask(requests.Forget(state.buffer), state.holders)
 
     def judge(self, record: Json) -> float | None:
         """A metric such as precision may be undefined in one epoch, and not in the next."""
@@ -172,7 +172,7 @@ class Trial(Trainee):
         return None if value is None else objective.sign * value
 
     async def remember(self) -> None:
-        previous, self._kept = self._kept, self._latest
+        previous, self._remembered = self._remembered, self.latest_state
         await self._forget(previous)
 
     async def gives_up(self, epoch: int, score: float) -> bool:
@@ -181,22 +181,18 @@ class Trial(Trainee):
             self.state = "pruned"
         return self.state == "pruned"
 
-    async def _stored(self, buffer: str) -> AsyncIterator[bytes]:
-        if buffer:
-            first = await self._group.ask_helper(requests.Get(0, buffer))
-            async for piece in self._group.download(HELPER, first, buffer):
-                yield piece
-
-    def latest_state(self) -> AsyncIterator[bytes]:
-        return self._stored(self._latest)
-
-    def final_state(self) -> AsyncIterator[bytes]:
-        return self._stored(self._kept or self._latest)
+    @property
+    def final_state(self) -> State:
+        state = self._remembered or self.latest_state
+        assert state, "the trial has not trained"
+        return state
 
     async def drop_state(self) -> None:
-        buffers, self._latest, self._kept = {self._latest, self._kept}, "", ""
-        for buffer in buffers:
-            await self._forget(buffer)
+        latest, remembered = self.latest_state, self._remembered
+        self.latest_state = None
+        await self._forget(latest)
+        self._remembered = None
+        await self._forget(remembered)
 
     def note_step(self, worker: int, start: float) -> None:
         self.finished_at = time.time()

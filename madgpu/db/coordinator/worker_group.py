@@ -7,12 +7,13 @@ import os
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Optional, cast
+from typing import Any, Literal, Union, cast
 
 from madgpu import errors
-from madgpu.db.coordinator import jobs
+from madgpu.db.coordinator import jobs, transfers
 from madgpu.db.coordinator.cluster import Cluster
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
+from madgpu.db.coordinator.transfers import State
 from madgpu.db.runtime.session import Row
 from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError
@@ -32,8 +33,8 @@ _STOP_ATTEMPTS = 3
 # What a worker on the CPU computes with: its share of the host's cores; one thread; or one thread
 # unless a worker with the whole share is already waiting.
 Threads = Literal["share", "one", "either"]
-# A value too large for one message.
-Pieces = Optional[AsyncIterable[bytes]]
+# A value too large for one message: from the coordinator in pieces, or from workers.
+Payload = Union[AsyncIterable[bytes], State, None]
 
 
 class WorkerGroup:
@@ -149,9 +150,13 @@ class WorkerGroup:
         return sum(each["device"] == device for each in self.devices.values())
 
     async def ask_each(
-        self, asked: Mapping[int, Request[Answer]], payload: Pieces = None
+        self, asked: Mapping[int, Request[Answer]], payload: Payload = None
     ) -> dict[int, Answer]:
         """All get the same payload, whose last piece travels with the request."""
+        if isinstance(payload, State):
+            return await self.cluster.call(
+                asked, await transfers.bring(self.cluster, payload, asked)
+            )
         last = b""
         if payload:
             async for piece in payload:
@@ -163,14 +168,14 @@ class WorkerGroup:
         return await self.cluster.call(asked)
 
     async def ask(
-        self, request: Request[Answer], to: Iterable[int] | None = None, payload: Pieces = None
+        self, request: Request[Answer], to: Iterable[int] | None = None, payload: Payload = None
     ) -> dict[int, Answer]:
         """Asks the workers in `to`, or all."""
         workers = self.workers if to is None else to
         return await self.ask_each(dict.fromkeys(workers, request), payload)
 
     async def ask_one(
-        self, worker: int, request: Request[Answer], payload: Pieces = None
+        self, worker: int, request: Request[Answer], payload: Payload = None
     ) -> Answer:
         return (await self.ask(request, [worker], payload))[worker]
 
@@ -178,7 +183,7 @@ class WorkerGroup:
         return await self.ask_one(HELPER, request)
 
     async def download(
-        self, worker: int, first: Piece, buffer: str = "out"
+        self, worker: int, first: Piece, buffer: str = requests.OUTGOING
     ) -> AsyncIterator[bytes]:
         piece, offset = first.payload, 0
         while piece:
@@ -187,6 +192,11 @@ class WorkerGroup:
             if offset >= first.size:
                 return
             piece = (await self.ask_one(worker, requests.Get(offset, buffer))).payload
+
+    async def fetch(self, state: State) -> AsyncIterator[bytes]:
+        first = await self.ask_one(state.holders[0], requests.Get(0, state.buffer))
+        async for piece in self.download(state.holders[0], first, state.buffer):
+            yield piece
 
     async def stop(self, keep: bool) -> None:
         """Tries again after a failure: a second cancel must not leave a GPU held."""

@@ -13,7 +13,7 @@ from madgpu import errors
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
 
-# The worker on the coordinator, which merges weights and samples trials.
+# The worker on the coordinator, which samples trials.
 HELPER = -1
 
 # These are about the request, not about the segment that happened to notice.

@@ -9,14 +9,15 @@ import madgpu
 from madgpu import errors, protocol
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.addresses import USER_ERRORS, Owner, blaming
-from madgpu.db.segment.service import SegmentService, require_allowed
+from madgpu.db.segment.service import Loans, SegmentService, require_allowed
 from madgpu.errors import MadgpuError
 from madgpu.protocol import Message
+from madgpu.protocol.requests import Loan
 from madgpu.protocol.typed import Reply, Request, class_named, parse
 
 
 def pack(
-    secret: str, requests: Mapping[int, Request[Reply]], hostnames: Mapping[int, str]
+    secret: str, requests: Mapping[int, Request[Reply]], hostnames: Mapping[int, str], loans: Loans
 ) -> tuple[str, bytes]:
     """The requests must be of one class, and have the same payload."""
     first = next(iter(requests.values())).to_message()
@@ -35,6 +36,7 @@ def pack(
         "op": shared["op"],
         "arguments": shared,
         "to": own,
+        "loans": loans,
         "hostnames": {worker: hostnames[worker] for worker in requests},
     }
     return json.dumps(envelope), first.payload
@@ -56,9 +58,11 @@ async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes |
     require_allowed(class_named(envelope["op"]))
     header = {**envelope["arguments"], **own, "op": envelope["op"]}
     request = parse(Message(header, payload), Request)
+    loans = [Loan(*each) for each in envelope.get("loans", {}).get(str(worker), ())]
     owner = await Owner.of(session, envelope["secret"])
     try:
-        replies = await SegmentService(session, owner, {worker: hostname}).serve({worker: request})
+        service = SegmentService(session, owner, {worker: hostname})
+        replies = await service.serve({worker: request}, {worker: loans})
         message = replies[worker].to_message()
     except MadgpuError as error:
         # Raised, an error stops the other segments at once, but Greenplum adds an address to it.

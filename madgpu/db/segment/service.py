@@ -10,7 +10,7 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
@@ -35,6 +35,9 @@ from madgpu.protocol.typed import Answer, Reply, Request, parse
 _INVENTORY_SECONDS = 10
 _ID = integer(0, 2**63 - 1)
 
+# By the worker that borrows.
+Loans = Mapping[int, Sequence[requests.Loan]]
+
 _inventories: dict[tuple[str, HostSettings], tuple[float, Host]] = {}
 
 
@@ -52,11 +55,14 @@ class SegmentService:
         self._owner = owner
         self._hostnames = hostnames
 
-    async def serve(self, asked: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
+    async def serve(self, asked: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
         """The requests are by worker, and of one class."""
         first = next(iter(asked.values()))
         require_allowed(type(first))
         if isinstance(first, requests.WorkerRequest):
+            for worker, own in loans.items():
+                for loan in own:
+                    await self._borrow(worker, loan)
             return await self._forward(asked)
         if isinstance(first, requests.Stop):
             await self._stop([self._owner.address(worker) for worker in asked], first.keep)
@@ -66,6 +72,17 @@ class SegmentService:
             with blaming(worker, self._hostnames[worker]):
                 answers[worker] = await self._HANDLERS[type(request)](self, worker, request)
         return answers
+
+    async def _borrow(self, worker: int, loan: requests.Loan) -> None:
+        with blaming(loan.lender, self._hostnames[worker]):
+            lend = requests.LendBuffer(loan.buffer)
+            lent = await self._ask(self._owner.address(loan.lender), lend)
+        try:
+            with blaming(worker, self._hostnames[worker]):
+                adopt = requests.AdoptBuffer(loan.into, lent.descriptors)
+                await self._ask(self._owner.address(worker), adopt)
+        finally:
+            os.close(*lent.descriptors)
 
     async def _forward(self, asked: Mapping[int, Request[Reply]]) -> dict[int, Reply]:
         by_address = {self._owner.address(worker): worker for worker in asked}

@@ -30,7 +30,7 @@ class Exchange:
         order = [first.index(f.name) for f in batcher.encoding.features if f.name in first]
         model = keras_file.with_scalings(self._learner.network.model, scalings, outputs, order)
         data = keras_file.write_keras_file(model, request.notes, self._directory)
-        return self._buffers.outgoing(bytearray(data))
+        return self._buffers.outgoing(data)
 
     def import_keras(self, request: requests.ImportKeras) -> Imported:
         data = bytes(self._buffers.incoming(request.payload))

@@ -10,8 +10,8 @@ import numpy as np
 
 from madgpu.errors import DIVERGED, MadgpuError
 from madgpu.model.encoders.encoding import Encoding
-from madgpu.protocol import PIECE_BYTES, Header, replies, requests
-from madgpu.protocol.replies import Piece, Tally
+from madgpu.protocol import Header, replies, requests
+from madgpu.protocol.replies import Tally
 from madgpu.worker.answers import answers_for
 from madgpu.worker.buffers import Buffers
 from madgpu.worker.data.batches import Batcher, Chunk, prefetched
@@ -53,20 +53,21 @@ class Learner:
         if data:
             self.network.load(data)
 
-    def _state(self, send: requests.Send, piece: int = PIECE_BYTES) -> Piece:
-        if send == "nothing":
-            return Piece(0, b"")
-        variables = self.network.variables if send == "all" else self.network.weights
-        return self._buffers.outgoing(state.read(variables), piece)
+    def _put_out(self, send: requests.Send, buffer: str = requests.OUTGOING) -> None:
+        if send != "nothing":
+            variables = self.network.variables if send == "all" else self.network.weights
+            state.read_into(self._buffers.create(buffer, state.size_of(variables)), variables)
 
     def build(self, request: requests.Build) -> replies.Built:
         self._prepare(request.recipe, request.payload)
         network = self.network
         if request.rehearse:
             network.steps.rehearse(self.batcher.empty_chunk(request.rehearse == "weighted"))
-        sent = self._state(request.send)
+        self._put_out(request.send)
         layout = state.merge_layout(network.model, network.variables)
-        return replies.Built(sent.size, sent.payload, state.size_of(network.weights), layout)
+        return replies.Built(
+            state.size_of(network.weights), state.size_of(network.variables), layout
+        )
 
     def donate(self, request: requests.Donate) -> replies.Done:
         data = self._buffers.incoming(request.payload)
@@ -97,18 +98,14 @@ class Learner:
         loss = steps.test(chunk.select(known), batch_size).loss if known.any() else 0.0
         return Outcome(loss, steps.predict(chunk.inputs, batch_size))
 
-    def _passed(
-        self, tally: Tally, seconds: float, sent: Piece, earlier: list[Tally] | None
-    ) -> replies.Passed:
+    def _passed(self, tally: Tally, seconds: float, earlier: list[Tally] | None) -> replies.Passed:
         rows, scores = tally["rows"], replies.Scores(None, {})
         if earlier is not None:
             # A trial carries its tally from shard to shard, and its model may not stay here.
             tally = self._scorer.merge([*earlier, tally])
             scores = self._scorer.scores(tally)
         size = state.size_of(self.network.weights)
-        return replies.Passed(
-            sent.size, sent.payload, rows, tally, seconds, size, scores.loss, scores.metrics
-        )
+        return replies.Passed(rows, tally, seconds, size, scores.loss, scores.metrics)
 
     def train(self, request: requests.Train) -> replies.Passed:
         self._prepare(request.recipe, request.payload)
@@ -136,8 +133,8 @@ class Learner:
                 DIVERGED,
             )
         seconds = time.monotonic() - started
-        sent = self._state(request.send, request.piece)
-        return self._passed(tally, seconds, sent, request.earlier)
+        self._put_out(request.send, request.buffer)
+        return self._passed(tally, seconds, request.earlier)
 
     def evaluate(self, request: requests.Evaluate) -> replies.Passed:
         self._prepare(request.recipe, request.payload)
@@ -145,7 +142,7 @@ class Learner:
         shard = self._shards[request.dataset]
         tally = self._run(shard, self._test, network.inference_batch)
         seconds = time.monotonic() - started
-        return self._passed(tally, seconds, self._state("nothing"), request.earlier)
+        return self._passed(tally, seconds, request.earlier)
 
     def score(self, request: requests.Score) -> replies.Scores:
         return self._scorer.scores(self._scorer.merge(request.tallies))
@@ -155,10 +152,13 @@ class Learner:
         self._remembered = state.read(self.network.variables)
         return replies.Done()
 
-    def recall(self, request: requests.Recall) -> Piece:
+    def recall(self, request: requests.Recall) -> replies.Done:
         self._prepare(None, request.payload)
-        data = self._remembered or state.read(self.network.variables)
-        return self._buffers.outgoing(data, request.piece)
+        if self._remembered:
+            self._buffers.create(requests.OUTGOING, len(self._remembered))[:] = self._remembered
+        else:
+            self._put_out("all")
+        return replies.Done()
 
     def predict(self, request: requests.Predict) -> replies.Lines:
         if self._predictions is None:

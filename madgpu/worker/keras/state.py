@@ -34,9 +34,13 @@ def _views(
 
 def read(variables: Sequence[Any]) -> bytearray:
     data = bytearray(size_of(variables))
+    read_into(data, variables)
+    return data
+
+
+def read_into(data: bytearray | memoryview, variables: Sequence[Any]) -> None:
     for variable, view in _views(variables, data):
         view[...] = variable.numpy()
-    return data
 
 
 def write(variables: Sequence[Any], data: bytearray | memoryview) -> None:
