@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 
 import madgpu
 from madgpu.errors import MadgpuError
+from madgpu.host import workers
 from madgpu.host.installation import Installation
 from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
 from madgpu.placement import shares
 from madgpu.placement.cluster import Gpu, Host
 from madgpu.protocol import Launch
-from madgpu.protocol.replies import OpenedDevice
+from madgpu.protocol.replies import Tested
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,19 @@ async def examine(
     installation: Installation,
     host: Host | None,
     backend: str,
-    try_worker: Callable[[Launch, Lease | None], Awaitable[OpenedDevice]],
+    try_worker: Callable[[Launch, Lease | None], Awaitable[Tested]],
+    pause: Callable[[], Awaitable[None]],
     **holder: object,
 ) -> list[Check]:
     """`host` is None for a coordinator that has no segments, whose GPUs no job uses."""
+
+    rehearsed: list[str | None] = []
+
+    async def problem_of(launch: Launch, lease: Lease | None) -> str | None:
+        try:
+            return (await try_worker(launch, lease)).problem
+        except MadgpuError as error:
+            return str(error)
 
     async def try_gpu(gpu: Gpu) -> Check:
         name = f"gpu {gpu.index}"
@@ -51,29 +61,44 @@ async def examine(
             busy = not shares.obstacle(replace(gpu, outside_mb=0), 1.0)
             excluded = gpu.reason.startswith("left out")
             return Check(name, None if busy or excluded else False, obstacle, "no job will use it")
+        launch = Launch(
+            backend,
+            gpu_uuid=gpu.uuid,
+            simulated=gpu.simulated,
+            memory_mb=gpu.memory_mb,
+            memory_limit_mb=shares.memory_limit(gpu, 1.0, 0.0) or 0,
+            cache_dir=installation.cache_dir,
+        )
         if gpu.simulated:
-            return Check(name, True, f"{gpu.uuid} is {gpu.reason}", "for tests and rehearsals only")
-        lease = Leases(run_directory(installation)).take(gpu.uuid, 1.0, 0, **holder)
-        if lease is None:
-            return Check(name, None, f"a job holds {gpu.uuid}", "check again when it is free")
-        limit = shares.memory_limit(gpu, 1.0, 0.0) or 0
-        launch = Launch(backend, gpu_uuid=gpu.uuid, memory_mb=gpu.memory_mb, memory_limit_mb=limit)
-        try:
+            # They are all the one CPU.
+            if not rehearsed:
+                rehearsed.append(await problem_of(launch, None))
+            problem, hint = rehearsed[0], "for tests and rehearsals only"
+            passed = Check(name, True, f"{gpu.uuid} is {gpu.reason}", hint)
+        else:
+            # Ahead of the lease, so that the GPU is not held during the import.
+            with contextlib.suppress(MadgpuError):
+                (await workers.fork_server(installation, backend, True).reach(pause)).close()
+            lease = Leases(run_directory(installation)).take_of(gpu, 1.0, 0, **holder)
+            if lease is None:
+                return Check(name, None, f"a job holds {gpu.uuid}", "check again when it is free")
             with contextlib.closing(lease):
-                problem = (await try_worker(launch, lease)).problem
-        except MadgpuError as error:
-            problem = str(error)
-        if problem:
-            return _failed(name, f"{gpu.uuid}: {problem}")
-        return Check(name, True, f"{backend} opens {gpu.name} ({gpu.uuid})")
+                problem = await problem_of(launch, lease)
+            ran = "and runs a matrix product, a convolution and a compiled step"
+            passed = Check(name, True, f"{backend} opens {gpu.name} ({gpu.uuid}), {ran}")
+        return _failed(name, f"{gpu.uuid}: {problem}") if problem else passed
 
     python = "{}.{}.{}".format(*sys.version_info)
     checks = [Check("version", True, f"madgpu {madgpu.__version__}, server's Python {python}")]
     for name, launch in (("interpreter", Launch(None)), ("framework", Launch(backend))):
         try:
-            checks.append(Check(name, True, (await try_worker(launch, None)).versions))
+            tested = await try_worker(launch, None)
         except MadgpuError as error:
             checks.append(_failed(name, str(error)))
+            continue
+        checks.append(Check(name, True, tested.versions))
+        if tested.problem:
+            checks.append(_failed("cuda libraries", tested.problem))
     cache = installation.cache_dir
     if os.access(cache, os.W_OK | os.X_OK):
         checks.append(Check("cache", True, f"rows beyond cache_mb go to {cache}"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Callable
@@ -11,6 +12,8 @@ from madgpu.host.allow_lists import allowed_by_setting, allowed_by_variable
 from madgpu.host.cores import usable_cores
 from madgpu.host.discovery import Card, Discovery, discover
 from madgpu.host.installation import Installation
+from madgpu.host.leases import Leases
+from madgpu.host.ledger import REMEMBERED_SECONDS
 from madgpu.host.settings import HostSettings
 from madgpu.placement.cluster import Gpu, Host
 
@@ -38,6 +41,22 @@ def take_inventory(
         reason = 'left out by the host\'s "gpus" setting; see madgpu.configure_host'
         gpus = _only(allowed_by_setting(settings.gpus, found.cards), gpus, reason)
     return Host(usable_cores(), tuple(gpus), settings.reserve_cores, found.reason, found.driver)
+
+
+def settled_inventory(
+    installation: Installation,
+    hostname: str,
+    settings: HostSettings,
+    leases: Leases,
+    pause: Callable[[], None],
+) -> Host:
+    """Looks again for a few seconds while the driver may be freeing a worker's memory."""
+    deadline = time.monotonic() + REMEMBERED_SECONDS
+    while True:
+        host = take_inventory(installation, hostname, settings, leases.loads(), pause)
+        if time.monotonic() > deadline or not leases.are_settling(host):
+            return host
+        time.sleep(0.1)
 
 
 def _simulate(hostname: str, wanted: int | tuple[str, ...]) -> Discovery:

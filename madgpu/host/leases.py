@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from madgpu.host.ledger import Ledger
-from madgpu.placement.cluster import fits
+from madgpu.placement import shares
+from madgpu.placement.cluster import Gpu, Host, fits
 
 
 class Lease:
@@ -44,6 +45,25 @@ class Leases:
             fields = {**holder, "uuid": uuid, "fraction": fraction, "job_id": job_id}
             return Lease(self._ledger, ledger.add(fields), fields)
 
+    def take_of(self, gpu: Gpu, fraction: float, job_id: int, **holder: object) -> Lease | None:
+        """Like `take`, and notes what `are_settling` needs."""
+        if not gpu.simulated:
+            holder["remembered"] = gpu.uuid, gpu.outside_mb
+        return self.take(gpu.uuid, fraction, job_id, **holder)
+
+    def are_settling(self, host: Host) -> bool:
+        """Whether memory that looks like another program's may be that of a lease just ended.
+
+        The kernel drops a worker's lock before the driver has freed its memory.
+        """
+        with self._ledger.locked() as ledger:
+            before = dict(ledger.remembered())
+        return any(
+            gpu.outside_mb - before[gpu.uuid] >= shares.NOTABLE_OUTSIDE_MB
+            for gpu in host.gpus
+            if gpu.uuid in before
+        )
+
     def live(self) -> list[dict[str, Any]]:
         return sorted(self._ledger.read(), key=lambda record: record["job_id"])
 
@@ -67,4 +87,4 @@ def _loads(records: Iterable[dict[str, Any]]) -> dict[str, float]:
     fractions = defaultdict(list)
     for record in records:
         fractions[record["uuid"]].append(record["fraction"])
-    return {uuid: round(math.fsum(shares), 12) for uuid, shares in fractions.items()}
+    return {uuid: round(math.fsum(own), 12) for uuid, own in fractions.items()}

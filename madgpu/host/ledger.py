@@ -13,38 +13,30 @@ import fcntl
 import io
 import json
 import os
-import stat
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from madgpu import private_directory
 from madgpu.errors import DISK_FULL, LOCK_NOT_AVAILABLE, NOT_READY, MadgpuError
 from madgpu.host.installation import Installation
 
 # The directory's lock is held for microseconds. Only a stopped process makes anyone wait this long.
 LOCK_SECONDS = 10.0
+# How long a dead record's field "remembered" can still be read.
+REMEMBERED_SECONDS = 5.0
 
 
 def run_directory(installation: Installation) -> str:
     """The private directory that all the databases of this operating-system user share."""
     path = os.path.normpath(installation.run_dir or f"/tmp/madgpu-{os.geteuid()}")
     try:
-        with contextlib.suppress(FileExistsError):
-            os.makedirs(path, mode=0o700)
-        status = os.lstat(path)
+        fault = private_directory.make(path)
     except OSError as error:
         raise _unwritable(path, error) from None
-    if stat.S_ISLNK(status.st_mode):
-        fault = "is a symbolic link; remove it"
-    elif not stat.S_ISDIR(status.st_mode):
-        fault = "is not a directory; remove it"
-    elif status.st_uid != os.geteuid():
-        fault = f"belongs to user {status.st_uid}, not to the server's user; remove it"
-    elif status.st_mode & 0o077:
-        fault = f"is open to other users (mode {status.st_mode & 0o777:o}); set its mode to 700"
-    else:
-        return path
-    raise MadgpuError(f"madgpu's run directory {path} {fault}", NOT_READY)
+    if fault:
+        raise MadgpuError(f"madgpu's run directory {path} {fault}", NOT_READY)
+    return path
 
 
 class Ledger:
@@ -91,6 +83,7 @@ class LockedLedger:
     def __init__(self, directory: str, kind: str) -> None:
         self._directory = directory
         self._kind = kind
+        self._memories_path = os.path.join(directory, f"{kind}.ended")
 
     def read(self) -> list[dict[str, Any]]:
         """The live records. Removes the dead ones."""
@@ -103,9 +96,30 @@ class LockedLedger:
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 if _try_lock(file.fileno()):
                     os.unlink(path)
+                    # Its owner may have died while writing it, and the disk may be full.
+                    with contextlib.suppress(ValueError, KeyError, OSError):
+                        self._remember(json.loads(file.readline())["remembered"])
                 else:
                     records.append(json.loads(file.readline()))
         return records
+
+    def _remember(self, value: Any) -> None:
+        entries = [*self._memories(), (time.monotonic(), value)]
+        with open(self._memories_path, "w", opener=_open_private) as file:
+            json.dump(entries, file)
+
+    def _memories(self) -> list[tuple[float, Any]]:
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self._memories_path) as file:
+            now = time.monotonic()
+            return [
+                (at, each) for at, each in json.load(file) if 0 <= now - at < REMEMBERED_SECONDS
+            ]
+        return []
+
+    def remembered(self) -> list[Any]:
+        """Of the records that were found dead a moment ago."""
+        self.read()
+        return [value for _, value in self._memories()]
 
     def add(self, fields: Mapping[str, Any]) -> io.FileIO:
         """A new record, which lives until every copy of the returned file is closed."""

@@ -20,6 +20,8 @@ from typing import Any, Callable
 import pynvml
 
 _MB = 2**20
+# The compute capability that needs the most memory, for a driver that does not tell.
+_NEWEST = 9
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)"
@@ -73,8 +75,9 @@ def _devices(handle: Any) -> list[dict[str, Any]]:
         if not devices:
             return [_unusable("MIG mode is on but it has no instance; create one or turn MIG off")]
     else:
-        rates = _if_offered(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        devices = [{**_memory(handle), "utilization": rates.gpu if rates else None}]
+        devices = [{**_memory(handle), "utilization": _utilization(handle)}]
+    capability = _if_offered(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    devices = [{**each, "capability": (capability or [_NEWEST])[0]} for each in devices]
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         state = _unusable("its compute mode is prohibited; change it with nvidia-smi -c DEFAULT")
     elif mode in (None, pynvml.NVML_COMPUTEMODE_DEFAULT):
@@ -106,10 +109,36 @@ def _identity(handle: Any) -> dict[str, Any]:
     }
 
 
+def _utilization(handle: Any) -> int | None:
+    try:
+        return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        # On WSL2 this fails on a healthy GPU.
+        return None
+
+
+def _host_memory() -> dict[str, Any]:
+    """Half is left to the database."""
+    with open("/proc/meminfo") as lines:
+        host = {words[0]: int(words[1]) // 1024 for words in map(str.split, lines)}
+    half = host["MemTotal:"] // 2
+    return {
+        "memory_mb": 2 * half,
+        "memory_used_mb": max(0, half - host["MemAvailable:"]),
+        "reserved_mb": half,
+        "shares_memory": True,
+        "reason": "it shares the host's memory, of which jobs may take half",
+    }
+
+
 def _memory(handle: Any) -> dict[str, Any]:
     # Only the second version tells the driver's reservation from what programs use.
     memory = _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    if memory is None and "GB10" in _identity(handle)["name"].split():
+        return _host_memory()
     if memory is None:
         return _unusable("the driver does not report its memory, so a worker cannot be capped")
     reserved = getattr(memory, "reserved", 0)

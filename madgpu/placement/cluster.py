@@ -39,6 +39,10 @@ class Gpu:
     reason: str = ""
     # The part of memory_mb that the driver keeps for itself.
     reserved_mb: int = 0
+    # The major compute capability. 0 for a GPU that is simulated or only described.
+    capability: int = 0
+    # It has no memory of its own.
+    shares_memory: bool = False
 
 
 @dataclass(frozen=True)

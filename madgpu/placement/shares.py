@@ -9,6 +9,8 @@ from madgpu.placement.cluster import Gpu, fits
 # A memory cap covers the framework's allocator only. Each process's CUDA context comes on top.
 CONTEXT_MB = 600
 SMALLEST_LIMIT_MB = 128
+# So does what cuBLAS and cuDNN allocate. By compute capability, as TensorFlow allows for them.
+_LIBRARIES_MB = {9: 1800, 8: 1536, 7: 1050, 1: 675, 0: 0}
 # Less than this is a display server or a monitor, not a program that computes.
 NOTABLE_OUTSIDE_MB = 256
 
@@ -29,8 +31,12 @@ def memory_limit(gpu: Gpu, wanted: float, load: float) -> int | None:
     total = gpu.memory_mb - gpu.reserved_mb
     share = fraction * total
     granted = round(min(share, total * (1 - load) - gpu.outside_mb), 3)
-    limit = int(granted) - CONTEXT_MB
-    return limit if granted >= share / 2 and limit >= SMALLEST_LIMIT_MB else None
+    room = int(granted) - CONTEXT_MB
+    if granted < share / 2 or room < SMALLEST_LIMIT_MB:
+        return None
+    libraries = next(mb for least, mb in _LIBRARIES_MB.items() if gpu.capability >= least)
+    # A small share could otherwise not be used at all.
+    return max(room - libraries, room // 2, SMALLEST_LIMIT_MB)
 
 
 def obstacle(gpu: Gpu, wanted: float) -> str:

@@ -12,6 +12,8 @@ class Launch:
     threads: int = 1
     gpu_uuid: str = ""
     simulated: bool = False
+    # The GPU has no memory of its own.
+    shares_memory: bool = False
     memory_mb: int = 0
     memory_limit_mb: int = 0
     cache_dir: str = ""

@@ -63,6 +63,12 @@ class OpenedDevice(Reply):
 
 
 @dataclass(frozen=True)
+class Tested(Reply):
+    versions: str
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class RowChannel(Reply):
     """What a scan needs to write rows. The descriptor is the row buffer's."""
 

@@ -145,6 +145,11 @@ class Device(WorkerRequest[replies.OpenedDevice]):
 
 
 @dataclass(frozen=True)
+class SelfTest(ControlRequest[replies.Tested]):
+    """For doctor(): computes on the GPU or, without a framework, looks at the packages."""
+
+
+@dataclass(frozen=True)
 class Post(WorkerRequest[Done]):
     """Starts another request, whose reply `Collect` fetches."""
 

@@ -8,10 +8,12 @@ import os
 import platform
 import sys
 import uuid
+from pathlib import Path
 
 from madgpu.errors import NOT_READY, MadgpuError
 from madgpu.protocol import Launch
-from madgpu.protocol.replies import OpenedDevice
+from madgpu.protocol.replies import OpenedDevice, Tested
+from madgpu.worker import compile_cache, cuda_libraries, failures
 from madgpu.worker.keras import imports
 from madgpu.worker.keras.backends import BACKENDS
 
@@ -26,21 +28,43 @@ def open_device(launch: Launch) -> OpenedDevice:
             f"{launch.backend} on every host, or choose another backend",
             NOT_READY,
         )
+    root = compile_cache.prepare(launch.cache_dir) if launch.gpu_uuid else None
     wanted = bool(launch.gpu_uuid) and not launch.simulated
     problem = _driver_problem(launch.gpu_uuid) if wanted else None
     if problem:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     use_gpu = wanted and not problem
+    backend, why = BACKENDS[launch.backend], ""
     with imports.only(launch.backend):
-        opened = BACKENDS[launch.backend].open_framework(launch, use_gpu)
+        version = importlib.import_module(launch.backend).__version__
+        cache = root and compile_cache.for_framework(root, launch.backend, version, launch.gpu_uuid)
+        try:
+            opened = backend.open_framework(launch, use_gpu, cache)
+        except RuntimeError as error:
+            if not use_gpu:
+                raise
+            opened, why = False, f" ({failures.summary(error)})"
+            backend.open_framework(launch, False, None)
         importlib.import_module("keras")
     if use_gpu and not opened:
         problem = (
-            f"the driver lists it, but {launch.backend} cannot open it; install the framework's "
-            "CUDA libraries (for TensorFlow, madgpu's cuda extra)"
+            f"the driver lists it, but {launch.backend} cannot open it{why}; install the "
+            "framework's CUDA libraries (for TensorFlow, madgpu's cuda extra)"
         )
     versions = ", ".join(f"{m} {sys.modules[m].__version__}" for m in ("keras", launch.backend))
     return _opened(None if problem else launch.gpu_uuid or None, problem, versions)
+
+
+def self_test(launch: Launch, opened: OpenedDevice) -> Tested:
+    problem = opened.problem
+    if launch.backend is None:
+        problem = cuda_libraries.installed_clash()
+    elif opened.gpu_uuid:
+        from madgpu.worker.keras.self_test import first_problem
+
+        problem = first_problem()
+        problem = cuda_libraries.loaded_clash(Path("/proc/self/maps").read_text()) or problem
+    return Tested(opened.versions, problem)
 
 
 def _opened(gpu_uuid: str | None, problem: str | None, versions: str) -> OpenedDevice:

@@ -8,23 +8,36 @@ import re
 from madgpu import errors
 from madgpu.errors import MadgpuError
 
+_OUT_OF_MEMORY = re.compile(
+    "MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|OutOfMemory|OUT_OF_MEMORY|_ALLOC_FAILED"
+    "|can't allocate memory|CUDA (error: )?out of memory|Dst tensor is not initialized"
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MadgpuError):
+        return error.sqlstate == errors.OUT_OF_MEMORY
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return bool(_OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"))
+
+
+def summary(error: BaseException) -> str:
+    text = " ".join(re.sub(r"\x1b\[\d+m|\0", "", str(error)).split())
+    return text if len(text) <= 900 else f"{text[:300]} ... {text[-600:]}"
+
 
 def explain(error: BaseException) -> MadgpuError:
     if isinstance(error, MadgpuError):
         return error
-    text = " ".join(re.sub(r"\x1b\[\d+m|\0", "", str(error)).split())
-    if len(text) > 900:
-        text = f"{text[:300]} ... {text[-600:]}"
-    kind = type(error).__name__
+    kind, text = type(error).__name__, summary(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return MadgpuError(
             f"the worker's cache disk is full ({error.strerror}); free some space, "
             "raise cache_mb, or give madgpu install another --cache-dir",
             errors.DISK_FULL,
         )
-    if isinstance(error, MemoryError) or re.search(
-        "ResourceExhausted|RESOURCE_EXHAUSTED|OutOfMemory|can't allocate memory", kind + text
-    ):
+    if is_out_of_memory(error):
         return MadgpuError(
             "the worker ran out of memory; lower batch_size or the size of the model, "
             f"or raise gpu_fraction ({text[-200:]})",

@@ -57,6 +57,7 @@ HANDLERS = dict(
         _at_once(requests.Describe, lambda server: server.job.datasets.describe),
         _at_once(requests.Lend, lambda server: server.job.datasets.lend),
         _at_once(requests.Adopt, lambda server: server.job.datasets.adopt),
+        _in_turn(requests.SelfTest, lambda server: server.self_test),
         _in_turn(requests.Build, lambda server: server.job.learner.build),
         _in_turn(requests.Donate, lambda server: server.job.learner.donate),
         _in_turn(requests.Train, lambda server: server.job.learner.train),

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 class Job:
     def __init__(self, launch: Launch) -> None:
         self._cache = Cache(launch.cache_dir, launch.cache_mb * 2**20)
+        self._launch = launch
+        # Known once the framework has opened its device.
+        self.on_gpu = False
         self.buffers = Buffers()
         self.datasets = Datasets(self._cache)
         self.merger = Merger(self.buffers)
@@ -30,8 +33,12 @@ class Job:
     @functools.cached_property
     def learner(self) -> Learner:
         from madgpu.worker.keras.learner import Learner
+        from madgpu.worker.keras.staging import Stager
 
-        return Learner(self.buffers, self.datasets.shards)
+        # Joining the chunks takes as much again for a moment.
+        room = self._launch.memory_limit_mb * 2**20 // 4 * self.on_gpu
+        stager = Stager(self._cache, room, self._launch.simulated or self._launch.shares_memory)
+        return Learner(self.buffers, self.datasets.shards, stager, self.on_gpu)
 
     @functools.cached_property
     def exchange(self) -> Exchange:

@@ -79,7 +79,8 @@ class Server:
 
     def _open_device(self) -> replies.OpenedDevice:
         opened = device.open_device(self._launch)
-        if opened.device == "cpu" and self._lease is not None:
+        self.job.on_gpu = opened.device == "gpu"
+        if not self.job.on_gpu and self._lease is not None:
             os.close(self._lease)
         return opened
 
@@ -116,6 +117,9 @@ class Server:
 
     def device(self, request: requests.Device) -> replies.OpenedDevice:
         return self._device.result()
+
+    def self_test(self, request: requests.SelfTest) -> replies.Tested:
+        return device.self_test(self._launch, self._device.result())
 
     def post(self, request: requests.Post) -> Done:
         posted = parse(Message(request.request, request.payload), requests.WorkerRequest)

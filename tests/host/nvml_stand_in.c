@@ -20,7 +20,7 @@ enum { MOST_GPUS = 16, MIG_SLOTS = 7, MB = 1 << 20 };
 typedef struct Device {
     char uuid[96], name[96], fault[32];
     unsigned long long total, used, reserved;
-    int utilization, mode, mig;
+    int utilization, mode, mig, capability;
     struct Device *instances[MIG_SLOTS];
 } Device;
 
@@ -62,9 +62,9 @@ int nvmlInitWithFlags(unsigned flags) {
     memset(devices, 0, sizeof devices);
     gpu_count = 0;
     for (Device *d = devices; header == 1 && d < devices + sizeof devices / sizeof *d; d++) {
-        if (fscanf(file, "%d %95s %31s %llu %llu %llu %d %d %d %95[^\n]", &slot, d->uuid, d->fault,
+        if (fscanf(file, "%d %95s %31s %llu %llu %llu %d %d %d %d %95[^\n]", &slot, d->uuid, d->fault,
                    &d->total, &d->used, &d->reserved, &d->utilization, &d->mode, &d->mig,
-                   d->name) != 10)
+                   &d->capability, d->name) != 11)
             break;
         if (slot < 0 && gpu_count < MOST_GPUS) gpus[gpu_count++] = d;
         if (slot >= 0 && slot < MIG_SLOTS && gpu_count) gpus[gpu_count - 1]->instances[slot] = d;
@@ -107,6 +107,12 @@ int nvmlDeviceGetComputeMode(Device *device, int *mode) {
     return strncmp(device->fault, "late-", 5) ? SUCCESS : suffer(device->fault + 5);
 }
 
+int nvmlDeviceGetCudaComputeCapability(Device *device, int *major, int *minor) {
+    *major = device->capability;
+    *minor = 0;
+    return device->capability ? SUCCESS : FUNCTION_NOT_FOUND;
+}
+
 int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
     unsigned long long used = device->used + device->reserved;
     *memory = (Memory){device->total * MB, (device->total - used) * MB, used * MB};
@@ -124,6 +130,7 @@ int nvmlDeviceGetMemoryInfo_v2(Device *device, MemoryV2 *memory) {
 
 int nvmlDeviceGetUtilizationRates(Device *device, unsigned rates[2]) {
     rates[0] = rates[1] = (unsigned)device->utilization;
+    if (!strcmp(device->fault, "wsl")) return UNKNOWN;
     return device->utilization < 0 || device->mig ? NOT_SUPPORTED : SUCCESS;
 }
 

@@ -22,16 +22,19 @@ class Device:
     utilization: int = 0
     mode: str = "default"
     # lost, denied, unknown, hang, crash or chatter; with "late-" before it, after the UUID is
-    # read. Or old-driver, which lacks the second version of the memory call.
+    # read. Or old-driver, which lacks the second version of the memory call. Or wsl, whose
+    # utilization query fails.
     fault: str = "none"
     # MIG instances by slot. None: MIG is off.
     mig: dict[int, Device] | None = None
+    # 0: the driver does not tell.
+    capability: int = 7
 
     def line(self, slot=-1):
         return (
             f"{slot} {self.uuid} {self.fault} {self.memory_mb} {self.used_mb} {self.reserved_mb}"
             f" {self.utilization} {COMPUTE_MODES[self.mode]} {int(self.mig is not None)}"
-            f" {self.name}\n"
+            f" {self.capability} {self.name}\n"
         )
 
 

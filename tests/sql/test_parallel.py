@@ -192,7 +192,7 @@ def test_a_seed_reproduces_the_model(parallel, table, iris, strategy):
 
 
 def test_metrics_are_exact_over_all_shards(parallel, table):
-    import keras
+    from sklearn import metrics as sk
 
     rows = "SELECT i AS id, sin(i)::real AS x, sin(i) + cos(7 * i) > 0.6 AS hit"
     table("noisy", f"AS {rows} FROM generate_series(1, 900) i")
@@ -206,11 +206,9 @@ def test_metrics_are_exact_over_all_shards(parallel, table):
     truth = np.array([row["hit"] for row in predicted], "float32")
     chance = np.array([row["probabilities"][1] for row in predicted], "float32")
     assert result["rows"] == 900
-    for name, metric in {
-        "auc": keras.metrics.AUC(),
-        "precision": keras.metrics.Precision(),
-    }.items():
-        assert result["metrics"][name] == pytest.approx(float(metric(truth, chance)), abs=1e-5)
+    assert result["metrics"]["auc"] == pytest.approx(sk.roc_auc_score(truth, chance), abs=1e-5)
+    precision = sk.precision_score(truth, chance > 0.5)
+    assert result["metrics"]["precision"] == pytest.approx(precision, abs=1e-5)
     cross_entropy = -np.mean(np.log(np.where(truth, chance, 1 - chance)))
     assert result["loss"] == pytest.approx(cross_entropy, rel=1e-4)
 

@@ -21,7 +21,7 @@ from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.errors import MadgpuError
 from madgpu.host import checks, workers
 from madgpu.host.cores import cpu_percent
-from madgpu.host.inventory import take_inventory
+from madgpu.host.inventory import settled_inventory, take_inventory
 from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
 from madgpu.host.settings import HostSettings
@@ -115,8 +115,8 @@ class SegmentService:
         key = hostname, await self._settings(hostname)
         taken, host = _inventories.get(key, (0.0, None))
         if host is None or time.monotonic() - taken >= max_age:
-            loads = self._leases().loads()
-            host = take_inventory(self._installation, *key, loads, self._session.check_cancel)
+            pause = self._session.check_cancel
+            host = settled_inventory(self._installation, *key, self._leases(), pause)
             _inventories.clear()
             _inventories[key] = time.monotonic(), host
         return host
@@ -193,11 +193,12 @@ class SegmentService:
             launch,
             gpu_uuid=gpu.uuid,
             simulated=gpu.simulated,
+            shares_memory=gpu.shares_memory,
             memory_mb=gpu.memory_mb,
             memory_limit_mb=integer(1, most)("memory_limit_mb", request.memory_limit_mb),
         )
         job_id, pid = _ID("job_id", request.job_id), _ID("pid", request.pid)
-        lease = self._leases().take(gpu.uuid, fraction, job_id, username=self._owner.role, pid=pid)
+        lease = self._leases().take_of(gpu, fraction, job_id, username=self._owner.role, pid=pid)
         if lease is None:
             return False
         with contextlib.closing(lease):
@@ -227,20 +228,26 @@ class SegmentService:
                 os.close(descriptor)
 
     async def _examine(self, worker: int, request: requests.Examine) -> replies.Checks:
-        async def try_worker(launch: Launch, lease: Lease | None) -> replies.OpenedDevice:
+        async def try_worker(launch: Launch, lease: Lease | None) -> replies.Tested:
             address = f"madgpu-{secrets.token_hex(16)}"
             try:
                 tied = lifelines.tie(address, self._session.process, HostSettings.orphan_seconds)
                 await self._launch(address, launch, lease, tied)
-                return await self._ask(address, requests.Device())
+                return await self._ask(address, requests.SelfTest())
             finally:
                 workers.stop([address])
                 lifelines.untie(address)
 
         host = None if request.hostname is None else await self._host(request.hostname)
         backend = PLACEMENT_RULES["backend"]("backend", request.backend)
-        role = self._owner.role
-        found = await checks.examine(self._installation, host, backend, try_worker, username=role)
+        found = await checks.examine(
+            self._installation,
+            host,
+            backend,
+            try_worker,
+            self._session.pause,
+            username=self._owner.role,
+        )
         return replies.Checks([asdict(check) for check in found])
 
     _HANDLERS: ClassVar[dict[type, Callable[[SegmentService, int, Any], Awaitable[Reply]]]] = {

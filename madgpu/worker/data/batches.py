@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,34 +25,39 @@ _CHUNK_BYTES = 16 * 2**20
 Item = TypeVar("Item")
 
 
-@dataclass
-class Chunk:
-    inputs: list[Rows]
-    targets: list[Rows]
-    weights: Rows | None = None
-    # The labels as the table has them: numbers in float64, or the codes of classes.
-    truths: list[NDArray[Any]] = field(default_factory=list)
-    # The rows whose classes the model has.
-    known: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
+class Examples(NamedTuple):
+    """What a training step takes: NumPy's arrays, or a framework's tensors."""
 
-    def __len__(self) -> int:
-        return len(self.inputs[0])
+    inputs: list[Any]
+    targets: list[Any]
+    weights: Any = None
 
     @property
-    def arrays(self) -> list[Rows]:
+    def arrays(self) -> list[Any]:
         return [*self.inputs, *self.targets, *([] if self.weights is None else [self.weights])]
 
-    def parts(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any], Any]:
-        """Takes something like `arrays` apart again: inputs, targets and weights."""
+    def like(self, arrays: list[Any]) -> Examples:
+        """The inverse of `arrays`."""
         inputs, end = len(self.inputs), len(self.inputs) + len(self.targets)
-        weights = None if self.weights is None else arrays[end]
-        return list(arrays[:inputs]), list(arrays[inputs:end]), weights
+        return Examples(arrays[:inputs], arrays[inputs:end], *arrays[end:])
 
-    def select(self, rows: NDArray[Any]) -> Chunk:
-        return Chunk(*self.parts([array[rows] for array in self.arrays]))
+    def map(self, function: Callable[[Any], Any]) -> Examples:
+        return self.like(list(map(function, self.arrays)))
 
-    def without_rows(self) -> Chunk:
-        return self.select(np.zeros(0, int))
+
+class Truths(NamedTuple):
+    # The labels as the table has them: numbers in float64, or the codes of classes.
+    labels: list[NDArray[Any]]
+    # The rows whose classes the model has.
+    known: NDArray[np.bool_]
+
+    def select(self, rows: NDArray[Any]) -> Truths:
+        return Truths([each.take(rows, axis=0) for each in self.labels], self.known[rows])
+
+
+class Chunk(NamedTuple):
+    examples: Examples
+    truths: Truths
 
 
 class Ids(NamedTuple):
@@ -90,7 +94,8 @@ class Batcher:
         self._ids = ids
         # For each input: its values' means and divisors.
         self.scalings = list(map(self._scaling, self.groups, ids))
-        self._row_values = encoding.input_size + sum(math.prod(each.shape) for each in answers)
+        self.output_bytes = 4 * sum(math.prod(each.shape) for each in answers)
+        self.row_bytes = 4 * encoding.input_size + self.output_bytes
 
     def _scaling(
         self, features: list[Encoder], ids: Ids
@@ -107,9 +112,16 @@ class Batcher:
             mean[ids.positions], divisor[ids.positions] = 0, 1
         return (mean, divisor) if mean.any() or (divisor != 1).any() else None
 
-    def chunk_rows(self, batch_size: int) -> int:
+    def chunk_rows(self, batch_size: int, row_bytes: int | None = None) -> int:
         """Whole batches, so that only a shard's very last batch is short."""
-        return max(1, _CHUNK_BYTES // (4 * self._row_values * batch_size)) * batch_size
+        return max(1, _CHUNK_BYTES // ((row_bytes or self.row_bytes) * batch_size)) * batch_size
+
+    def identity(self) -> str:
+        """Two batchers that agree in this make the same chunks."""
+        ids = [[each.tolist() for each in own] for own in self._ids]
+        groups = [[each.name for each in group] for group in self.groups]
+        targets = [(each.family, each.shape) for each in self.answers]
+        return repr([self.encoding.to_json(), self._shapes, groups, ids, targets])
 
     def inputs(self, rows: Rows, layout: RowLayout) -> list[Rows]:
         inputs = []
@@ -163,21 +175,24 @@ class Batcher:
                 "Embedding a larger input_dim",
                 BAD_DATA,
             )
-        truths = [values_of(rows, layout, each.label.name) for each in self.answers]
-        for answer, truth in zip(self.answers, truths):
+        truths, targets = [], []
+        for answer in self.answers:
+            # A copy, which lets go of the rows.
+            truths.append(truth := values_of(rows, layout, answer.label.name).copy())
             if isinstance(answer.label, Categories):
                 known &= truth[:, 0] != UNSEEN_CODE
-        targets = [answer.target(truth) for answer, truth in zip(self.answers, truths)]
+                truth = truth.clip(0)
+            targets.append(answer.target(truth))
         weights = None if class_weights is None else class_weights[truths[0][:, 0].astype(int)]
-        return Chunk(inputs, targets, weights, truths, known)
+        return Chunk(Examples(inputs, targets, weights), Truths(truths, known))
 
-    def empty_chunk(self, weighted: bool) -> Chunk:
+    def no_examples(self, weighted: bool) -> Examples:
         def empty(shape: list[int]) -> Rows:
             return np.empty([0, *shape], np.float32)
 
         inputs = [empty(shape) for shape in self._shapes]
         targets = [empty(answer.target_shape) for answer in self.answers]
-        return Chunk(inputs, targets, empty([]) if weighted else None)
+        return Examples(inputs, targets, empty([]) if weighted else None)
 
 
 def _blocks(rows: Rows, layout: RowLayout, features: list[Encoder]) -> Iterator[NDArray[Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from madgpu.errors import LIMIT_EXCEEDED, OUT_OF_MEMORY, MadgpuError
+from madgpu.worker.failures import is_out_of_memory
 
 _LONGEST_CAUSE = 400
 _TERMINAL_STYLE = re.compile(r"\x1b\[\d+m")
@@ -23,8 +24,7 @@ def explained(failure: str) -> Iterator[None]:
         message = f"{failure}: its chain of layers is too long for Keras; use fewer"
         raise MadgpuError(message, LIMIT_EXCEEDED) from error
     except Exception as error:  # Keras and its backends raise every kind.
-        names = ("MemoryError", "OutOfMemoryError", "ResourceExhaustedError")
-        if type(error).__name__ in names or "RESOURCE_EXHAUSTED" in str(error):
+        if is_out_of_memory(error):
             message = f"{failure}: out of memory; use a smaller model"
             raise MadgpuError(message, OUT_OF_MEMORY) from error
         raise MadgpuError(f"{failure}: {_cause(error)}") from error

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
 from madgpu.errors import DIVERGED, MadgpuError
 from madgpu.model.encoders.encoding import Encoding
@@ -14,13 +16,15 @@ from madgpu.protocol import Header, replies, requests
 from madgpu.protocol.replies import Tally
 from madgpu.worker.answers import answers_for
 from madgpu.worker.buffers import Buffers
-from madgpu.worker.data.batches import Batcher, Chunk, prefetched
+from madgpu.worker.data.batches import Batcher, Truths, prefetched
 from madgpu.worker.data.shard import Rows, Shard
+from madgpu.worker.failures import is_out_of_memory
 from madgpu.worker.keras import state
 from madgpu.worker.keras.donors import Donors
 from madgpu.worker.keras.network import Network, network_for
 from madgpu.worker.keras.predictions import Predictor, pieces
-from madgpu.worker.keras.steps import Outcome
+from madgpu.worker.keras.staging import Stager
+from madgpu.worker.keras.steps import Batches
 from madgpu.worker.metrics.scorer import Scorer
 
 
@@ -30,7 +34,12 @@ class Learner:
     _scorer: Scorer
     _predictor: Predictor
 
-    def __init__(self, buffers: Buffers, shards: Mapping[str, Shard]) -> None:
+    def __init__(
+        self, buffers: Buffers, shards: Mapping[str, Shard], stager: Stager, on_gpu: bool
+    ) -> None:
+        self._stager, self._on_gpu = stager, on_gpu
+        # The network and batch size that last trained without running out of memory.
+        self._proven: tuple[Network, int] | None = None
         self._buffers = buffers
         self._shards = shards
         self._remembered = bytearray()
@@ -43,7 +52,13 @@ class Learner:
             encoding, architecture = Encoding.from_json(recipe["encoding"]), recipe["architecture"]
             shapes, compiled = encoding.shapes_for(architecture), recipe["compile"]
             network = network_for(
-                architecture, shapes, compiled, encoding.labels, recipe["seed"], recipe["restart"]
+                architecture,
+                shapes,
+                compiled,
+                encoding.labels,
+                recipe["seed"],
+                recipe["restart"],
+                self._on_gpu,
             )
             if recipe["restart"] and self._donors.give(network.model, architecture):
                 network.refresh()
@@ -62,7 +77,7 @@ class Learner:
         self._prepare(request.recipe, request.payload)
         network = self.network
         if request.rehearse:
-            network.steps.rehearse(self.batcher.empty_chunk(request.rehearse == "weighted"))
+            network.steps.rehearse(self.batcher.no_examples(request.rehearse == "weighted"))
         self._put_out(request.send)
         layout = state.merge_layout(network.model, network.variables)
         return replies.Built(
@@ -74,29 +89,47 @@ class Learner:
         self._donors.add(request.architecture, request.shapes, data)
         return replies.Done()
 
-    def _run(
+    def _pass(
         self,
         shard: Shard,
-        step: Callable[[Chunk, int], Outcome],
+        order: NDArray[np.uint32],
         batch_size: int,
+        training: bool = False,
         class_weights: Rows | None = None,
     ) -> Tally:
-        batcher, scorer = self.batcher, self._scorer
-        tally = scorer.merge([])
-        rows = shard.chunks(batcher.chunk_rows(batch_size))
-        for chunk in prefetched(batcher.chunk(each, shard.layout, class_weights) for each in rows):
-            tally = scorer.merge([tally, scorer.tally(chunk, *step(chunk, batch_size))])
-            if not math.isfinite(tally["loss"]) and step == self.network.steps.train:
-                break
-        return tally
+        """One thread stages the next rows and one tallies the last, so the device never waits."""
+        steps, scorer = self.network.steps, self._scorer
 
-    def _test(self, chunk: Chunk, batch_size: int) -> Outcome:
-        """A row of a class that the model does not have is predicted, but has no loss."""
-        steps, known = self.network.steps, chunk.known
-        if known.all():
-            return steps.test(chunk, batch_size)
-        loss = steps.test(chunk.select(known), batch_size).loss if known.any() else 0.0
-        return Outcome(loss, steps.predict(chunk.inputs, batch_size))
+        def add(tally: Tally, truths: Truths, every: list[Batches], known: list[Batches]) -> Tally:
+            loss, outputs = steps.read(every)
+            loss = loss if known is every else steps.read(known).loss
+            return scorer.merge([tally, scorer.tally(truths, loss, outputs)])
+
+        tally = scorer.merge([])
+        adding: Future[Tally] | None = None
+        feed = self._stager.feed(shard, order, batch_size, self.batcher, steps, class_weights)
+        with ThreadPoolExecutor(1) as thread:
+            for examples, rows, truths in feed:
+                every = known = steps.run(examples, rows, batch_size, training)
+                if not truths.known.all():
+                    # A row of a class that the model does not have is predicted, but has no loss.
+                    known = steps.run(examples, rows[truths.known], batch_size, False)
+                tally = adding.result() if adding else tally
+                if training and not math.isfinite(tally["loss"]):
+                    break
+                adding = thread.submit(add, tally, truths, every, known)
+        return adding.result() if adding else tally
+
+    def _with_room(self, work: Callable[[], Tally], undo: bytearray | None = None) -> Tally:
+        """Rows that were kept on the device make way if the model needs their memory."""
+        try:
+            return work()
+        except Exception as error:  # Each framework has its own class.
+            if not (is_out_of_memory(error) and self._stager.give_up()):
+                raise
+        if undo:
+            self.network.load(undo)
+        return work()
 
     def _passed(self, tally: Tally, seconds: float, earlier: list[Tally] | None) -> replies.Passed:
         rows, scores = tally["rows"], replies.Scores(None, {})
@@ -112,20 +145,27 @@ class Learner:
         network, started = self.network, time.monotonic()
         shard, batch_size = self._shards["train"], request.batch_size
         round_seed = [request.seed, request.epoch, request.shard]
-        positions = shard.positions
+        order = np.arange(len(shard.positions), dtype=np.uint32)
         if request.shuffle:
-            positions = np.random.default_rng(round_seed).permutation(positions)
-        batches = math.ceil(len(positions) / batch_size)
+            np.random.default_rng(round_seed).shuffle(order)
+        batches = math.ceil(len(order) / batch_size)
         if request.even_batches and batches:
-            batch_size = math.ceil(len(positions) / batches)
+            batch_size = math.ceil(len(order) / batches)
         first, last = (
             batch_size * math.ceil(batches * part / request.parts)
             for part in (request.part, request.part + 1)
         )
-        network.reseed(np.random.default_rng([*round_seed, request.part + 1]))
         weights = np.array(request.class_weights, np.float32) if request.class_weights else None
-        part = shard.select(positions[first:last])
-        tally = self._run(part, network.steps.train, batch_size, weights)
+
+        def work() -> Tally:
+            network.reseed(np.random.default_rng([*round_seed, request.part + 1]))
+            return self._pass(shard, order[first:last], batch_size, True, weights)
+
+        if self._stager.keeps_rows and self._proven != (network, batch_size):
+            tally = self._with_room(work, undo=state.read(network.variables))
+            self._proven = network, batch_size
+        else:
+            tally = work()
         if not (math.isfinite(tally["loss"]) and state.all_finite(network.weights)):
             raise MadgpuError(
                 f"training diverged in epoch {request.epoch}: the loss or the weights became NaN "
@@ -140,7 +180,8 @@ class Learner:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
         shard = self._shards[request.dataset]
-        tally = self._run(shard, self._test, network.inference_batch)
+        order = np.arange(len(shard.positions), dtype=np.uint32)
+        tally = self._with_room(lambda: self._pass(shard, order, network.inference_batch))
         seconds = time.monotonic() - started
         return self._passed(tally, seconds, request.earlier)
 

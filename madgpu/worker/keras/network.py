@@ -47,6 +47,7 @@ class Network:
         compiled: Header,
         labels: list[Encoder],
         seed: int,
+        on_gpu: bool,
     ) -> None:
         self.model = _build(architecture, shapes, seed)
         self.input_shapes = shapes
@@ -61,16 +62,19 @@ class Network:
             outputs = keras.tree.flatten(self.model([_sample(shape) for shape in shapes]))
             self.output_shapes = [list(output.shape[1:]) for output in outputs]
         self.ids = ids.trace(self.model, shapes)
-        self._optimizer = building.make_optimizer(compiled["optimizer"])
+        self._optimizer = inner = building.make_optimizer(compiled["optimizer"])
+        if any(layer.compute_dtype == "float16" for layer in private.all_layers(self.model)):
+            # Small gradients would round to zero.
+            self._optimizer = keras.optimizers.LossScaleOptimizer(inner)
         self._optimizer.build(self.model.trainable_variables)
-        self._losses = Losses(compiled, labels, self.output_shapes)
-        self.steps = _BACKEND.steps_for(self.model, self._optimizer, self._losses)
+        self._losses, self._on_gpu = Losses(compiled, labels, self.output_shapes), on_gpu
+        self.steps = _BACKEND.STEPS(self.model, self._optimizer, self._losses, on_gpu)
         self.weights = list(self.model.weights)
-        self.optimizer_state = [
-            variable
-            for variable in self._optimizer.variables
-            if variable is not private.learning_rate_variable(self._optimizer)
-        ]
+        rate = private.learning_rate_variable(inner)
+        self.optimizer_state = [variable for variable in inner.variables if variable is not rate]
+        self._without_loss_scale = self.weights + self.optimizer_state
+        if self._optimizer is not inner:
+            self.optimizer_state += [self._optimizer.step_counter, self._optimizer.dynamic_scale]
         self.variables = self.weights + self.optimizer_state
         # Every optimizer starts each of its variables at one constant.
         self._optimizer_start = [np.ravel(v.numpy())[0] for v in self.optimizer_state]
@@ -104,7 +108,7 @@ class Network:
 
     def load(self, data: bytearray | memoryview) -> None:
         """Takes the weights, or the weights and the optimizer's state."""
-        for variables in (self.weights, self.variables):
+        for variables in (self.weights, self._without_loss_scale, self.variables):
             if len(data) == state.size_of(variables):
                 state.write(variables, data)
                 return self.refresh()
@@ -120,7 +124,7 @@ class Network:
         ):
             building.refresh_normalization(self.model)
             # That layer's statistics are constants in the traced graphs.
-            self.steps = _BACKEND.steps_for(self.model, self._optimizer, self._losses)
+            self.steps = _BACKEND.STEPS(self.model, self._optimizer, self._losses, self._on_gpu)
 
 
 def network_for(
@@ -130,6 +134,7 @@ def network_for(
     labels: list[Encoder],
     seed: int,
     restart: bool,
+    on_gpu: bool,
 ) -> Network:
     compiled = check_compile_params(compiled)
     recipe: Header = copy.deepcopy({**compiled, "metrics": None})
@@ -138,12 +143,12 @@ def network_for(
     if constant_rate:
         del recipe["optimizer"]["config"]["learning_rate"]
     scalings = list(map(scaling_that_matters, labels, compiled["loss"]))
-    key = json.dumps([architecture, shapes, recipe, scalings], sort_keys=True)
+    key = json.dumps([architecture, shapes, recipe, scalings, on_gpu], sort_keys=True)
     network = _kept.pop(key, None)
     while len(_kept) >= _KEPT_NETWORKS or _kept_bytes() > _KEPT_BYTES:
         del _kept[next(iter(_kept))]
     if network is None:
-        network = Network(architecture, shapes, compiled, labels, seed)
+        network = Network(architecture, shapes, compiled, labels, seed, on_gpu)
     elif restart:
         network.restart(seed)
     if constant_rate:

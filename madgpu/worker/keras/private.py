@@ -10,11 +10,16 @@ from typing import Any
 import keras
 from keras.src import backend
 from keras.src.backend.common import global_state
+from keras.src.trainers import trainer
 
 
 def all_layers(model: Any) -> list[Any]:
     """Those of its sub-models and wrappers too."""
     return list(model._flatten_layers(include_self=False))
+
+
+def supports_jit(model: Any) -> bool:
+    return bool(trainer.model_supports_jit(model))
 
 
 def last_outputs(layer: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Runs a model over a chunk of rows, many steps to each call into the framework."""
+"""Runs a model over rows on its device, many steps to each call into the framework."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from madgpu.worker.data.batches import Chunk
+from madgpu.worker.data.batches import Examples
 from madgpu.worker.data.shard import Rows
+
+# Indexes of rows.
+Order = NDArray[np.int32]
 
 
 def flatten(outputs: Any) -> list[Any]:
@@ -32,40 +36,65 @@ class Objective(Protocol):
         """For one batch: what is minimized, and the part of the loss that is reported from here."""
 
 
+class Batches(NamedTuple):
+    """What some steps put out. The device may still be working on it."""
+
+    # [steps]
+    losses: Any
+    # [steps, batch, ...]. In training, each row's as they were before its step.
+    outputs: list[Any]
+
+
 class Outcome(NamedTuple):
     # Summed over the rows.
     loss: float
-    # In training, each row's as they were before its step.
     outputs: list[Rows]
 
 
 class Steps(abc.ABC):
-    """The chunk is already shuffled."""
-
-    def __init__(self, model: Any, optimizer: Any, objective: Objective) -> None:
+    def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
         self._model, self._optimizer, self._objective = model, optimizer, objective
+        # Whether the steps run as one compiled program. A model that cannot turns this off.
+        self.compiled = self._compiles(on_gpu)
 
-    def rehearse(self, empty: Chunk) -> None:  # noqa: B027
+    def rehearse(self, empty: Examples) -> None:  # noqa: B027
         """Does what it can of the first step's work before there are rows."""
 
-    def train(self, chunk: Chunk, batch_size: int) -> Outcome:
-        return self._pass(chunk, batch_size, training=True)
+    def run(self, staged: Examples, order: Order, batch_size: int, training: bool) -> list[Batches]:
+        """Shapes are static, so a last short batch is a call of its own."""
+        whole = len(order) - len(order) % batch_size
+        matrices = order[:whole].reshape(-1, batch_size), order[None, whole:]
+        return [self._run(staged, matrix, training) for matrix in matrices if matrix.size]
 
-    def test(self, chunk: Chunk, batch_size: int) -> Outcome:
-        return self._pass(chunk, batch_size, training=False)
+    def read(self, results: list[Batches]) -> Outcome:
+        """Waits for the device. Any thread may call it."""
+        loss, parts = 0.0, []
+        for losses, outputs in results:
+            arrays = list(map(self._to_numpy, outputs))
+            loss += arrays[0].shape[1] * float(self._to_numpy(losses).sum(dtype=np.float64))
+            parts.append([each.reshape(-1, *each.shape[2:]) for each in arrays])
+        return Outcome(loss, [np.concatenate(each) for each in zip(*parts)])
 
     def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
         batches = [
             self._forward([x[start : start + batch_size] for x in inputs])
             for start in range(0, len(inputs[0]), batch_size)
         ]
-        return [
-            np.concatenate([np.asarray(batch, np.float32) for batch in output])
-            for output in zip(*batches)
-        ]
+        return [np.concatenate(list(map(self._to_numpy, output))) for output in zip(*batches)]
+
+    def _to_numpy(self, tensor: Any) -> Rows:
+        return np.asarray(tensor, np.float32)
 
     @abc.abstractmethod
-    def _pass(self, chunk: Chunk, batch_size: int, training: bool) -> Outcome: ...
+    def _compiles(self, on_gpu: bool) -> bool: ...
+
+    @abc.abstractmethod
+    def stage(self, array: NDArray[Any]) -> Any:
+        """Puts it on the device. Any thread may call it."""
+
+    @abc.abstractmethod
+    def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
+        """A step for each row of the matrix."""
 
     @abc.abstractmethod
     def _forward(self, inputs: list[Rows]) -> list[Any]: ...

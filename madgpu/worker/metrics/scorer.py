@@ -11,7 +11,7 @@ from madgpu.model.compile.outputs import metrics_for
 from madgpu.protocol import Header
 from madgpu.protocol.replies import Scores, Tally
 from madgpu.worker.answers import Answer
-from madgpu.worker.data.batches import Chunk
+from madgpu.worker.data.batches import Truths
 from madgpu.worker.data.shard import Rows
 from madgpu.worker.metrics import decisions, means
 from madgpu.worker.metrics.base import Metric, Scored, Values
@@ -53,13 +53,13 @@ class Scorer:
                 self._metrics[prefix + spec["config"]["name"]] = index, make_metric(spec, answer)
 
     @np.errstate(all="ignore")
-    def tally(self, chunk: Chunk, loss: float, outputs: list[Rows]) -> Tally:
+    def tally(self, truths: Truths, loss: float, outputs: list[Rows]) -> Tally:
         """`loss` is the part that the framework reports."""
-        parts = list(zip(self._answers, chunk.truths, outputs))
+        parts = list(zip(self._answers, truths.labels, outputs))
         for (answer, truth, output), weight in zip(parts, self._loss_weights):
             answer.require_probabilities(output)
             if answer.label.scaling:
-                loss += weight * float(_in_label_units(answer, truth, output)[chunk.known].sum())
+                loss += weight * float(_in_label_units(answer, truth, output)[truths.known].sum())
         scored = [Scored(*part) for part in parts]
         # Nothing can be said of outputs that are not numbers.
         finite = [np.isfinite(output).all() for output in outputs]
@@ -67,7 +67,8 @@ class Scorer:
             name: (metric.tally(scored[index]) * (1 if finite[index] else np.nan)).tolist()
             for name, (index, metric) in self._metrics.items()
         }
-        return {"rows": len(chunk), "known": int(chunk.known.sum()), "loss": loss, "of": tallies}
+        known = truths.known
+        return {"rows": len(known), "known": int(known.sum()), "loss": loss, "of": tallies}
 
     @np.errstate(all="ignore")
     def merge(self, tallies: Sequence[Tally]) -> Tally:

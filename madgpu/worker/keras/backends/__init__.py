@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from madgpu.protocol import Launch
 from madgpu.worker.keras.backends import jax, tensorflow, torch
-from madgpu.worker.keras.steps import Objective, Steps
+from madgpu.worker.keras.steps import Steps
 
 
 class Backend(Protocol):
-    def open_framework(self, launch: Launch, use_gpu: bool) -> bool:
-        """Imports it, and says whether it computes on the GPU."""
+    def open_framework(self, launch: Launch, use_gpu: bool, cache: str | None) -> bool:
+        """Imports it, and says whether it computes on the GPU. `cache` is for compiled code."""
 
-    def steps_for(self, model: Any, optimizer: Any, objective: Objective) -> Steps: ...
+    @property
+    def STEPS(self) -> type[Steps]: ...
 
 
 BACKENDS: dict[str, Backend] = {"tensorflow": tensorflow, "jax": jax, "torch": torch}

@@ -1,33 +1,50 @@
-"""JAX: its device, and one scan over a chunk's batches."""
+"""JAX: its device, and one scan over many batches."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from madgpu.protocol import Launch
-from madgpu.worker.data.batches import Chunk
+from madgpu.worker.data.batches import Examples
 from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import Objective, Outcome, Steps, flatten, unwrap
+from madgpu.worker.failures import is_out_of_memory
+from madgpu.worker.keras.steps import Batches, Order, Steps, flatten, unwrap
 
 
-def open_framework(launch: Launch, use_gpu: bool) -> bool:
+def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
     import jax
 
+    if cache:
+        jax.config.update("jax_compilation_cache_dir", cache)
     if use_gpu:
         # The plug-in reads these when the first device is asked for, not at import.
         share = launch.memory_limit_mb / launch.memory_mb
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
-        os.environ.pop("XLA_PYTHON_CLIENT_ALLOCATOR", None)
-    # Empty lets JAX choose, and fall back to the CPU.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        for conflicting in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_ALLOCATOR"):
+            os.environ.pop(conflicting, None)
+    else:
+        # After a plug-in has failed to start, JAX is left half set up.
+        importlib.import_module("jax.extend.backend").clear_backends()
+    # Empty lets JAX choose.
     jax.config.update("jax_platforms", "" if use_gpu else "cpu")
     return [device.platform for device in jax.devices()] == ["gpu"]
 
 
 class JaxSteps(Steps):
+    def _compiles(self, on_gpu: bool) -> bool:
+        return True
+
+    def stage(self, array: NDArray[Any]) -> Any:
+        import jax
+
+        return jax.device_put(array)
+
     def _variables(self) -> list[Any]:
         model = self._model
         return [model.trainable_variables, model.non_trainable_variables, self._optimizer.variables]
@@ -35,10 +52,12 @@ class JaxSteps(Steps):
     def _state(self) -> list[list[Any]]:
         return [[variable.value for variable in group] for group in self._variables()]
 
-    def _step(self, training: bool, state: Any, batch: Any) -> tuple[Any, Any]:
+    def _step(self, training: bool, staged: Examples, state: Any, rows: Any) -> tuple[Any, Any]:
         import jax
+        import keras
 
-        (weights, fixed, slots), (x, y, row_weights) = state, batch
+        weights, fixed, slots = state
+        x, y, row_weights = staged.map(lambda each: each.at[rows].get(mode="promise_in_bounds"))
 
         def forward(weights: Any) -> tuple[Any, Any]:
             outputs, updated, penalties = self._model.stateless_call(
@@ -46,7 +65,9 @@ class JaxSteps(Steps):
             )
             outputs = flatten(outputs)
             total, reported = self._objective(outputs, y, row_weights, penalties)
-            return total, (updated, (reported, [each.astype("float32") for each in outputs]))
+            with keras.StatelessScope(list(zip(self._optimizer.variables, slots))):
+                total = self._optimizer.scale_loss(total)
+            return total, (updated, Batches(reported, [o.astype("float32") for o in outputs]))
 
         if not training:
             return state, forward(weights)[1][1]
@@ -59,25 +80,36 @@ class JaxSteps(Steps):
     def _scan(self) -> Any:
         import jax
 
-        def scan(training: bool, state: Any, batches: Any) -> Any:
-            return jax.lax.scan(functools.partial(self._step, training), state, batches)
+        def scan(training: bool, state: Any, staged: Examples, matrix: Any) -> Any:
+            step = functools.partial(self._step, training, staged)
+            state, results = jax.lax.scan(step, state, matrix)
+            return state if training else None, results
 
         return jax.jit(scan, static_argnums=0)
 
-    def _pass(self, chunk: Chunk, batch_size: int, training: bool) -> Outcome:
-        state, loss, parts = self._state(), 0.0, []
-        whole = len(chunk) - len(chunk) % batch_size
-        # Shapes are static, so a last short batch is a scan of its own.
-        for start, stop, size in ((0, whole, batch_size), (whole, len(chunk), len(chunk) - whole)):
-            if start < stop:
-                batches = [a[start:stop].reshape(-1, size, *a.shape[1:]) for a in chunk.arrays]
-                state, (losses, outputs) = self._scan(training, state, chunk.parts(batches))
-                loss += size * np.asarray(losses, np.float64).sum()
-                parts.append([np.asarray(o).reshape(stop - start, *o.shape[2:]) for o in outputs])
-        for group, values in zip(self._variables(), state) if training else ():
+    def _compiled_if_it_can(self, function: Any, *arguments: Any) -> Any:
+        import jax
+
+        if self.compiled:
+            try:
+                return function(*arguments)
+            except Exception as error:  # Keras raises a tracer's errors under other classes.
+                if is_out_of_memory(error):
+                    raise
+        with jax.disable_jit():
+            result = function(*arguments)
+        self.compiled = False
+        return result
+
+    def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
+        results: Batches
+        state, results = self._compiled_if_it_can(
+            self._scan, training, self._state(), staged, matrix
+        )
+        for group, values in zip(self._variables(), state or ()):
             for variable, value in zip(group, values):
                 variable.assign(value)
-        return Outcome(float(loss), [np.concatenate(each) for each in zip(*parts)])
+        return results
 
     @functools.cached_property
     def _call(self) -> Any:
@@ -90,8 +122,7 @@ class JaxSteps(Steps):
         return jax.jit(call)
 
     def _forward(self, inputs: list[Rows]) -> list[Any]:
-        return list(self._call(*self._state()[:2], inputs))
+        return list(self._compiled_if_it_can(self._call, *self._state()[:2], inputs))
 
 
-def steps_for(model: Any, optimizer: Any, objective: Objective) -> Steps:
-    return JaxSteps(model, optimizer, objective)
+STEPS = JaxSteps

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import os
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from madgpu.protocol import Launch
-from madgpu.worker.data.batches import Chunk
+from madgpu.worker.data.batches import Examples
 from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import Objective, Outcome, Steps, flatten, unwrap
+from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
 
 
-def open_framework(launch: Launch, use_gpu: bool) -> bool:
+def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
+    # Both are read when the first device opens.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    if cache:
+        flag = f'--tf_xla_persistent_cache_directory="{cache}"'
+        os.environ["TF_XLA_FLAGS"] = f"{flag} {os.environ.get('TF_XLA_FLAGS', '')}"
     import tensorflow as tf
 
     tf.config.threading.set_intra_op_parallelism_threads(launch.threads)
@@ -28,76 +35,105 @@ def open_framework(launch: Launch, use_gpu: bool) -> bool:
 
 
 class TensorFlowSteps(Steps):
-    """A loop inside one graph, over a chunk that is staged on the device.
+    """One trace serves every number and size of batches. XLA compiles it for each that it meets."""
 
-    The batch size is an argument of the graph, so one trace serves every size and the last,
-    shorter batch.
-    """
+    def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
+        super().__init__(model, optimizer, objective, on_gpu)
+        self._graphs: dict[object, Any] = {}
 
-    def __init__(self, model: Any, optimizer: Any, objective: Objective) -> None:
-        super().__init__(model, optimizer, objective)
-        self._graphs: dict[str, Callable[..., Any]] = {}
+    def _compiles(self, on_gpu: bool) -> bool:
+        """Keras's own rule."""
+        from madgpu.worker.keras import private
 
-    def rehearse(self, empty: Chunk) -> None:
-        self._pass(empty, 1, training=True)
+        return on_gpu and private.supports_jit(self._model)
 
-    def _step(self, training: bool, x: Any, y: Any, row_weights: Any) -> tuple[Any, list[Any]]:
+    def stage(self, array: NDArray[Any]) -> Any:
+        import tensorflow as tf
+
+        # A constant alone stays on the host.
+        return tf.identity(array)
+
+    def rehearse(self, empty: Examples) -> None:
+        if self.compiled:
+            self._loop_for(empty, True).get_concrete_function()
+        else:
+            self._run(empty, np.zeros((0, 1), np.int32), True)
+
+    def _step(self, training: bool, batch: Examples) -> list[Any]:
         import tensorflow as tf
 
         model = self._model
         with tf.GradientTape(watch_accessed_variables=training) as tape:
-            outputs = flatten(model(unwrap(x), training=training))
-            total, reported = self._objective(outputs, y, row_weights, model.losses)
+            outputs = flatten(model(unwrap(batch.inputs), training=training))
+            total, reported = self._objective(outputs, batch.targets, batch.weights, model.losses)
+            total = self._optimizer.scale_loss(total)
         if training and (weights := model.trainable_weights):
             self._optimizer.apply(tape.gradient(total, weights), weights)
-        return reported, outputs
+        return [reported, *outputs]
 
-    def _pass(self, chunk: Chunk, batch_size: int, training: bool) -> Outcome:
+    def _loop(self, training: bool, layout: Examples, matrix: Any, *tensors: Any) -> list[Any]:
         import tensorflow as tf
 
-        # The graph outlives this chunk, so it must not hold on to its rows.
-        parts, shapes = chunk.without_rows().parts, self._objective.output_shapes
+        def step(number: Any, kept: list[Any]) -> list[Any]:
+            rows = tf.gather(matrix, number)
+            results = self._step(training, layout.like([tf.gather(t, rows) for t in tensors]))
+            written = [k.write(number, tf.cast(r, "float32")) for k, r in zip(kept, results)]
+            return [number + 1, written]
 
-        def loop(size: Any, *tensors: Any) -> tuple[Any, list[Any]]:
-            def step(number: Any, loss: Any, kept: list[Any]) -> list[Any]:
-                batch = [tensor[number * size : (number + 1) * size] for tensor in tensors]
-                reported, outputs = self._step(training, *parts(batch))
-                loss += tf.cast(reported, "float64") * tf.cast(tf.shape(batch[0])[0], "float64")
-                kept = [k.write(number, tf.cast(o, "float32")) for k, o in zip(kept, outputs)]
-                return [number + 1, loss, kept]
+        steps = tf.shape(matrix)[0]
+        shapes = [[], *([None, *shape] for shape in self._objective.output_shapes)]
+        empty = [
+            tf.TensorArray("float32", steps, infer_shape=False, element_shape=shape)
+            for shape in shapes
+        ]
+        _, kept = tf.while_loop(lambda n, _: n < steps, step, [0, empty], parallel_iterations=1)
+        # Unlike stack, concat needs no element to know their shape.
+        return [kept[0].stack(), *(k.stack() if self.compiled else k.concat() for k in kept[1:])]
 
-            steps = (tf.shape(tensors[0])[0] + size - 1) // size
-            empty = [
-                tf.TensorArray("float32", steps, infer_shape=False, element_shape=[None, *shape])
-                for shape in shapes
-            ]
-            start = [0, tf.zeros([], "float64"), empty]
-            _, loss, kept = tf.while_loop(
-                lambda n, *_: n < steps, step, start, parallel_iterations=1
+    def _loop_for(self, staged: Examples, training: bool) -> Any:
+        import tensorflow as tf
+
+        key = training, staged.weights is not None, self.compiled
+        if key not in self._graphs:
+            specs = staged.map(_spec)
+            self._graphs[key] = tf.function(
+                functools.partial(self._loop, training, specs),
+                input_signature=[tf.TensorSpec([None, None], "int32"), *specs.arrays],
+                autograph=False,
+                jit_compile=self.compiled,
             )
-            return loss, [each.concat() for each in kept]
+        return self._graphs[key]
 
-        name = f"training {training}, weighted {chunk.weights is not None}"
-        loss, outputs = self._run(name, loop, [np.int32(batch_size), *chunk.arrays])
-        return Outcome(float(loss), [output.numpy() for output in outputs])
+    def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
+        import tensorflow as tf
+
+        try:
+            losses, *outputs = self._loop_for(staged, training)(matrix, *staged.arrays)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            if not self.compiled:
+                raise
+            # XLA refuses a graph before it runs any of it.
+            self.compiled = False
+            return self._run(staged, matrix, training)
+        shapes = ([*matrix.shape, *shape] for shape in self._objective.output_shapes)
+        return Batches(losses, list(map(tf.reshape, outputs, shapes)))
 
     def _forward(self, inputs: list[Rows]) -> list[Any]:
+        import tensorflow as tf
+
         def forward(*tensors: Any) -> Any:
             return flatten(self._model(unwrap(tensors), training=False))
 
-        return list(self._run("forward", forward, inputs))
-
-    def _run(self, name: str, function: Callable[..., Any], arguments: list[Any]) -> Any:
-        import tensorflow as tf
-
-        if name not in self._graphs:
-            signature = [
-                tf.TensorSpec([None, *value.shape[1:]] if value.ndim else [], value.dtype)
-                for value in arguments
-            ]
-            self._graphs[name] = tf.function(function, input_signature=signature, autograph=False)
-        return self._graphs[name](*arguments)
+        if "forward" not in self._graphs:
+            signature = list(map(_spec, inputs))
+            self._graphs["forward"] = tf.function(forward, signature, autograph=False)
+        return list(self._graphs["forward"](*inputs))
 
 
-def steps_for(model: Any, optimizer: Any, objective: Objective) -> Steps:
-    return TensorFlowSteps(model, optimizer, objective)
+def _spec(rows: Any) -> Any:
+    import tensorflow as tf
+
+    return tf.TensorSpec([None, *rows.shape[1:]], rows.dtype)
+
+
+STEPS = TensorFlowSteps

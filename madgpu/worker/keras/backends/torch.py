@@ -1,17 +1,26 @@
-"""PyTorch: its device, and a loop of eager steps."""
+"""PyTorch: its device, and a loop of steps that are eager, or replayed from a CUDA graph."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from madgpu.protocol import Launch
-from madgpu.worker.data.batches import Chunk
+from madgpu.worker.data.batches import Examples
 from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import Objective, Outcome, Steps, flatten, unwrap
+from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
+
+# The libraries choose their algorithms and allocate in the first steps, which a graph cannot do.
+_STEPS_BEFORE_CAPTURE = 3
 
 
-def open_framework(launch: Launch, use_gpu: bool) -> bool:
+def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
+    if cache:
+        os.environ["PYTORCH_KERNEL_CACHE_PATH"] = cache
     import torch
 
     torch.set_num_threads(launch.threads)
@@ -28,37 +37,88 @@ def open_framework(launch: Launch, use_gpu: bool) -> bool:
     return bool(opened)
 
 
-class TorchSteps(Steps):
-    def _pass(self, chunk: Chunk, batch_size: int, training: bool) -> Outcome:
-        import keras
+class _Graph:
+    """A training step, captured for batches of one shape. Capturing runs none of it."""
+
+    def __init__(self, step: Callable[[Examples], list[Any]], batch: Examples) -> None:
         import torch
 
-        model, loss, batches = self._model, 0.0, []
-        tensors = list(map(keras.ops.convert_to_tensor, chunk.arrays))
+        self._batch = batch.map(torch.clone)
+        self._graph = torch.cuda.CUDAGraph()
+        # Another thread may be staging the next rows.
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._results = step(self._batch)
+
+    def replay(self, batch: Examples) -> list[Any]:
+        for own, given in zip(self._batch.arrays, batch.arrays):
+            own.copy_(given)
+        self._graph.replay()
+        return [each.clone() for each in self._results]
+
+
+class TorchSteps(Steps):
+    def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
+        super().__init__(model, optimizer, objective, on_gpu)
+        self._graphs: dict[object, _Graph] = {}
+
+    def _compiles(self, on_gpu: bool) -> bool:
+        """Off unless asked for, because no GPU has run it. A graph would repeat random draws."""
+        wanted = os.environ.get("MADGPU_CUDA_GRAPHS") == "1"
+        draws = len(self._model.variables) > len(self._model.weights)
+        return wanted and on_gpu and not draws
+
+    def stage(self, array: NDArray[Any]) -> Any:
+        import keras
+
+        return keras.ops.convert_to_tensor(np.ascontiguousarray(array))
+
+    def _to_numpy(self, tensor: Any) -> Rows:
+        return np.asarray(tensor.float().cpu())
+
+    def _step(self, training: bool, batch: Examples) -> list[Any]:
+        import torch
+
+        model = self._model
         weights = model.trainable_weights if training else []
-        for start in range(0, len(chunk), batch_size):
-            x, y, row_weights = chunk.parts([t[start : start + batch_size] for t in tensors])
-            with torch.set_grad_enabled(bool(weights)):
-                outputs = flatten(model(unwrap(x), training=training))
-                total, reported = self._objective(outputs, y, row_weights, model.losses)
-            if weights:
-                values = [weight.value for weight in weights]
-                gradients = torch.autograd.grad(total, values, allow_unused=True)
-                with torch.no_grad():
-                    self._optimizer.apply(list(gradients), weights)
-            loss = loss + reported.detach().double() * len(x[0])
-            batches.append([output.detach().float() for output in outputs])
-        return Outcome(float(loss), [torch.cat(each).cpu().numpy() for each in zip(*batches)])
+        with torch.set_grad_enabled(bool(weights)):
+            outputs = flatten(model(unwrap(batch.inputs), training=training))
+            total, reported = self._objective(outputs, batch.targets, batch.weights, model.losses)
+            total = self._optimizer.scale_loss(total)
+        if weights:
+            values = [weight.value for weight in weights]
+            gradients = torch.autograd.grad(total, values, allow_unused=True)
+            with torch.no_grad():
+                self._optimizer.apply(list(gradients), weights)
+        return [each.detach() for each in (reported, *outputs)]
+
+    def _replayed(self, batch: Examples, may_capture: bool) -> list[Any]:
+        key = len(batch.inputs[0]), batch.weights is None
+        if key not in self._graphs and may_capture:
+            try:
+                self._graphs[key] = _Graph(lambda own: self._step(True, own), batch)
+            except (RuntimeError, AssertionError):
+                # The step waits for the device somewhere, or the device is not CUDA's.
+                self.compiled = False
+        return self._graphs[key].replay(batch) if key in self._graphs else self._step(True, batch)
+
+    def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
+        import torch
+
+        results = []
+        for number, rows in enumerate(self.stage(matrix)):
+            batch = staged.like([each.index_select(0, rows) for each in staged.arrays])
+            if training and self.compiled:
+                results.append(self._replayed(batch, number >= _STEPS_BEFORE_CAPTURE))
+            else:
+                results.append(self._step(training, batch))
+        losses, *outputs = map(torch.stack, zip(*results))
+        return Batches(losses, outputs)
 
     def _forward(self, inputs: list[Rows]) -> list[Any]:
-        import keras
         import torch
 
         with torch.no_grad():
-            tensors = list(map(keras.ops.convert_to_tensor, inputs))
-            outputs = flatten(self._model(unwrap(tensors), training=False))
-        return [output.float().cpu().numpy() for output in outputs]
+            return flatten(self._model(unwrap(list(map(self.stage, inputs))), training=False))
 
 
-def steps_for(model: Any, optimizer: Any, objective: Objective) -> Steps:
-    return TorchSteps(model, optimizer, objective)
+STEPS = TorchSteps

@@ -1,0 +1,142 @@
+"""Trains in this process as a worker would. `test_steps.py` runs these on each backend."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+
+from madgpu.model.compile.params import parse_compile_params
+from madgpu.model.description import Model
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.numbers import Numbers
+from madgpu.protocol import Launch, requests
+from madgpu.protocol.row_buffer import RowBuffer
+from madgpu.worker.data import batches
+from madgpu.worker.job import Job
+from madgpu.worker.keras import network, state
+
+ROWS, WIDTH, BATCH = 150, 4, 16
+ENCODING = Encoding([Numbers("x", [WIDTH])], [Categories("y", [], values=["0", "1", "2"])])
+X = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("f4")
+Y = X[:, :3].argmax(axis=1)
+
+# Several chunks, of which the last ends in a short batch.
+batches._CHUNK_BYTES = 4 * BATCH * 4 * (WIDTH + 3)
+
+
+def layer(class_name, **config):
+    return {"class_name": class_name, "config": config}
+
+
+def architecture(*hidden):
+    first = layer("InputLayer", batch_shape=[None, WIDTH])
+    last = layer("Dense", units=3, activation="softmax")
+    return layer("Sequential", layers=[first, *hidden, last])
+
+
+NETWORK = architecture(layer("Dense", units=8, activation="tanh"), layer("BatchNormalization"))
+
+
+class Worker:
+    def __init__(self, on_gpu, cache_mb=16, architecture=NETWORK):
+        launch = Launch(None, simulated=True, memory_limit_mb=64, cache_mb=16)
+        self.job = job = Job(launch)
+        job.on_gpu = on_gpu
+        layout = [("x", "singles", WIDTH), ("y", "codes", 1)]
+        job.datasets.open(requests.Open("train", "train", "error", ENCODING.to_json(), layout))
+        (descriptor,) = job.datasets.stream(requests.Stream()).descriptors
+        RowBuffer(descriptor, WIDTH + 1).fill(np.column_stack([X, Y]).astype("f4").tobytes())
+        job.datasets.seal(requests.Seal(shuffle=False))
+        job._cache.room = cache_mb * 2**20
+        compiled = parse_compile_params("loss='sparse_categorical_crossentropy'")
+        network._kept.clear()
+        job.learner.build(requests.Build(Model(ENCODING, architecture, compiled).recipe()))
+        self.network, self.staged_bytes = job.learner.network, 0
+        self.steps, stage = self.network.steps, self.network.steps.stage
+
+        def counted(array):
+            self.staged_bytes += array.nbytes * (array.dtype == "f4")
+            return stage(array)
+
+        self.steps.stage = counted
+
+    def train(self, epochs=2):
+        for epoch in range(epochs):
+            passed = self.job.learner.train(requests.Train(epoch, 0, BATCH, earlier=[]))
+        return passed.loss, np.frombuffer(state.read(self.network.weights), "f4")
+
+
+def by_keras():
+    model = Worker(on_gpu=False).network.model
+    model.compile("adam", "sparse_categorical_crossentropy")
+    for epoch in range(2):
+        order = np.random.default_rng([0, epoch, 0]).permutation(ROWS)
+        loss = model.fit(X[order], Y[order], BATCH, shuffle=False, verbose=0).history["loss"][0]
+    return loss, np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+
+def assert_same(found, expected):
+    assert found[0] == pytest.approx(expected[0], rel=1e-4)
+    np.testing.assert_allclose(found[1], expected[1], atol=2e-5)
+
+
+def every_loop_equals_keras():
+    expected, once = by_keras(), ROWS * (WIDTH + 1) * 4
+    backend = keras.backend.backend()
+    for on_gpu, cache_mb, uploads in ((False, 16, 2), (True, 16, 1), (True, 0, 2)):
+        worker = Worker(on_gpu, cache_mb)
+        assert_same(worker.train(), expected)
+        assert worker.staged_bytes == uploads * once
+        assert worker.steps.compiled == (backend == "jax" or (on_gpu and backend == "tensorflow"))
+
+    # The model runs out of memory beside the rows, after it has taken some steps.
+    worker, calls = Worker(on_gpu=True), iter([False, True])
+    run = worker.steps.run
+
+    def failing(*arguments):
+        if next(calls, False):
+            raise RuntimeError("CUDA error: out of memory")
+        return run(*arguments)
+
+    worker.steps.run = failing
+    assert_same(worker.train(), expected)
+    assert worker.staged_bytes == 3 * once
+
+    os.environ["MADGPU_CUDA_GRAPHS"] = "1"
+    worker = Worker(on_gpu=True)
+    hidden = worker.network.model.layers[0]
+    hidden.activation = _not_compilable(hidden.activation)
+    assert worker.steps.compiled
+    assert_same(worker.train(), expected)
+    assert not worker.steps.compiled
+
+
+def _not_compilable(activation):
+    def branching(x):
+        return activation(x) if x.sum() < np.inf else x
+
+    def calling_python(x):
+        import tensorflow as tf
+
+        return activation(x) + tf.reshape(
+            tf.numpy_function(lambda: np.float32(0), [], "float32"), []
+        )
+
+    return calling_python if keras.backend.backend() == "tensorflow" else branching
+
+
+def float16_keeps_small_gradients():
+    hidden = layer("Dense", units=8, activation="tanh", dtype="mixed_float16")
+    # Unscaled, the gradient that reaches the float16 layer rounds to zero.
+    worker = Worker(False, architecture=architecture(hidden, layer("Rescaling", scale=1e-7)))
+    before = worker.network.weights[0].numpy().copy()
+    worker.train()
+    assert (worker.network.weights[0].numpy() != before).all()
+
+    # A model that was stored without a loss scale continues with its optimizer's state.
+    stored = state.read(worker.network.variables[:-2])
+    worker.train()
+    worker.network.load(stored)
+    assert state.read(worker.network.variables[:-2]) == stored

@@ -1,0 +1,19 @@
+"""Each backend's loops, compiled or not, with rows that stay on the device or that stream."""
+
+import pytest
+
+from tests.worker.processes import BACKENDS, run_on
+
+CHECKS = """
+from madgpu.worker.keras.self_test import first_problem
+from tests.worker import loops
+
+loops.every_loop_equals_keras()
+loops.float16_keeps_small_gradients()
+print(first_problem())
+"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_loops(backend):
+    assert run_on(backend, CHECKS).split() == ["None"]
