@@ -203,8 +203,9 @@ def test_metrics_are_exact_over_all_shards(parallel, table):
     predicted = parallel.predict("scorer", "noisy", **several)
     assert Counter(row["id"] for row in predicted) == Counter(range(1, 901))
 
-    truth = np.array([row["hit"] for row in predicted], "float32")
-    chance = np.array([row["probabilities"][1] for row in predicted], "float32")
+    # Greenplum 6 prints a real with six digits, which would make ties.
+    scores = parallel.run("SELECT hit, probabilities[2]::float8 FROM predicted").fetchall()
+    truth, chance = np.array(scores, "float32").T
     assert result["rows"] == 900
     assert result["metrics"]["auc"] == pytest.approx(sk.roc_auc_score(truth, chance), abs=1e-5)
     precision = sk.precision_score(truth, chance > 0.5)
