@@ -29,6 +29,7 @@ BEGIN
         DROP FUNCTION madgpu._resume();
         DROP AGGREGATE madgpu._feed(text, bytea, double precision[], text[]);
         DROP FUNCTION madgpu._feed_row(bigint, text, bytea, double precision[], text[]);
+        DROP FUNCTION madgpu._bytes(real[]);
         DROP FUNCTION madgpu._deal(text);
         DROP FUNCTION madgpu._predictions(text, integer, boolean);
     END IF;

@@ -29,13 +29,15 @@ GD["madgpu"].interruptible.value = False
 GD["madgpu"].deliver_parcel(secret, data)
 $$;
 
--- An array's bytes as they are stored, which spares Python an object for each element. byteasend
--- returns a plain copy of any variable-length value.
-CREATE OR REPLACE FUNCTION madgpu._bytes(real[]) RETURNS bytea
-LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+-- A value's bytes as they are stored, after some others. byteacat takes any variable-length value.
+CREATE OR REPLACE FUNCTION madgpu._append(bytea, real[]) RETURNS bytea
+LANGUAGE internal IMMUTABLE STRICT AS 'byteacat';
 
-CREATE OR REPLACE FUNCTION madgpu._bytes(double precision[]) RETURNS bytea
-LANGUAGE internal IMMUTABLE STRICT AS 'byteasend';
+CREATE OR REPLACE FUNCTION madgpu._append(bytea, double precision[]) RETURNS bytea
+LANGUAGE internal IMMUTABLE STRICT AS 'byteacat';
+
+CREATE OR REPLACE FUNCTION madgpu._append(bytea, text) RETURNS bytea
+LANGUAGE internal IMMUTABLE STRICT AS 'byteacat';
 
 -- A row's literal that reads back as the same values, whatever the process's own settings.
 CREATE OR REPLACE FUNCTION madgpu._exact_literal(record) RETURNS cstring
@@ -46,24 +48,44 @@ CREATE OR REPLACE FUNCTION madgpu._exact_text(value anyelement) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$ BEGIN RETURN value::pg_catalog.text; END $$
 SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres';
 
--- The state stays NULL: rows go to the worker. The cost steers Greenplum to run it in parallel.
-CREATE OR REPLACE FUNCTION madgpu._feed_row(
-    state bigint, stream text, singles bytea, doubles bytea, texts text[]
-) RETURNS bigint COST 10000 LANGUAGE plpython3u AS $$
+-- Gives the worker some rows: see madgpu/protocol/row_buffer.py. The result starts the next batch.
+CREATE OR REPLACE FUNCTION madgpu._feed_batch(stream text, batch bytea)
+RETURNS bytea STRICT LANGUAGE plpython3u AS $$
 @LOAD@
 extension = GD["madgpu"]
 extension.interruptible.value = False
-extension.feeds[stream](singles, doubles, texts)
+return extension.feeds[stream].feed(batch)
 $$;
 
+-- The state is a batch. It is copied for each row, so it stays small. The cost steers Greenplum to
+-- run this in parallel.
+CREATE OR REPLACE FUNCTION madgpu._add_to_batch(batch bytea, stream text, fields bytea)
+RETURNS bytea COST 10000 LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN pg_catalog.int4lt(pg_catalog.octet_length(batch), 4096)
+        AND pg_catalog.int4lt(pg_catalog.octet_length(fields), 2048)
+        THEN pg_catalog.byteacat(batch, fields)
+        ELSE madgpu._feed_batch(stream, COALESCE(pg_catalog.byteacat(batch, fields), fields)) END;
+END
+$$;
+
+-- Its result is each segment's last batch, which the workers have yet to be given.
 DO $$
 BEGIN
     IF to_regproc('madgpu._feed') IS NULL THEN
-        CREATE AGGREGATE madgpu._feed(text, bytea, bytea, text[]) (
-            SFUNC = madgpu._feed_row, STYPE = bigint, COMBINEFUNC = int8pl
+        CREATE AGGREGATE madgpu._feed(text, bytea) (
+            SFUNC = madgpu._add_to_batch, STYPE = bytea, COMBINEFUNC = pg_catalog.byteacat
         );
     END IF;
 END
+$$;
+
+-- For PostgreSQL. Being STABLE, it reads under its caller's snapshot. It gives the query's error.
+CREATE OR REPLACE FUNCTION madgpu._feed_from(stream text, query text)
+RETURNS text[] STABLE LANGUAGE plpython3u AS $$
+@LOAD@
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].feed_from(stream, query)
 $$;
 
 CREATE OR REPLACE FUNCTION madgpu._destination(split text) RETURNS integer LANGUAGE plpython3u AS $$

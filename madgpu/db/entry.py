@@ -108,9 +108,20 @@ class Extension:
         with self._errors_as_sql():
             self._direct.run(parcels.deliver(self._session(), secret, data))
 
-    def _open_feed(self, stream: str) -> feeder.Feed:
+    def _open_feed(self, stream: str) -> feeder.Feeder:
         with self._errors_as_sql():
-            return feeder.open_feed(self._session(), self._direct, stream, self._errors_as_sql)
+            return feeder.Feeder(self._session(), self._direct, stream, self._errors_as_sql)
+
+    def feed_from(self, stream: str, query: str) -> list[str] | None:
+        """PL/Python would reword the query's error, so it is returned."""
+        feed = self._open_feed(stream).feed
+        try:
+            with contextlib.closing(self._direct.batches(query)) as batches:
+                for batch in batches:
+                    feed(batch)
+        except DatabaseError as error:
+            return [error.sqlstate, str(error), error.detail, error.hint]
+        return None
 
     def predictions(self, secret: str, worker: int, keeps: bool) -> list[str]:
         with self._errors_as_sql():

@@ -70,12 +70,8 @@ class Tested(Reply):
 
 @dataclass(frozen=True)
 class RowChannel(Reply):
-    """What a scan needs to write rows. The descriptor is the row buffer's."""
+    """The descriptor is the row buffer's."""
 
-    layout: Layout
-    # For each of the layout's codes: the column's values, and other spellings with their codes.
-    vocabularies: list[tuple[list[str | None], dict[str, int]]]
-    has_text: bool
     descriptors: Sequence[int]
 
 

@@ -255,6 +255,10 @@ class Open(WorkerRequest[Done]):
     nulls: Nulls
     encoding: Header
     layout: Layout
+    # In hexadecimal. See `row_buffer`.
+    marker: str
+    # By wire: the shape of the array in which a row's values travel.
+    shapes: dict[str, list[int]]
     # By column: texts that SQL takes for one of the model's values, with that value's code.
     spellings: dict[str, dict[str, int]] = field(default_factory=dict)
 
@@ -265,8 +269,8 @@ class Stream(ControlRequest[replies.RowChannel]):
 
 
 @dataclass(frozen=True)
-class Drain(ControlRequest[Done]):
-    """Empties the row buffer. The payload is the last row's text, if that did not fit."""
+class Drain(WorkerRequest[Done]):
+    """Empties the row buffer. The payload is a further batch."""
 
     payload: bytes = b""
 

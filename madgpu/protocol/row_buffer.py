@@ -1,25 +1,40 @@
-"""The shared memory through which rows reach a worker: two counters, the rows, then their text.
+"""How rows reach a worker: as fields, through memory that it shares with the scan.
 
-The counters are int64: the rows written, and the bytes of text written. A row is `width` words of
-four bytes: see `RowLayout`. Each row's text ends with a zero byte.
+A row's fields are its array of float64 and its array of float32, as the server stores them, if it
+has such values; the text of each category; and, for predict, its kept columns. Each field follows
+a marker that is drawn afresh for each scan, so that a batch is just rows joined together.
 """
 
 from __future__ import annotations
 
 import mmap
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 # The code of a category or class that the model does not have.
 UNSEEN_CODE = -1.0
 
-_COUNTERS_BYTES = 16
-_ROWS_BYTES = 4 * 2**20
-_TEXT_BYTES = 2 * 2**20
+# The field of a text that is NULL. That of an array is empty.
+NULL_TEXT = b"\0"
+ARRAY_WIRES = ("doubles", "singles")
+
+_COUNTER_BYTES = 8
+_BATCH_BYTES = 2 * 2**20
+
+
+def new_marker() -> bytes:
+    """Only its first byte is 255, so no data beside it can make it match early."""
+    return bytes([255, *(secrets.randbelow(254) for _ in range(11))])
+
+
+def batch_tag(marker: bytes) -> bytes:
+    """With a segment's number, it starts that segment's batches."""
+    return bytes([254]) + marker[1:]
 
 
 class RowLayout:
-    """A row has its float64 values, its float32 values, and then a float32 code for each category.
+    """In a worker, a row has its float64 values, its float32 values, and a code for each category.
 
     NULL is NaN.
     """
@@ -45,40 +60,26 @@ class RowLayout:
     def names(self, wire: str) -> list[str]:
         return [name for name in self.slices if self.wires[name] == wire]
 
-    def bytes_of(self, wire: str) -> int:
-        return 4 * int(self.sections[wire].stop - self.sections[wire].start)
-
 
 class RowBuffer:
-    rows_start = _COUNTERS_BYTES
-    text_room = _TEXT_BYTES
+    """The number of bytes written, as an int64, and then those bytes."""
 
-    def __init__(self, descriptor: int, width: int) -> None:
-        """Maps a file of `RowBuffer.file_size(width)` bytes. The descriptor may then be closed."""
-        self.stride = 4 * width
-        self.capacity = _capacity(width)
-        self.text_start = self.rows_start + self.capacity * self.stride
-        self.memory = mmap.mmap(descriptor, 0)
-        self.counters = memoryview(self.memory)[:_COUNTERS_BYTES].cast("q")
+    FILE_SIZE = _COUNTER_BYTES + _BATCH_BYTES
 
-    @staticmethod
-    def file_size(width: int) -> int:
-        return _COUNTERS_BYTES + 4 * width * _capacity(width) + _TEXT_BYTES
+    def __init__(self, descriptor: int) -> None:
+        """Maps a file of `FILE_SIZE` bytes. The descriptor may then be closed."""
+        self._memory = mmap.mmap(descriptor, self.FILE_SIZE)
+        self._counter = memoryview(self._memory)[:_COUNTER_BYTES].cast("q")
 
-    def rows(self) -> memoryview:
-        return memoryview(self.memory)[self.rows_start :][: self.counters[0] * self.stride]
+    def add(self, batch: bytes) -> bool:
+        """False if it does not fit."""
+        start = _COUNTER_BYTES + self._counter[0]
+        if start + len(batch) > self.FILE_SIZE:
+            return False
+        self._memory[start : start + len(batch)] = batch
+        self._counter[0] += len(batch)
+        return True
 
-    def text(self) -> bytes:
-        return self.memory[self.text_start : self.text_start + self.counters[1]]
-
-    def fill(self, rows: bytes) -> None:
-        """Replaces the content with at most `capacity` whole rows."""
-        self.memory[self.rows_start : self.rows_start + len(rows)] = rows
-        self.counters[0], self.counters[1] = len(rows) // self.stride, 0
-
-    def clear(self) -> None:
-        self.fill(b"")
-
-
-def _capacity(width: int) -> int:
-    return max(1, _ROWS_BYTES // (4 * width))
+    def take(self) -> bytes:
+        size, self._counter[0] = self._counter[0], 0
+        return self._memory[_COUNTER_BYTES : _COUNTER_BYTES + size]

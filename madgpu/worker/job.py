@@ -53,4 +53,5 @@ class Job:
         return Sampler()
 
     def close(self) -> None:
+        self.datasets.close()
         self._cache.close()

@@ -1,6 +1,7 @@
 """Trains in this process as a worker would. `test_steps.py` runs these on each backend."""
 
 import os
+import struct
 
 import keras
 import numpy as np
@@ -12,7 +13,7 @@ from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
 from madgpu.protocol import Launch, requests
-from madgpu.protocol.row_buffer import RowBuffer
+from madgpu.protocol.row_buffer import new_marker
 from madgpu.worker.data import batches
 from madgpu.worker.job import Job
 from madgpu.worker.keras import network, state
@@ -21,6 +22,7 @@ ROWS, WIDTH, BATCH = 150, 4, 16
 ENCODING = Encoding([Numbers("x", [WIDTH])], [Categories("y", [], values=["0", "1", "2"])])
 X = np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype("f4")
 Y = X[:, :3].argmax(axis=1)
+MARKER = new_marker()
 
 # Several chunks, of which the last ends in a short batch.
 batches._CHUNK_BYTES = 4 * BATCH * 4 * (WIDTH + 3)
@@ -44,10 +46,15 @@ class Worker:
         launch = Launch(None, simulated=True, memory_limit_mb=64, cache_mb=16)
         self.job = job = Job(launch)
         job.on_gpu = on_gpu
-        layout = [("x", "singles", WIDTH), ("y", "codes", 1)]
-        job.datasets.open(requests.Open("train", "train", "error", ENCODING.to_json(), layout))
-        (descriptor,) = job.datasets.stream(requests.Stream()).descriptors
-        RowBuffer(descriptor, WIDTH + 1).fill(np.column_stack([X, Y]).astype("f4").tobytes())
+        layout, shapes = [("x", "singles", WIDTH), ("y", "codes", 1)], {"singles": [WIDTH]}
+        job.datasets.open(
+            requests.Open(
+                "train", "train", "error", ENCODING.to_json(), layout, MARKER.hex(), shapes
+            )
+        )
+        header = struct.pack("5i", 1, 0, 700, WIDTH, 1)
+        fields = [field for x, y in zip(X, Y) for field in (header + x.tobytes(), b"%d" % y)]
+        job.datasets.drain(requests.Drain(MARKER.join([b"", *fields])))
         job.datasets.seal(requests.Seal(shuffle=False))
         job._cache.room = cache_mb * 2**20
         compiled = parse_compile_params("loss='sparse_categorical_crossentropy'")

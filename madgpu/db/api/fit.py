@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from madgpu.db.coordinator.cluster import cluster_for
+from madgpu.db.coordinator.hosts import preload_early
 from madgpu.db.coordinator.phases import Phases
 from madgpu.db.coordinator.preparation import Arguments, Preparation
 from madgpu.db.coordinator.store import Slot, Stored
@@ -27,6 +28,7 @@ async def fit(
     warm_start = given.get("warm_start", False)
     slot = await Slot.claim(session, model, given.get("replace", False), warm_start)
     stored = await Stored.read(session, slot.table) if warm_start else None
+    await preload_early(cluster, placement)
     preparation = Preparation(Arguments(**arguments), given, stored.model if stored else None)
     cluster.prepare_scans()
     await preparation.examine(cluster)

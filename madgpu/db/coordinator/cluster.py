@@ -7,10 +7,11 @@ import json
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Optional, cast
+from typing import Any, NamedTuple, Optional, cast
 
 from madgpu import errors
 from madgpu.db.runtime.session import Parameter, Session
+from madgpu.db.runtime.statements import DatabaseError
 from madgpu.db.segment import dispatch
 from madgpu.db.segment.addresses import HELPER, Owner, describe
 from madgpu.db.segment.service import Loans, SegmentService
@@ -19,6 +20,8 @@ from madgpu.placement.cluster import Segment
 from madgpu.placement.routing import Split
 from madgpu.protocol import Header
 from madgpu.protocol.replies import Outbox
+from madgpu.protocol.requests import Drain
+from madgpu.protocol.row_buffer import batch_tag
 from madgpu.protocol.typed import Answer, Reply, Request
 
 # Part of the address of this connection's workers.
@@ -26,7 +29,17 @@ SECRET = secrets.token_hex(16)
 
 # None where rows stay on their segments; else one split for all, or one for each segment.
 Splits = Optional[Sequence[Optional[Split]]]
-Query = tuple[str, list[Parameter]]
+
+
+class Scan(NamedTuple):
+    # What a `Feeder` is made from.
+    stream: Header
+    # The SQL of a row's fields, and of the source as s.
+    fields: str
+    source: str
+    splits: Splits
+    # Whether the rows are of about one size.
+    regular: bool
 
 
 class Cluster(abc.ABC):
@@ -81,11 +94,17 @@ class Cluster(abc.ABC):
         """Ahead of a job, which must not wait for a lock once it has a GPU."""
         await self.session.change("LOCK TABLE madgpu.host_settings IN ACCESS SHARE MODE")
 
-    async def feed_query(
-        self, stream: Header, row: Sequence[str], source: str, splits: Splits
-    ) -> Query:
-        """The query that runs the aggregate over `source`."""
-        return f"SELECT madgpu._feed($1, {', '.join(row)}) FROM {source}", [json.dumps(stream)]
+    async def _scanned(self, sql: str, scan: Scan, *more: Parameter) -> Any:
+        """The one value of a query that reads the source. Its $1 is the stream."""
+        session, stream = self.session, json.dumps(scan.stream)
+        (row,) = await session.rows(
+            sql, stream, *more, settings=session.callers_path(), guarded=True
+        )
+        return next(iter(row.values()))
+
+    @abc.abstractmethod
+    async def feed(self, scan: Scan) -> None:
+        """Gives each row to a worker."""
 
     @abc.abstractmethod
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
@@ -93,6 +112,16 @@ class Cluster(abc.ABC):
 
 
 class PostgreSQL(Cluster):
+    async def feed(self, scan: Scan) -> None:
+        if not scan.regular:
+            # A cursor is faster, but it fetches a number of rows whatever their size.
+            last = f"madgpu._feed($1, {scan.fields})"
+            await self._scanned(f"SELECT madgpu._feed_batch($1, {last}) FROM {scan.source}", scan)
+            return
+        query = f"SELECT {scan.fields} AS fields FROM {scan.source}"
+        if error := await self._scanned("SELECT madgpu._feed_from($1, $2)", scan, query):
+            raise DatabaseError(*error)
+
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
         return f"pg_catalog.unnest(ARRAY[{', '.join(map(str, workers))}]) AS w(id)", "w.id"
 
@@ -157,22 +186,24 @@ class Greenplum(Cluster):
         )
         await self.session.rows(sql, envelope, SECRET, keys)
 
-    async def feed_query(
-        self, stream: Header, row: Sequence[str], source: str, splits: Splits
-    ) -> Query:
-        if splits is None:
-            return await super().feed_query(stream, row, source, splits)
-        keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
-        split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"
-        rows = (
-            f"SELECT ('{{{keys}}}'::int4[])[madgpu._destination({split})], {', '.join(row)}"
-            f" FROM {source}"
-        )
-        sql = (
-            "SELECT madgpu._feed($1, r.a, r.b, r.c) FILTER (WHERE r.key IS NOT NULL)"
-            f" FROM {_moved_to_keys(rows, 'a, b, c')}"
-        )
-        return sql, [json.dumps(stream), [json.dumps([stream["scan"], each]) for each in splits]]
+    async def feed(self, scan: Scan) -> None:
+        stream, splits = scan.stream, scan.splits
+        last, source, more = f"madgpu._feed($1, {scan.fields})", scan.source, []
+        if splits is not None:
+            keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
+            split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"
+            key = f"('{{{keys}}}'::int4[])[madgpu._destination({split})]"
+            source = _moved_to_keys(f"SELECT {key}, {scan.fields} FROM {source}", "fields")
+            last = "madgpu._feed($1, r.fields) FILTER (WHERE r.key IS NOT NULL)"
+            more = [[json.dumps([stream["marker"], each]) for each in splits]]
+        sql = f"SELECT pg_catalog.encode({last}, 'hex') FROM {source}"
+        batches = bytes.fromhex(await self._scanned(sql, scan, *more) or "")
+        # An aggregate ends on the coordinator, so each segment's last few rows are sent back.
+        marker = bytes.fromhex(stream["marker"])
+        for batch in batches.split(batch_tag(marker))[1:]:
+            segment, found, rest = batch.partition(marker)
+            if found:
+                await self.call({int(segment): Drain(found + rest)})
 
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
         chosen = ", ".join(map(str, workers))

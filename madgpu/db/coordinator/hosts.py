@@ -24,3 +24,10 @@ async def inventory(cluster: Cluster, placement: Placement, probe: bool = False)
     cores_only = placement.device == "cpu" and not probe
     reports = await ask_hosts(cluster, lambda name: requests.Inventory(name, cores_only))
     return {hostname: Host.from_json(report.host) for hostname, report in reports.items()}
+
+
+async def preload_early(cluster: Cluster, placement: Placement) -> None:
+    """Lets the hosts import the framework while the source is surveyed."""
+    # PyTorch is imported differently for a GPU, and the devices are not known yet.
+    if placement.backend != "torch":
+        await ask_hosts(cluster, lambda _: requests.Preload(placement.backend, wait=False))

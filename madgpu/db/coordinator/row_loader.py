@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import secrets
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from madgpu.db.coordinator.cluster import SECRET, Cluster, Splits
-from madgpu.db.coordinator.row_sql import RowSql
+from madgpu.db.coordinator.cluster import SECRET, Cluster, Scan, Splits
+from madgpu.db.coordinator.row_sql import RowSql, joined
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.vocabulary import other_spellings
 from madgpu.db.coordinator.worker_group import WorkerGroup
@@ -20,6 +19,7 @@ from madgpu.model.encoders.encoding import Encoding
 from madgpu.placement import routing
 from madgpu.protocol import requests
 from madgpu.protocol.replies import RowCounts
+from madgpu.protocol.row_buffer import new_marker
 
 # The source's own tables are locked ahead of the job, but a function in a view may read others.
 _LOCK_TIMEOUT = "2s"
@@ -137,12 +137,20 @@ class RowLoader:
         """Scans the source, and returns what each worker got."""
         workers = sorted(workers or group.workers)
         encoding, layout = self._encoding.to_json(), self._row.layout.columns
+        marker, shapes = new_marker(), self._row.array_shapes
         opening = requests.Open(
-            dataset, self._purpose, self._nulls, encoding, layout, self._spellings
+            dataset,
+            self._purpose,
+            self._nulls,
+            encoding,
+            layout,
+            marker.hex(),
+            shapes,
+            self._spellings,
         )
         await group.ask(opening, workers)
         try:
-            await self._scan(group, workers, keep)
+            await self._scan(group, workers, marker, keep)
             counts = await group.ask(seal or requests.Seal(), workers)
         except (MadgpuError, DatabaseError) as error:
             if error.sqlstate == LOCK_NOT_AVAILABLE:
@@ -158,20 +166,20 @@ class RowLoader:
         return counts
 
     async def _scan(
-        self, group: WorkerGroup, workers: list[int], keep: Sequence[str] | None
+        self, group: WorkerGroup, workers: list[int], marker: bytes, keep: Sequence[str] | None
     ) -> None:
+        in_utf8 = await group.session.value("SELECT pg_catalog.getdatabaseencoding()") == "UTF8"
+        fields = self._row.fields(marker, keep, in_utf8)
         stream = {
             "secret": SECRET,
-            "scan": secrets.token_hex(4),
+            "marker": marker.hex(),
             "workers": workers,
-            "shapes": self._row.array_shapes,
+            "fields": len(fields),
         }
-        row, splits = self._row.arguments(keep), self._splits(group, workers)
-        sql, parameters = await group.cluster.feed_query(stream, row, self.source.sql, splits)
         if any(each.gpu for each in group.workers.values()):
             group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
-        settings = group.session.callers_path()
-        await group.session.rows(sql, *parameters, settings=settings, guarded=True)
+        row, splits = joined("byteacat", fields), self._splits(group, workers)
+        await group.cluster.feed(Scan(stream, row, self.source.sql, splits, regular=not keep))
 
     def _report(self, group: WorkerGroup, counts: Sequence[RowCounts]) -> None:
         name, notice = self.source.table.sql, group.session.notice

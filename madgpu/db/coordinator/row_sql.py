@@ -1,4 +1,4 @@
-"""The SQL that turns a source's row into the aggregate's arguments, or finds a bad row."""
+"""The SQL that turns a source's row into its fields, or finds a bad row."""
 
 from __future__ import annotations
 
@@ -11,11 +11,19 @@ from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.names import quote
-from madgpu.protocol.row_buffer import RowLayout
+from madgpu.protocol.row_buffer import ARRAY_WIRES, NULL_TEXT, RowLayout
 
 _LARGEST = "3.4e38::float8"
 _NAMING_COLUMNS = 4
 _ELEMENTS = {"singles": "float4", "doubles": "float8"}
+
+
+def joined(function: str, parts: list[str]) -> str:
+    """In pairs, so that each part is copied a few times, and not once for every part after it."""
+    while len(parts) > 1:
+        pairs = itertools.zip_longest(parts[::2], parts[1::2])
+        parts = [f"pg_catalog.{function}({a}, {b})" if b else a for a, b in pairs]
+    return parts[0]
 
 
 class RowSql:
@@ -41,11 +49,27 @@ class RowSql:
             shapes[wire] = own[0] if len(own) == 1 and own[0] else total
         return shapes
 
-    def arguments(self, keep: Sequence[str] | None = None) -> list[str]:
+    def fields(self, marker: bytes, keep: Sequence[str] | None, in_utf8: bool) -> list[str]:
+        """See `protocol/row_buffer.py`. `in_utf8` describes the database."""
+
+        def constant(data: bytes) -> str:
+            return f"pg_catalog.decode('{data.hex()}', 'hex')"
+
+        def stored(value: str) -> str:
+            return f"madgpu._append({constant(marker)}, {value})"
+
+        def converted(text: str) -> str:
+            return f"pg_catalog.byteacat({constant(marker)}, pg_catalog.convert_to({text}, 'UTF8'))"
+
+        arrays = [self._array(wire) for wire in ARRAY_WIRES if self.layout.names(wire)]
         texts = [self._values[name] for name in self.layout.names("codes")]
         if keep is not None:
             texts.append(self._literal(f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"))
-        return [*map(self._array, _ELEMENTS), f"ARRAY[{', '.join(texts)}]::text[]"]
+        as_utf8, null = stored if in_utf8 else converted, constant(marker + NULL_TEXT)
+        return [
+            *(f"COALESCE({stored(array)}, {constant(marker)})" for array in arrays),
+            *(f"COALESCE({as_utf8(text)}, {null})" for text in texts),
+        ]
 
     def _literal(self, row: str) -> str:
         # Greenplum does not pass a call's settings to every process that may scan.
@@ -55,20 +79,15 @@ class RowSql:
 
     def _array(self, wire: str) -> str:
         names = self.layout.names(wire)
-        if not names:
-            return "''::bytea"
         if len(names) == 1 and self._shapes[names[0]]:
-            return f"madgpu._bytes({self._values[names[0]]})"
+            return self._values[names[0]]
         parts: list[str] = []
         for is_array, group in itertools.groupby(names, lambda name: bool(self._shapes[name])):
             if is_array:
                 parts += (self._flattened(name, _ELEMENTS[wire]) for name in group)
             else:
                 parts.append(f"ARRAY[{', '.join(self._values[name] for name in group)}]")
-        while len(parts) > 1:
-            pairs = itertools.zip_longest(parts[::2], parts[1::2])
-            parts = [f"pg_catalog.array_cat({a}, {b})" if b else a for a, b in pairs]
-        return f"madgpu._bytes({parts[0]})"
+        return joined("array_cat", parts)
 
     def _flattened(self, name: str, element: str) -> str:
         """NaNs for a NULL array; nothing for one of the wrong shape, so the row comes out short."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+import contextlib
+import operator
+from collections.abc import Awaitable, Generator, Iterator
 from typing import Any, TypeVar
 
 from madgpu import errors
@@ -11,6 +13,9 @@ from madgpu.db.runtime.statements import DatabaseError, Result, Statement
 from madgpu.errors import MadgpuError
 
 Value = TypeVar("Value")
+
+_FETCHED_BYTES = 2**20
+_FETCHED_ROWS = 2048
 
 
 def _sqlstate_of(error: Any) -> str:
@@ -26,7 +31,8 @@ class DirectDriver:
         self._plpy = plpy
         self._process = process
 
-    def _execute(self, sql: str) -> list[Any]:
+    @contextlib.contextmanager
+    def _querying(self) -> Iterator[None]:
         if self._process.dispatches:
             raise MadgpuError(
                 "Greenplum has planned a segment's work on the coordinator; copy the rows into a "
@@ -34,9 +40,28 @@ class DirectDriver:
                 errors.NOT_SUPPORTED,
             )
         try:
-            return list(self._plpy.execute(f"SELECT * FROM ({sql}) AS t(text, blobs)")[0].values())
+            yield
         except self._plpy.SPIError as error:
-            raise DatabaseError(_sqlstate_of(error), str(error)) from None
+            detail, hint = (each or "" for each in getattr(error, "spidata", [""] * 3)[1:3])
+            raise DatabaseError(_sqlstate_of(error), str(error), detail, hint) from None
+
+    def _execute(self, sql: str) -> list[Any]:
+        with self._querying():
+            return list(self._plpy.execute(f"SELECT * FROM ({sql}) AS t(text, blobs)")[0].values())
+
+    def batches(self, sql: str) -> Generator[bytes, None, None]:
+        """The values of the query's column "fields", some at a time and joined."""
+        fields, count = operator.itemgetter("fields"), 1
+        with self._querying():
+            cursor = self._plpy.cursor(sql)
+            try:
+                while rows := cursor.fetch(count)[:]:
+                    yield (batch := b"".join(map(fields, rows)))
+                    count = min(_FETCHED_ROWS, 1 + _FETCHED_BYTES * len(rows) // len(batch))
+            finally:
+                # An open cursor would keep the caller from changing the table.
+                with contextlib.suppress(ValueError):
+                    cursor.close()
 
     def check_cancel(self) -> None:
         if not self._process.dispatches:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from madgpu.protocol import replies, requests
 from madgpu.protocol.replies import Done
 from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer, RowLayout
 from madgpu.worker.data import statistics
+from madgpu.worker.data.fields import FieldReader
 from madgpu.worker.data.shard import Rows, Shard, complete_rows, values_of
 from madgpu.worker.data.spill_file import Cache, SpillFile
 from madgpu.worker.data.splitting import RowKeys
@@ -37,27 +39,40 @@ class _Scan:
         self.fingerprints = bytearray()
         self._multipliers = np.random.default_rng(0).integers(2**64, size=self.width, dtype="u8")
         self.buffer_file = cache.in_memory()
-        self.buffer_file.truncate(RowBuffer.file_size(self.width))
-        self._buffer = RowBuffer(self.buffer_file.fileno(), self.width)
+        self.buffer_file.truncate(RowBuffer.FILE_SIZE)
+        self._buffer = RowBuffer(self.buffer_file.fileno())
+        self._reader = FieldReader(request, self.encoding, self.layout)
+        self._thread = ThreadPoolExecutor(1)
+        self._storing: Future[None] | None = None
 
-    def drain(self, more_text: bytes) -> None:
-        rows: Rows = np.frombuffer(self._buffer.rows(), np.float32).reshape(-1, self.width)
+    def drain(self, more: bytes) -> None:
+        """The scan goes on while these rows are stored. Their error is that of the next call."""
+        batch = self._buffer.take() + more
+        self.wait()
+        self._storing = self._thread.submit(self._store, batch)
+
+    def wait(self) -> None:
+        if self._storing:
+            self._storing.result()
+
+    def stop(self) -> None:
+        self._thread.shutdown()
+
+    def _store(self, batch: bytes) -> None:
+        rows, kept = self._reader.read(batch)
         self._received += len(rows)
         if self._received >= 2**32:
             raise MadgpuError("a worker can take 4 billion rows; use more", LIMIT_EXCEEDED)
         usable = self._usable(rows)
-        text = self._buffer.text() + more_text
         if not usable.all():
-            rows = rows[usable]
-            text = b"".join(line + b"\0" for line in itertools.compress(text.split(b"\0"), usable))
+            rows, kept = rows[usable], list(itertools.compress(kept, usable))
         for name in self.layout.names("codes"):
             self.unseen[name] += int((values_of(rows, self.layout, name) == UNSEEN_CODE).sum())
         if self.text:
-            self.text.append(text)
+            self.text.append(b"\0".join([*kept, b""]))
         if self.request.purpose == "train":
             self.fingerprints += np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data
         self.storage.append(rows.reshape(-1).view(np.uint8).data)
-        self._buffer.clear()
 
     def _usable(self, rows: Rows) -> NDArray[np.bool_]:
         complete = complete_rows(rows, self.layout)
@@ -81,19 +96,16 @@ class Datasets:
         self._keys: RowKeys | None = None
         self._lent_positions: dict[str, int] = {}
 
+    def close(self) -> None:
+        if hasattr(self, "_scan"):
+            self._scan.stop()
+
     def open(self, request: requests.Open) -> Done:
         self._scan = _Scan(self._cache, request)
         return Done()
 
     def stream(self, request: requests.Stream) -> replies.RowChannel:
-        scan = self._scan
-        vocabularies = [
-            (column.values, scan.request.spellings.get(column.name, {}))
-            for column in scan.encoding.columns(scan.labelled)
-            if isinstance(column, Categories)
-        ]
-        descriptors = [scan.buffer_file.fileno()]
-        return replies.RowChannel(scan.layout.columns, vocabularies, not scan.labelled, descriptors)
+        return replies.RowChannel([self._scan.buffer_file.fileno()])
 
     def drain(self, request: requests.Drain) -> Done:
         self._scan.drain(request.payload)
@@ -103,6 +115,8 @@ class Datasets:
         scan = self._scan
         del self._scan
         scan.drain(b"")
+        scan.stop()
+        scan.wait()
         scan.buffer_file.close()
         shard = self.shards[scan.request.dataset] = Shard.over(scan.storage, scan.layout, scan.text)
         self._encoding = scan.encoding
