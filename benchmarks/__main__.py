@@ -21,6 +21,7 @@ _SECTIONS = {
     section.__name__: section
     for section in (
         speed.training,
+        speed.loading,
         speed.prediction,
         speed.warm,
         scale.rows,

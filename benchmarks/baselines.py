@@ -1,12 +1,13 @@
 """The alternatives to madgpu. Each runs as a process of its own, and prints its phases as JSON.
 
-python -m benchmarks.baselines export|floor|predict WORKLOAD DSN DIRECTORY
+python -m benchmarks.baselines export|expert|floor|copy|predict WORKLOAD DSN DIRECTORY
 """
 
 from __future__ import annotations
 
 import json
 import os
+import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,14 @@ from typing import Any
 import numpy as np
 import psycopg
 
-from benchmarks.harness import megabytes
+from benchmarks.harness import megabytes, timed
 from benchmarks.workloads import COPY_HEADER, WORKLOADS, Data, Workload, copy_format
 from madgpu.db.coordinator.phases import Phases
 from madgpu.model.architecture.step_size import is_small_step
 from madgpu.worker.keras import imports
 
 
-def copy_out(dsn: str, workload: Workload) -> Data:
+def copy_bytes(dsn: str, workload: Workload) -> bytearray:
     data = bytearray()
     with (
         psycopg.connect(dsn) as connection,
@@ -29,6 +30,11 @@ def copy_out(dsn: str, workload: Workload) -> Data:
     ):
         for block in copy:
             data += block
+    return data
+
+
+def copy_out(dsn: str, workload: Workload) -> Data:
+    data = copy_bytes(dsn, workload)
     layout = copy_format(int(np.prod(workload.shape)), workload.scalar_columns)
     rows = np.frombuffer(memoryview(data)[len(COPY_HEADER) : -2], layout)
     return rows["x"]["value"].astype("f4").reshape(-1, *workload.shape), rows["y"].astype("i4")
@@ -51,6 +57,18 @@ def export(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
     watch.lap("load")
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     model.fit(x, y, workload.batch_size, workload.epochs, verbose=0)
+    return model
+
+
+def expert(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
+    from benchmarks.expert import train
+
+    watch.lap("start")
+    x, y = copy_out(dsn, workload)
+    watch.lap("load")
+    units = [layer["config"]["units"] for layer in workload.layers]
+    weights, model = train(x, y, units, workload.batch_size, workload.epochs)
+    (directory / "weights.pickle").write_bytes(pickle.dumps(weights))
     return model
 
 
@@ -104,9 +122,12 @@ def predict(workload: Workload, dsn: str) -> dict[str, Any]:
 
 def train(kind: str, workload: Workload, dsn: str, directory: Path) -> dict[str, Any]:
     watch = Phases()
-    model = (export if kind == "export" else floor)(workload, dsn, directory, watch)
+    model = {"export": export, "expert": expert, "floor": floor}[kind](
+        workload, dsn, directory, watch
+    )
     watch.lap("train")
-    model.save(directory / "model.keras")
+    if kind != "expert":
+        model.save(directory / "model.keras")
     watch.lap("store")
     peak_mb = megabytes(Path("/proc/self"), "VmHWM")
     x, y = np.load(directory / "test_x.npy"), np.load(directory / "test_y.npy")
@@ -120,6 +141,8 @@ def main(kind: str, name: str, dsn: str, directory: str) -> None:
     workload = WORKLOADS[name]
     if kind == "predict":
         print(json.dumps(predict(workload, dsn)))
+    elif kind == "copy":
+        print(json.dumps({"seconds": timed(lambda: copy_bytes(dsn, workload))}))
     else:
         print(json.dumps(train(kind, workload, dsn, Path(directory))))
 

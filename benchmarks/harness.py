@@ -48,6 +48,29 @@ class Bench:
                     workloads.load(connection, table, data, workload.scalar_columns)
             self._loaded.add(workload.table)
 
+    @contextlib.contextmanager
+    def configured(self, **settings: object) -> Iterator[None]:
+        sql = "SELECT madgpu.configure_host('*', %s)"
+        with self.connect() as connection:
+            connection.execute(sql, [json.dumps(settings)])
+            try:
+                yield
+            finally:
+                connection.execute(sql, ["{}"])
+
+    def cool_down(self) -> None:
+        """Leaves the hosts as if they had never run a job. Workers on other machines go unseen."""
+        with self.configured(idle_seconds=0), self.connect() as connection:
+            connection.execute(
+                "CREATE TEMP TABLE few AS SELECT i, i > 9 AS y FROM generate_series(1, 99) i"
+            )
+            fit(connection, "few", epochs=1)
+        deadline = time.monotonic() + 30
+        while any(b"madgpu.worker" in command for _, command in _processes()):
+            if time.monotonic() > deadline:
+                raise RuntimeError("something else on this machine is using madgpu; stop it")
+            time.sleep(0.1)
+
     def baseline(self, kind: str, name: str) -> Json:
         command = [sys.executable, "-m", "benchmarks.baselines", kind, name, self.dsn]
         done = subprocess.run([*command, self.directory], capture_output=True, text=True)
@@ -97,6 +120,12 @@ def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) 
     return {**row, "seconds": seconds, "phases": phases}
 
 
+def _processes() -> Iterator[tuple[Path, bytes]]:
+    for process in (Path("/proc", pid) for pid in os.listdir("/proc") if pid.isdigit()):
+        with contextlib.suppress(OSError):
+            yield process, (process / "cmdline").read_bytes()
+
+
 def megabytes(process: Path, key: str) -> float:
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     return int(status[key].split()[0]) / 1024
@@ -108,23 +137,15 @@ def peak_memory() -> Iterator[dict[str, float]]:
     peaks = {"database_mb": 0.0, "worker_mb": 0.0}
     done = threading.Event()
 
-    kinds: dict[Path, tuple[str, str] | None] = {}
-
-    def kind(process: Path) -> tuple[str, str] | None:
-        command = (process / "cmdline").read_bytes()
-        if b"madgpu.worker\0" in command:
-            return "worker_mb", "VmHWM"
-        ours = command.startswith(b"postgres: ") and b"madgpu_bench" in command
-        return ("database_mb", "RssAnon") if ours else None
-
     def sample() -> None:
         while not done.wait(0.25):
-            for process in (Path("/proc", pid) for pid in os.listdir("/proc") if pid.isdigit()):
+            for process, command in _processes():
                 with contextlib.suppress(OSError, KeyError):
-                    if process not in kinds:
-                        kinds[process] = kind(process)
-                    if found := kinds[process]:
-                        peaks[found[0]] = max(peaks[found[0]], megabytes(process, found[1]))
+                    if b"madgpu.worker\0" in command:
+                        peaks["worker_mb"] = max(peaks["worker_mb"], megabytes(process, "VmHWM"))
+                    elif command.startswith(b"postgres: ") and b"madgpu_bench" in command:
+                        used = megabytes(process, "RssAnon")
+                        peaks["database_mb"] = max(peaks["database_mb"], used)
 
     sampler = threading.Thread(target=sample)
     sampler.start()

@@ -25,7 +25,9 @@ def _settings(workload: Workload) -> Json:
     }
 
 
-def _madgpu(bench: Bench, workload: Workload) -> Json:
+def _madgpu(bench: Bench, workload: Workload, cold: bool) -> Json:
+    if cold:
+        bench.cool_down()
     with bench.connect() as connection:
         with harness.peak_memory() as peaks:
             result = harness.fit(connection, workload.table, **_settings(workload))
@@ -35,7 +37,7 @@ def _madgpu(bench: Bench, workload: Workload) -> Json:
 
 
 def training(bench: Bench) -> None:
-    """Table to stored model: madgpu, the export script, the floor and MADlib."""
+    """Table to stored model: madgpu, the two scripts, the floor and MADlib."""
     for name in bench.chosen_workloads:
         workload = WORKLOADS[name]
         bench.load(workload)
@@ -43,10 +45,13 @@ def training(bench: Bench) -> None:
             np.save(bench.directory / f"{prefix}x.npy", x)
             np.save(bench.directory / f"{prefix}y.npy", y)
         contenders: dict[str, Callable[[], Json]] = {
-            "madgpu": functools.partial(_madgpu, bench, workload),
+            "madgpu, cold": functools.partial(_madgpu, bench, workload, cold=True),
+            "madgpu, warm": functools.partial(_madgpu, bench, workload, cold=False),
             "export": functools.partial(bench.baseline, "export", name),
             "floor": functools.partial(bench.baseline, "floor", name),
         }
+        if name != "convolutional":
+            contenders["expert"] = functools.partial(bench.baseline, "expert", name)
         if bench.madlib_dsn and name in ("tabular", "images"):
             contenders["MADlib"] = functools.partial(madlib.run, bench.madlib_dsn, workload)
         # Taken in turns, so that a slow spell of the machine falls on all alike.
@@ -60,11 +65,37 @@ def training(bench: Bench) -> None:
             peak, accuracy = (median(run[key] for run in runs) for key in ("peak_mb", "accuracy"))
             figures = " ".join(f"{each:6.1f}" for each in (seconds[who], *phases))
             print(f"{who:13} {figures} {peak:7.0f} {accuracy:8.3f}")
-        detail = f"medians of {bench.runs}"
-        report(
-            "against export", seconds["madgpu"] / seconds["export"], _AGAINST_EXPORT[name], detail
-        )
-        report("against the floor", seconds["madgpu"] / seconds["floor"], 1.2, detail)
+        for ours, theirs, target in (
+            ("madgpu, cold", "export", _AGAINST_EXPORT[name]),
+            ("madgpu, cold", "floor", 1.1 if workload.shape == (28,) else 1.2),
+            ("madgpu, cold", "expert", 1),
+            ("madgpu, warm", "expert", 0.75),
+        ):
+            if theirs in seconds:
+                ratio = seconds[ours] / seconds[theirs]
+                report(f"{ours}, against {theirs}", ratio, target, f"medians of {bench.runs}")
+
+
+def loading(bench: Bench) -> None:
+    """The load phase for a million rows of 28, worker warm, against a binary COPY of them."""
+    for name in ("tabular", "columns"):
+        workload = WORKLOADS[name]
+        bench.load(workload)
+        settings = {"architecture": workload.architecture, "epochs": 1, "batch_size": 8192}
+        with bench.connect() as connection:
+            connection.execute(f"CREATE TEMP VIEW viewed AS SELECT * FROM {workload.table}")
+            harness.fit(connection, f"{workload.table}_test", **settings)
+            runs = [
+                (
+                    harness.fit(connection, workload.table, **settings)["phases"]["load"],
+                    harness.fit(connection, "viewed", **settings)["phases"]["load"],
+                    bench.baseline("copy", name)["seconds"],
+                )
+                for _ in range(bench.runs)
+            ]
+        table, view, copy = map(median, zip(*runs))
+        for what, ours in ((name, table), (f"{name}, through a view", view)):
+            report(f"loading, {what}", ours / copy, 0.6, f"{ours:.2f} s against {copy:.2f} s")
 
 
 def prediction(bench: Bench) -> None:
@@ -91,6 +122,7 @@ def warm(bench: Bench) -> None:
         workloads.load(connection, "small", workloads.tabular(150)[0])
     pairs = []
     for _ in range(bench.runs):
+        bench.cool_down()
         with bench.connect() as connection:
             pairs.append([harness.fit(connection, "small", epochs=1)["seconds"] for _ in range(2)])
     first, second = map(median, zip(*pairs))

@@ -37,7 +37,8 @@ def open_device(launch: Launch) -> OpenedDevice:
     backend, why = BACKENDS[launch.backend], ""
     with imports.only(launch.backend):
         version = importlib.import_module(launch.backend).__version__
-        cache = root and compile_cache.for_framework(root, launch.backend, version, launch.gpu_uuid)
+        identity = launch.backend, version, launch.gpu_uuid
+        cache = compile_cache.for_framework(root, *identity) if root else None
         try:
             opened = backend.open_framework(launch, use_gpu, cache)
         except RuntimeError as error:

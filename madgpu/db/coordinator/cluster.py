@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Optional, cast
 
 from madgpu import errors
+from madgpu.db.coordinator.source import Source
+from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Parameter, Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.db.segment import dispatch
@@ -27,6 +29,10 @@ from madgpu.protocol.typed import Answer, Reply, Request
 # Part of the address of this connection's workers.
 SECRET = secrets.token_hex(16)
 
+_PAGES_IN_A_BATCH = 32
+# Wider rows gain nothing from a scan by pages, of which each may point to hundreds of them.
+_NARROW_ROW_BYTES = 4096
+
 # None where rows stay on their segments; else one split for all, or one for each segment.
 Splits = Optional[Sequence[Optional[Split]]]
 
@@ -34,12 +40,12 @@ Splits = Optional[Sequence[Optional[Split]]]
 class Scan(NamedTuple):
     # What a `Feeder` is made from.
     stream: Header
-    # The SQL of a row's fields, and of the source as s.
+    # The SQL of a row's fields.
     fields: str
-    source: str
+    source: Source
     splits: Splits
-    # Whether the rows are of about one size.
-    regular: bool
+    # What a row's fields take, roughly. None if that may vary without bound.
+    row_bytes: int | None
 
 
 class Cluster(abc.ABC):
@@ -85,6 +91,8 @@ class Cluster(abc.ABC):
             # A seed can only reproduce a result if every scan starts at the same row.
             "synchronize_seqscans": "off",
             **({"jit": "off"} if self.session.version >= 110000 else {}),
+            # A range of pages must not become a scan of the whole table.
+            **({"enable_tidscan": "on"} if self.session.version >= 140000 else {}),
         }
 
     def prepare_scans(self) -> None:
@@ -113,14 +121,38 @@ class Cluster(abc.ABC):
 
 class PostgreSQL(Cluster):
     async def feed(self, scan: Scan) -> None:
-        if not scan.regular:
-            # A cursor is faster, but it fetches a number of rows whatever their size.
-            last = f"madgpu._feed($1, {scan.fields})"
-            await self._scanned(f"SELECT madgpu._feed_batch($1, {last}) FROM {scan.source}", scan)
-            return
-        query = f"SELECT {scan.fields} AS fields FROM {scan.source}"
-        if error := await self._scanned("SELECT madgpu._feed_from($1, $2)", scan, query):
-            raise DatabaseError(*error)
+        source, fields = scan.source, scan.fields
+        if scan.row_bytes is None:
+            # The faster ways take a number of rows, whatever their size.
+            sql = f"SELECT madgpu._feed_batch($1, madgpu._feed($1, {fields})) FROM {source.sql}"
+            await self._scanned(sql, scan)
+        elif pages := await self._pages(source, scan.row_bytes):
+            await self._feed_by_pages(scan, pages)
+        else:
+            query = f"SELECT {fields} AS fields FROM {source.sql}"
+            if error := await self._scanned("SELECT madgpu._feed_from($1, $2)", scan, query):
+                raise DatabaseError(*error)
+
+    async def _pages(self, source: Source, row_bytes: int) -> int | None:
+        if source.relation != source.table.sql or row_bytes > _NARROW_ROW_BYTES:
+            return None
+        return await catalog.pages_to_scan(self.session, source.table)
+
+    async def _feed_by_pages(self, scan: Scan, pages: int) -> None:
+        """Python then sees no single row. Pages added since the snapshot have no row of it."""
+        first, end = (
+            f"pg_catalog.format('(%s,0)', {page})::pg_catalog.tid"
+            for page in ("r.page", f"r.page + {_PAGES_IN_A_BATCH}::int8")
+        )
+        batch = (
+            f"SELECT pg_catalog.string_agg({scan.fields}, NULL) FROM {scan.source.sql}"
+            f" WHERE s.ctid >= {first} AND s.ctid < {end}"
+        )
+        sql = (
+            f"SELECT pg_catalog.count(madgpu._feed_batch($1, ({batch}))) FROM"
+            f" pg_catalog.generate_series(0::int8, {pages - 1}, {_PAGES_IN_A_BATCH}) AS r(page)"
+        )
+        await self._scanned(sql, scan)
 
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
         return f"pg_catalog.unnest(ARRAY[{', '.join(map(str, workers))}]) AS w(id)", "w.id"
@@ -188,7 +220,7 @@ class Greenplum(Cluster):
 
     async def feed(self, scan: Scan) -> None:
         stream, splits = scan.stream, scan.splits
-        last, source, more = f"madgpu._feed($1, {scan.fields})", scan.source, []
+        last, source, more = f"madgpu._feed($1, {scan.fields})", scan.source.sql, []
         if splits is not None:
             keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
             split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"

@@ -179,7 +179,8 @@ class RowLoader:
         if any(each.gpu for each in group.workers.values()):
             group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
         row, splits = joined("byteacat", fields), self._splits(group, workers)
-        await group.cluster.feed(Scan(stream, row, self.source.sql, splits, regular=not keep))
+        row_bytes = None if keep else 4 * self._row.layout.width
+        await group.cluster.feed(Scan(stream, row, self.source, splits, row_bytes))
 
     def _report(self, group: WorkerGroup, counts: Sequence[RowCounts]) -> None:
         name, notice = self.source.table.sql, group.session.notice

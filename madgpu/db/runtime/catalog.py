@@ -159,6 +159,20 @@ async def columns_of(session: Session, table: Table) -> dict[str, Column]:
     }
 
 
+async def pages_to_scan(session: Session, table: Table) -> int | None:
+    """None unless the caller can read the table efficiently by ranges of ctid."""
+    pages: int | None = None
+    if session.version >= 140000:
+        pages = await session.value(
+            "SELECT pg_relation_size(c.oid) / current_setting('block_size')::int8"
+            " FROM pg_class c JOIN pg_am a ON a.oid = relam WHERE c.oid = $1::oid"
+            " AND amname = 'heap' AND NOT relhassubclass AND NOT relrowsecurity"
+            " AND has_table_privilege(c.oid, 'SELECT')",
+            str(table.oid),
+        )
+    return pages
+
+
 async def is_spread_over_segments(session: Session, table: Table) -> bool:
     """Whether each row is stored on one segment, so that a scan meets it there."""
     if not session.greenplum or table.kind not in ("r", "p", "m"):

@@ -64,7 +64,10 @@ class Feeder:
     def feed(self, batch: bytes) -> bytes:
         """Returns an empty batch."""
         for worker, share in zip(self._workers, self._dealt(batch.removeprefix(self._tag))):
-            if not self._buffers[worker].add(share):
+            buffer = self._buffers[worker]
+            if not buffer.add(share):
                 with self._guard():
-                    self._ask(worker, requests.Drain(share))
+                    self._ask(worker, requests.Drain())
+                    if not buffer.add(share):
+                        self._ask(worker, requests.Drain(share))
         return self._tag

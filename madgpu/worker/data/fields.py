@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,33 @@ from madgpu.worker.data.shard import Rows
 _ELEMENTS = {"singles": (700, "f"), "doubles": (701, "d")}
 
 
+def _windows(data: bytes, dtype: str) -> NDArray[Any]:
+    """An element that starts at each byte."""
+    count = max(0, len(data) - np.dtype(dtype).itemsize + 1)
+    return np.ndarray([count], dtype, data, strides=[1])
+
+
+def _find_all(marker: bytes, batch: bytes) -> NDArray[np.intp]:
+    """Five times as fast as `bytes.split`, which makes an object of every field."""
+    first = np.frombuffer(batch, np.uint8)[: max(0, len(batch) - len(marker) + 1)]
+    found, words = np.flatnonzero(first == marker[0]), _windows(batch, "u8")
+    for offset in (0, len(marker) - 8):
+        found = found[words[found + offset] == _windows(marker, "u8")[offset]]
+    return found
+
+
+class _Column(NamedTuple):
+    """Where one field of each row is."""
+
+    batch: bytes
+    starts: NDArray[np.intp]
+    ends: NDArray[np.intp]
+
+    def values(self) -> list[bytes]:
+        batch = self.batch
+        return [batch[start:end] for start, end in zip(self.starts.tolist(), self.ends.tolist())]
+
+
 class _Codes(dict[bytes, float]):
     def __init__(self, values: list[str | None], spellings: dict[str, int]) -> None:
         texts = {value: code for code, value in enumerate(values) if value is not None}
@@ -31,9 +58,19 @@ class _Codes(dict[bytes, float]):
     def __missing__(self, text: bytes) -> float:
         return UNSEEN_CODE
 
-    def words(self, texts: list[bytes]) -> NDArray[np.uint32]:
+    def words(self, column: _Column) -> NDArray[np.uint32]:
+        lengths, spread = column.ends - column.starts, None
+        if lengths.max() < 8:
+            # Short texts fit a number each, with their length, so each is looked up just once.
+            last_bytes = _windows(column.batch, "<u8")[column.ends - 8]
+            sizes = lengths.astype(np.uint64)
+            distinct = np.unique(keys := last_bytes >> 8 * (7 - sizes) >> 8 << 8 | sizes)
+            spread = distinct.searchsorted(keys)
+            texts = [key.to_bytes(8, "little")[1:][: key & 255] for key in distinct.tolist()]
+        else:
+            texts = column.values()
         codes = np.fromiter(map(self.__getitem__, texts), np.float32, len(texts))
-        return codes.view(np.uint32)[:, None]
+        return (codes if spread is None else codes[spread]).view(np.uint32)[:, None]
 
 
 class _StoredArrays:
@@ -61,14 +98,16 @@ class _StoredArrays:
         start = offset - 4 if offset else self._start
         return array[start:] if len(array) - start == len(self._missing) else self._missing
 
-    def words(self, arrays: list[bytes]) -> NDArray[np.uint32]:
-        joined, header = b"".join(arrays), np.frombuffer(self._header(0), np.uint32)
-        if len(joined) == len(arrays) * (self._start + len(self._missing)):
-            words = np.frombuffer(joined, np.uint32).reshape(len(arrays), -1)
-            if (words[:, : len(header)] == header).all():
+    def words(self, column: _Column) -> NDArray[np.uint32]:
+        size, rows = self._start + len(self._missing), len(column.starts)
+        if (column.ends - column.starts == size).all():
+            arrays = _windows(column.batch, f"V{size}")[column.starts]
+            words = arrays.view(np.uint32).reshape(rows, -1)
+            header = np.frombuffer(self._header(0), np.uint32)
+            if all((words[:, number] == word).all() for number, word in enumerate(header)):
                 return words[:, self._start // 4 :]
-        values = b"".join(map(self._values, arrays))
-        return np.frombuffer(values, np.uint32).reshape(len(arrays), -1)
+        values = b"".join(map(self._values, column.values()))
+        return np.frombuffer(values, np.uint32).reshape(rows, -1)
 
 
 class FieldReader:
@@ -89,11 +128,12 @@ class FieldReader:
 
     def read(self, batch: bytes) -> tuple[Rows, list[bytes]]:
         """The rows, and their kept texts if they have any."""
-        before, *fields = batch.split(self._marker)
-        in_a_row = len(self._readers) + self._keeps
-        if before or len(fields) % in_a_row:
+        marks, count = _find_all(self._marker, batch), len(self._readers) + self._keeps
+        if len(marks) % count or (batch and not batch.startswith(self._marker)):
             raise MadgpuError("rows reached the worker damaged; run this again", WORKER_FAILED)
-        words = np.zeros((len(fields) // in_a_row, self._width), np.uint32)
-        for number, (place, reader) in enumerate(self._readers if fields else ()):
-            words[:, place] = reader.words(fields[number::in_a_row])
-        return words.view(np.float32), fields[in_a_row - 1 :: in_a_row] if self._keeps else []
+        starts, ends = marks + len(self._marker), np.append(marks[1:], len(batch))
+        columns = [_Column(batch, starts[n::count], ends[n::count]) for n in range(count)]
+        words = np.zeros((len(marks) // count, self._width), np.uint32)
+        for column, (place, reader) in zip(columns, self._readers if batch else ()):
+            words[:, place] = reader.words(column)
+        return words.view(np.float32), columns[-1].values() if self._keeps else []

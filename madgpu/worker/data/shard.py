@@ -29,7 +29,9 @@ def values_of(rows: Rows, layout: RowLayout, first: str, last: str | None = None
 def complete_rows(rows: Rows, layout: RowLayout) -> NDArray[np.bool_]:
     """Those without a NULL, a NaN or a number that float32 could not hold."""
     split = layout.sections["doubles"].stop
-    complete = np.isfinite(rows[:, split:]).all(axis=1)
+    finite = np.isfinite(rows[:, split:])
+    # Reducing short rows one by one is slow, and most tables have no gaps.
+    complete = np.ones(len(rows), bool) if finite.all() else finite.all(axis=1)
     if split:
         complete &= (np.abs(rows[:, :split].view(np.float64)) < 3.4e38).all(axis=1)
     return np.asarray(complete)

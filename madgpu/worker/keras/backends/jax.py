@@ -102,14 +102,13 @@ class JaxSteps(Steps):
         return result
 
     def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
-        results: Batches
         state, results = self._compiled_if_it_can(
             self._scan, training, self._state(), staged, matrix
         )
         for group, values in zip(self._variables(), state or ()):
             for variable, value in zip(group, values):
                 variable.assign(value)
-        return results
+        return Batches(*results)
 
     @functools.cached_property
     def _call(self) -> Any:
