@@ -21,7 +21,6 @@ def _loss(weights: Any, x: Any, y: Any) -> Any:
     return -jnp.take_along_axis(jax.nn.log_softmax(_scores(weights, x)), y[:, None], 1).mean()
 
 
-@jax.jit
 def _epoch(state: Any, x: Any, y: Any, batches: Any) -> Any:
     def step(state: Any, rows: Any) -> Any:
         count, weights, first, second = state
@@ -51,8 +50,9 @@ def train(
     ]
     zeros = jax.tree.map(np.zeros_like, weights)
     state, x, y = jax.device_put(((np.float32(0), weights, zeros, zeros), x, y))
+    epoch = jax.jit(_epoch)
     for _ in range(epochs):
         order = generator.permutation(len(y))[: len(y) - len(y) % batch_size]
-        state = _epoch(state, x, y, order.reshape(-1, batch_size))
+        state = epoch(state, x, y, order.reshape(-1, batch_size))
     weights = jax.device_get(state[1])
-    return weights, lambda rows: _scores(weights, rows)
+    return weights, lambda rows: np.asarray(_scores(weights, rows))
