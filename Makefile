@@ -6,7 +6,7 @@ export MADGPU_CLUSTER_PORT ?= 15432
 RUN = "$(VENV)/bin/python" -m
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long soak cancels gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long soak cancels gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -33,10 +33,13 @@ soak: venv
 cancels: venv
 	MADGPU_TEST_CANCELS=300 $(RUN) pytest tests/sql/test_cancels.py $(ARGS)
 
+gpu-bundle: venv
+	"$(VENV)/bin/python" scripts/gpu_bundle.py
+
 # A GPU machine usually has its framework already, so this installs nothing.
 gpu-check:
 	@python="$${PYTHON:-$$(scripts/python-with-backend "$(VENV)/bin/python")}" && \
-		"$$python" -m madgpu.gpu_check $(ARGS)
+		"$$python" scripts/run_gpu_check.py $(ARGS)
 
 venv:
 	@scripts/prepare-venv "$(VENV)" dev,jax

@@ -18,7 +18,8 @@ import psycopg
 from benchmarks.harness import megabytes, timed
 from benchmarks.workloads import COPY_HEADER, WORKLOADS, Data, Workload, copy_format
 from madgpu.db.coordinator.phases import Phases
-from madgpu.model.architecture.step_size import is_small_step
+from madgpu.host.cores import usable_cores
+from madgpu.model.architecture.step_size import training_threads
 from madgpu.worker.keras import imports
 
 
@@ -80,9 +81,10 @@ def floor(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
 
         from madgpu.worker.keras import fused_adam
 
-    small = is_small_step(workload.architecture, int(np.prod(workload.shape)), workload.batch_size)
-    tf.config.threading.set_inter_op_parallelism_threads(1 if small else 2)
-    tf.config.threading.set_intra_op_parallelism_threads(1 if small else 0)
+    step = workload.architecture, int(np.prod(workload.shape)), workload.batch_size
+    threads = training_threads(*step, cores=usable_cores())
+    tf.config.threading.set_inter_op_parallelism_threads(min(2, threads))
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
     model, optimizer = _build(workload), keras.optimizers.Adam()
     fused_adam.fuse(optimizer)
     optimizer.build(model.trainable_variables)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from madgpu.db.coordinator.cluster import cluster_for
@@ -10,9 +11,9 @@ from madgpu.db.coordinator.phases import Phases
 from madgpu.db.coordinator.preparation import Arguments, Preparation
 from madgpu.db.coordinator.store import Slot, Stored
 from madgpu.db.coordinator.training import Training
-from madgpu.db.coordinator.worker_group import Threads, running_job
+from madgpu.db.coordinator.worker_group import running_job
 from madgpu.db.runtime.session import Row, Session
-from madgpu.model.architecture.step_size import is_small_step
+from madgpu.model.architecture.step_size import training_threads
 from madgpu.model.options import parse_options
 from madgpu.model.training_options import FIT_RULES
 from madgpu.placement.options import PLACEMENT_RULES, Placement
@@ -35,8 +36,8 @@ async def fit(
     draft = preparation.model()
     last_epoch = len(draft.history) + preparation.epochs
     # Never "either": the number of threads affects rounding, and a seed must give one result.
-    small = is_small_step(draft.architecture, draft.encoding.input_size, preparation.batch_size)
-    threads: Threads = "one" if small else "share"
+    step = draft.architecture, draft.encoding.input_size, preparation.batch_size
+    threads = functools.partial(training_threads, *step)
     async with running_job(cluster, placement, slot.name, last_epoch, threads) as group:
         training = Training(group, preparation, draft, phases)
         await training.start(stored)

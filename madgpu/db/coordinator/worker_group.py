@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Union, cast
 
@@ -30,9 +30,9 @@ from madgpu.protocol.typed import Answer, Request
 _PROBE_SECONDS = 10
 _STOP_ATTEMPTS = 3
 
-# What a worker on the CPU computes with: its share of the host's cores; one thread; or one thread
-# unless a worker with the whole share is already waiting.
-Threads = Literal["share", "one", "either"]
+# What a worker on the CPU computes with: its share of the host's cores; one thread, unless a worker
+# with the whole share is already waiting; or what a function makes of its share.
+Threads = Union[Literal["share", "either"], Callable[[int], int]]
 # A value too large for one message: from the coordinator in pieces, or from workers.
 Payload = Union[AsyncIterable[bytes], State, None]
 
@@ -98,12 +98,17 @@ class WorkerGroup:
         if any(each.gpu and each.gpu.simulated for each in assignments):
             self.session.notice("this job uses simulated GPUs: the arithmetic runs on the CPU")
 
+    def _threads_of(self, assignment: Assignment) -> int:
+        if assignment.gpu or self._threads == "share":
+            return assignment.cpu_threads
+        return 1 if self._threads == "either" else self._threads(assignment.cpu_threads)
+
     async def _launch(self, assignments: list[Assignment]) -> bool:
         starts = {
             each.segment.content: requests.Start(
                 each.segment.hostname,
                 self.placement.backend,
-                threads=each.cpu_threads if each.gpu or self._threads == "share" else 1,
+                threads=self._threads_of(each),
                 or_threads=each.cpu_threads if self._threads == "either" else None,
                 gpu_uuid=each.gpu.uuid if each.gpu else None,
                 fraction=each.gpu_fraction,

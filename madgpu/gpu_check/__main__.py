@@ -1,0 +1,120 @@
+"""Proves madgpu on this machine's GPU, through SQL on a private server, and writes a report."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import math
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import madgpu
+from madgpu.devserver import server
+from madgpu.gpu_check import plain_keras, speed, workloads
+from madgpu.gpu_check.behaviour import Behaviour
+from madgpu.gpu_check.database import Database, Row
+from madgpu.gpu_check.report import Report
+
+# With unpacking the bundle and stopping the server, under eight minutes.
+_SECONDS = 430
+
+
+@contextlib.contextmanager
+def _served(directory: Path, report: Report, **environment: str) -> Iterator[Database]:
+    # The leases of this user's other servers are honoured, so no run directory is given.
+    dsn = server.up(directory, environment=environment, settings={"fsync": "off"}, log=report.write)
+    try:
+        with contextlib.closing(Database(dsn, report)) as database:
+            yield database
+    finally:
+        server.down(directory)
+
+
+def _choose_gpu(database: Database, report: Report, simulated: bool) -> Row | None:
+    configure = "SELECT madgpu.configure_host('*', %s)"
+    settings = {"simulated_gpus": 1} if simulated else {}
+    database.rows(configure, settings)
+    gpus = database.rows("SELECT * FROM madgpu.gpus ORDER BY gpu_index")
+    free = [gpu for gpu in gpus if gpu["usable"] and not gpu["load"]]
+    listed = ", ".join("{gpu_name} ({gpu_uuid}, {memory_mb} MB)".format(**gpu) for gpu in gpus)
+    reason = database.rows("SELECT reason FROM madgpu.device_map()")[0]["reason"]
+    if not report.check("discovery", bool(free), listed if free else reason):
+        return None
+    # The last one, since a framework that ignored the pinning would take the first.
+    gpu = min(reversed(free), key=lambda each: each["memory_used_mb"] // 256)
+    database.rows(configure, {**settings, "gpus": [gpu["gpu_uuid"]]})
+    return gpu
+
+
+def _check(
+    report: Report,
+    directory: Path,
+    backends: list[str],
+    simulated: bool,
+    timed: list[workloads.Workload],
+) -> None:
+    with _served(directory, report) as database:
+        gpu = _choose_gpu(database, report, simulated)
+        if gpu is None:
+            return
+        names = [each.name for each in (*workloads.LEARNED, *timed)]
+        described = plain_keras.architectures(backends[0], simulated, names)
+        networks = {name: json.loads(text) for name, text in described.items()}
+        for workload in workloads.LEARNED:
+            database.rows(workload.table_sql)
+        working = []
+        for backend in backends:
+            report.write(backend)
+            if Behaviour(database, report, backend, gpu, networks).run():
+                working.append(backend)
+    for workload in timed if working else ():
+        report.write(f"speed of {workload.name}")
+        network, eager = networks[workload.name], None
+        with _served(directory, report) as database:
+            for backend in working:
+                with report.attempt(f"{workload.name} on {backend}"):
+                    epochs = speed.compare(database, report, backend, gpu, workload, network)
+                    eager = epochs if backend == "torch" else eager
+        if eager and workload.name == "perceptron":
+            with (
+                report.attempt("CUDA graphs"),
+                _served(directory, report, MADGPU_CUDA_GRAPHS="1") as database,
+            ):
+                replayed = speed.own_epochs(database, "torch", workload, network)
+                same = math.isclose(replayed[0]["loss"], eager[0]["loss"], rel_tol=0.01)
+                ratio = speed.steady(replayed) / speed.steady(eager)
+                losses = f"first loss {replayed[0]['loss']:.4g} against {eager[0]['loss']:.4g}"
+                report.check("CUDA graphs", same, f"{ratio:.2f} of the time without; {losses}")
+
+
+def main() -> int:
+    installed = [name for name in ("tensorflow", "jax", "torch") if importlib.util.find_spec(name)]
+    names = [each.name for each in workloads.timed(False)]
+    parser = argparse.ArgumentParser(prog="python -m madgpu.gpu_check", description=__doc__)
+    parser.add_argument("--backend", choices=installed, help="default: each one that is installed")
+    parser.add_argument("--simulated", action="store_true", help="rehearse on the CPU")
+    parser.add_argument("--time", nargs="*", choices=names, default=names, help="default: all")
+    parser.add_argument("--report", default="gpu-report.txt", help="default: %(default)s")
+    arguments = parser.parse_args()
+    if not (installed and all(map(importlib.util.find_spec, ("keras", "pynvml")))):
+        parser.error("needs a Keras backend, and madgpu's own packages: see make gpu-bundle")
+    backends = [arguments.backend] if arguments.backend else installed
+    timed = [each for each in workloads.timed(arguments.simulated) if each.name in arguments.time]
+    with open(arguments.report, "w") as file, tempfile.TemporaryDirectory(prefix="madgpu-") as root:
+        Path(root).chmod(0o711)
+        report = Report(file, _SECONDS)
+        versions = f"madgpu {madgpu.__version__}, Python {platform.python_version()}"
+        report.write(f"{versions}, {platform.platform()}")
+        with report.attempt("set-up"):
+            _check(report, Path(root, "server"), backends, arguments.simulated, timed)
+        report.write(f"{report.failures} failed")
+    return int(report.failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,46 @@
+"""What the check found, on the screen and in a file, and the time that it has left."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import TextIO
+
+import psycopg
+
+from madgpu.errors import MadgpuError
+
+
+class Failed(Exception):
+    pass
+
+
+class Report:
+    def __init__(self, file: TextIO, seconds: float) -> None:
+        self._file, self._started, self._seconds = file, time.monotonic(), seconds
+        self.failures = 0
+
+    @property
+    def seconds_left(self) -> float:
+        return self._started + self._seconds - time.monotonic()
+
+    def write(self, line: str) -> None:
+        print(line, flush=True)
+        print(line, file=self._file, flush=True)
+
+    def note(self, verdict: str, name: str, detail: str) -> None:
+        self.write(f"{verdict:4} {name}: {detail} [{time.monotonic() - self._started:.0f} s]")
+
+    def check(self, name: str, ok: bool, detail: str) -> bool:
+        self.note("ok" if ok else "FAIL", name, detail)
+        self.failures += not ok
+        return ok
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """An error fails this part alone: time on a GPU is too scarce to stop at the first."""
+        try:
+            yield
+        except (Failed, MadgpuError, psycopg.Error) as error:
+            self.check(name, False, str(error).partition("\nCONTEXT")[0])

@@ -1,0 +1,91 @@
+"""The check's networks, and tables that they can learn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+CLASSES = 4
+_TOKENS = 1000
+
+
+def _perceptron(keras: Any, x: Any) -> Any:
+    return keras.layers.Dense(128, "relu")(keras.layers.Dense(256, "relu")(x))
+
+
+def _convolution(keras: Any, x: Any) -> Any:
+    x = keras.layers.MaxPooling2D()(keras.layers.Conv2D(16, 3, activation="relu")(x))
+    return keras.layers.Flatten()(keras.layers.Conv2D(16, 3, activation="relu")(x))
+
+
+def _transformer(blocks: int, width: int) -> Callable[[Any, Any], Any]:
+    def body(keras: Any, x: Any) -> Any:
+        layers = keras.layers
+        x = layers.Embedding(_TOKENS, width)(x)
+        for _ in range(blocks):
+            attended = layers.MultiHeadAttention(4, width // 4)(x, x)
+            x = layers.LayerNormalization()(layers.Add()([x, attended]))
+            mixed = layers.Dense(width)(layers.Dense(4 * width, "relu")(x))
+            x = layers.LayerNormalization()(layers.Add()([x, mixed]))
+        return layers.GlobalAveragePooling1D()(x)
+
+    return body
+
+
+def _resnet(keras: Any, x: Any) -> Any:
+    return keras.applications.ResNet50(False, None, x, pooling="avg").output
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    body: Callable[[Any, Any], Any]
+    shape: tuple[int, ...]
+    rows: int
+    batch_size: int
+    # The inputs are ids.
+    tokens: bool = False
+    # The most that an epoch should take, against one of plain Keras.
+    target: float = 1.0
+
+    @property
+    def largest_value(self) -> int:
+        return _TOKENS - 1 if self.tokens else 1
+
+    def model(self, keras: Any) -> Any:
+        x = keras.Input(self.shape)
+        return keras.Model(x, keras.layers.Dense(CLASSES, "softmax")(self.body(keras, x)))
+
+    @property
+    def table_sql(self) -> str:
+        """Copies of one random row for each class."""
+        value = f"random() * {self.largest_value}"
+        return (
+            f"CREATE TABLE IF NOT EXISTS {self.name} AS WITH examples AS MATERIALIZED ("
+            f" SELECT array_agg({f'floor({value})' if self.tokens else value})::real[] AS x, y"
+            f" FROM generate_series(1, {CLASSES}) y, generate_series(1, {math.prod(self.shape)})"
+            f" GROUP BY y) SELECT x, y FROM examples, generate_series(1, {self.rows // CLASSES})"
+        )
+
+
+LEARNED = [
+    Workload("convolution", _convolution, (16, 16, 3), 512, 32),
+    Workload("attention", _transformer(1, 32), (16,), 512, 32, tokens=True),
+]
+
+
+def timed(simulated: bool) -> list[Workload]:
+    """In the order of their cost. A rehearsal's are cut down to what a CPU can do."""
+    if simulated:
+        return [
+            Workload("perceptron", _perceptron, (784,), 2048, 128, target=0.33),
+            Workload("transformer", _transformer(2, 128), (16,), 64, 32, tokens=True),
+            Workload("resnet50", _resnet, (32, 32, 3), 4, 4),
+        ]
+    return [
+        Workload("perceptron", _perceptron, (784,), 61_440, 128, target=0.33),
+        Workload("transformer", _transformer(2, 128), (128,), 8192, 64, tokens=True),
+        Workload("resnet50", _resnet, (128, 128, 3), 1024, 64),
+    ]

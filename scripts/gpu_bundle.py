@@ -1,0 +1,83 @@
+"""`make gpu-bundle`: packs what `make gpu-check` needs on a machine with no network."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+BUNDLE = Path(__file__).resolve().parent.parent / "dist" / "gpu-bundle.tar.xz"
+PYTHON_VERSION = "3.12"
+LARGEST_MIB = 60
+# These come before the machine's own packages, whose Keras may be Keras 2.
+OWN = ["keras>=3.12,<4", "nvidia-ml-py", "psycopg", "psycopg-binary"]
+# These come after them, since the machine's framework may need other versions.
+SHARED = ["absl-py", "h5py", "ml-dtypes", "namex", "numpy", "optree", "packaging", "rich"]
+PROGRAMS = ["initdb", "pg_config", "pg_ctl", "postgres"]
+MODULES = ["dict_snowball.so", "plpgsql.so", "plpython3.so"]
+SHARE = ["*.*", "extension/pl*", "timezonesets", "tsearch_data", "zoneinfo"]
+UNUSED = shutil.ignore_patterns(
+    *("__pycache__", "config-3*", "ensurepip", "idlelib", "site-packages", "test", "tkinter"),
+    *("_tkinter*", "_test*", "_sqlite3*", "_curses*", "readline*"),
+)
+
+
+def add_wheels(target, packages, *options):
+    platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "2014")]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *platforms]
+    command += ["--only-binary=:all:", f"--python-version={PYTHON_VERSION}", f"--target={target}"]
+    subprocess.run([*command, "--no-warn-conflicts", *options, *packages], check=True)
+    for tests in list(target.glob("*/**/tests")):
+        shutil.rmtree(tests, ignore_errors=True)
+
+
+def add_postgresql(target, prefix):
+    manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if not manager:
+        sys.exit("make gpu-bundle needs micromamba, mamba or conda on PATH")
+    command = [manager, "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
+    subprocess.run([*command, "--channel", "conda-forge", "postgresql-plpython=18"], check=True)
+
+    def keep(path):
+        copy = target / path.relative_to(prefix)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            shutil.copytree(path, copy, ignore=UNUSED)
+        else:
+            shutil.copy2(path, copy)
+
+    (library,) = {path.parent.resolve() for path in prefix.glob("lib/python3*/os.py")}
+    shared = [path for pattern in SHARE for path in (prefix / "share").glob(pattern)]
+    binaries = [prefix / "bin" / name for name in PROGRAMS] + [prefix / "lib" / n for n in MODULES]
+    for path in (library, *shared, *binaries):
+        keep(path)
+    binaries += [prefix / path.relative_to(target) for path in target.glob("lib/*/lib-dynload/*")]
+    listed = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=True).stdout
+    for name in set(re.findall(rf"(\S+) => {re.escape(str(prefix))}/", listed)):
+        keep(prefix / "lib" / name)
+    # PL/Python only looks for this program, to find its standard library.
+    (target / "bin" / "python3").touch(0o755)
+    (target / "conda-meta").mkdir()
+    (target / "conda-meta" / "prefix").write_text(str(prefix))
+
+
+def main():
+    BUNDLE.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="madgpu-") as directory:
+        content = Path(directory, "content")
+        add_wheels(content / "own-packages", OWN, "--no-deps")
+        add_wheels(content / "shared-packages", SHARED)
+        add_postgresql(content / "postgresql", Path(directory, "conda").resolve())
+        with tarfile.open(BUNDLE, "w:xz") as bundle:
+            for part in content.iterdir():
+                bundle.add(part, part.name)
+    size = BUNDLE.stat().st_size / 2**20
+    print(f"{BUNDLE}: {size:.1f} MiB")
+    if size >= LARGEST_MIB:
+        sys.exit(f"that is more than {LARGEST_MIB} MiB; see what has grown")
+
+
+if __name__ == "__main__":
+    main()
