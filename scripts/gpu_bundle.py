@@ -1,5 +1,6 @@
 """`make gpu-bundle`: packs what `make gpu-check` needs on a machine with no network."""
 
+import lzma
 import re
 import shutil
 import subprocess
@@ -15,6 +16,8 @@ LARGEST_MIB = 60
 OWN = ["keras>=3.12,<4", "nvidia-ml-py", "psycopg", "psycopg-binary"]
 # These come after them, since the machine's framework may need other versions.
 SHARED = ["absl-py", "h5py", "ml-dtypes", "namex", "numpy", "optree", "packaging", "rich"]
+# Keras on JAX imports scipy.sparse, which JAX no longer brings. The rest of SciPy would not fit.
+SCIPY = ["_external", "_lib", "sparse"]
 PROGRAMS = ["initdb", "pg_config", "pg_ctl", "postgres"]
 MODULES = ["dict_snowball.so", "plpgsql.so", "plpython3.so"]
 SHARE = ["*.*", "extension/pl*", "timezonesets", "tsearch_data", "zoneinfo"]
@@ -31,6 +34,18 @@ def add_wheels(target, packages, *options):
     subprocess.run([*command, "--no-warn-conflicts", *options, *packages], check=True)
     for tests in list(target.glob("*/**/tests")):
         shutil.rmtree(tests, ignore_errors=True)
+
+
+def add_scipy(target, scratch):
+    add_wheels(scratch, ["scipy"], "--no-deps")
+    for part in (scratch / "scipy").iterdir():
+        if part.is_dir() and part.name not in SCIPY:
+            shutil.rmtree(part)
+    shutil.rmtree(scratch / "scipy/sparse/linalg")
+    shutil.rmtree(scratch / "scipy/sparse/csgraph")
+    # JAX imports this, and uses it only to solve sparse equations.
+    (scratch / "scipy/sparse/linalg.py").touch()
+    shutil.move(scratch / "scipy", target)
 
 
 def add_postgresql(target, prefix):
@@ -69,8 +84,13 @@ def main():
         content = Path(directory, "content")
         add_wheels(content / "own-packages", OWN, "--no-deps")
         add_wheels(content / "shared-packages", SHARED)
+        add_scipy(content / "shared-packages", Path(directory, "scipy"))
         add_postgresql(content / "postgresql", Path(directory, "conda").resolve())
-        with tarfile.open(BUNDLE, "w:xz") as bundle:
+        filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "dict_size": 2**26}]
+        with (
+            lzma.open(BUNDLE, "w", filters=filters) as file,
+            tarfile.open(None, "w", file) as bundle,
+        ):
             for part in content.iterdir():
                 bundle.add(part, part.name)
     size = BUNDLE.stat().st_size / 2**20

@@ -154,10 +154,11 @@ class Behaviour:
     def _out_of_memory(self) -> None:
         """One activation is twice a worker's share. A rehearsal has no cap, so there it is vast."""
         wanted = 2**48 if self._gpu["simulated"] else self._gpu["memory_mb"] * 2**20 // 2
-        units, batch_size = 1024, _SMALL.rows
+        units, batch_size = 64, 2**17
+        rows = f"SELECT 1::real AS x, i % {CLASSES} AS y FROM generate_series(1, {batch_size}) i"
+        self._database.rows(f"CREATE TABLE IF NOT EXISTS many AS {rows}")
         layers = [
-            ("InputLayer", {"batch_shape": [None, *_SMALL.shape]}),
-            ("Flatten", {}),
+            ("InputLayer", {"batch_shape": [None, 1]}),
             ("Dense", {"units": units}),
             ("RepeatVector", {"n": wanted // (4 * units * batch_size)}),
             # Noise and a matrix product, so that no compiler can avoid storing it.
@@ -170,7 +171,7 @@ class Behaviour:
         network = {"class_name": "Sequential", "config": {"layers": listed}}
         options = {"backend": self._backend, "gpu_fraction": 0.25}
         try:
-            self._database.fit("model", _SMALL.name, network, 1, batch_size, **options)
+            self._database.fit("model", "many", network, 1, batch_size, **options)
         except psycopg.Error as error:
             if error.sqlstate != OUT_OF_MEMORY:
                 raise

@@ -97,6 +97,9 @@ def every_loop_equals_keras():
         assert_same(worker.train(), expected)
         assert worker.staged_bytes == uploads * once
         assert worker.steps.compiled == (backend == "jax" or (on_gpu and backend == "tensorflow"))
+        assert worker.steps.weights_are_finite()
+        worker.network.weights[-1].assign([0, np.inf, 0])
+        assert not worker.steps.weights_are_finite()
 
     # The model runs out of memory beside the rows, after it has taken some steps.
     worker, calls = Worker(on_gpu=True), iter([False, True])

@@ -166,7 +166,7 @@ class Learner:
             self._proven = network, batch_size
         else:
             tally = work()
-        if not (math.isfinite(tally["loss"]) and state.all_finite(network.weights)):
+        if not (math.isfinite(tally["loss"]) and network.steps.weights_are_finite()):
             raise MadgpuError(
                 f"training diverged in epoch {request.epoch}: the loss or the weights became NaN "
                 "or infinite; lower the learning rate, or scale the features with the scale option",

@@ -49,10 +49,6 @@ def write(variables: Sequence[Any], data: bytearray | memoryview) -> None:
         variable.assign(view.astype(variable.dtype))
 
 
-def all_finite(variables: Sequence[Any]) -> bool:
-    return all(np.isfinite(variable.numpy()).all() for variable in variables)
-
-
 def merge_layout(model: Any, variables: Sequence[Any]) -> Header:
     """The parts of the buffer that a plain mean would get wrong (see `merging.WeightedMean`)."""
     first_word, exact, word = {}, [], 0

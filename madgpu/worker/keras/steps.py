@@ -54,8 +54,9 @@ class Outcome(NamedTuple):
 class Steps(abc.ABC):
     def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
         self._model, self._optimizer, self._objective = model, optimizer, objective
+        self._on_gpu = on_gpu
         # Whether the steps run as one compiled program. A model that cannot turns this off.
-        self.compiled = self._compiles(on_gpu)
+        self.compiled = self._compiles()
 
     def rehearse(self, empty: Examples) -> None:  # noqa: B027
         """Does what it can of the first step's work before there are rows."""
@@ -82,11 +83,19 @@ class Steps(abc.ABC):
         ]
         return [np.concatenate(list(map(self._to_numpy, output))) for output in zip(*batches)]
 
+    def weights_are_finite(self) -> bool:
+        weights = [each.value for each in self._model.weights if "float" in each.dtype]
+        return not weights or bool(self._all_finite(weights))
+
     def _to_numpy(self, tensor: Any) -> Rows:
         return np.asarray(tensor, np.float32)
 
     @abc.abstractmethod
-    def _compiles(self, on_gpu: bool) -> bool: ...
+    def _compiles(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _all_finite(self, tensors: list[Any]) -> Any:
+        """On the device: copying a large model to the host would take longer than an epoch."""
 
     @abc.abstractmethod
     def stage(self, array: NDArray[Any]) -> Any:

@@ -7,6 +7,7 @@ import importlib
 import os
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.protocol import Launch
@@ -36,9 +37,23 @@ def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
     return [device.platform for device in jax.devices()] == ["gpu"]
 
 
+@functools.cache
+def _finite_check() -> Any:
+    import jax
+    import jax.numpy as jnp
+
+    return jax.jit(lambda arrays: jnp.stack([jnp.isfinite(each).all() for each in arrays]).all())
+
+
 class JaxSteps(Steps):
-    def _compiles(self, on_gpu: bool) -> bool:
+    def _compiles(self) -> bool:
         return True
+
+    def _all_finite(self, tensors: list[Any]) -> Any:
+        if not self._on_gpu:
+            # Nothing is copied, and nothing need be compiled.
+            return all(np.isfinite(each).all() for each in tensors)
+        return _finite_check()(tensors)
 
     def stage(self, array: NDArray[Any]) -> Any:
         import jax

@@ -41,11 +41,16 @@ class TensorFlowSteps(Steps):
         super().__init__(model, optimizer, objective, on_gpu)
         self._graphs: dict[object, Any] = {}
 
-    def _compiles(self, on_gpu: bool) -> bool:
+    def _compiles(self) -> bool:
         """Keras's own rule."""
         from madgpu.worker.keras import private
 
-        return on_gpu and private.supports_jit(self._model)
+        return self._on_gpu and private.supports_jit(self._model)
+
+    def _all_finite(self, tensors: list[Any]) -> Any:
+        import tensorflow as tf
+
+        return tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in tensors])
 
     def stage(self, array: NDArray[Any]) -> Any:
         import tensorflow as tf

@@ -61,11 +61,16 @@ class TorchSteps(Steps):
         super().__init__(model, optimizer, objective, on_gpu)
         self._graphs: dict[object, _Graph] = {}
 
-    def _compiles(self, on_gpu: bool) -> bool:
+    def _compiles(self) -> bool:
         """Off unless asked for, because no GPU has run it. A graph would repeat random draws."""
         wanted = os.environ.get("MADGPU_CUDA_GRAPHS") == "1"
         draws = len(self._model.variables) > len(self._model.weights)
-        return wanted and on_gpu and not draws
+        return wanted and self._on_gpu and not draws
+
+    def _all_finite(self, tensors: list[Any]) -> Any:
+        import torch
+
+        return torch.stack([each.detach().isfinite().all() for each in tensors]).all()
 
     def stage(self, array: NDArray[Any]) -> Any:
         import keras
