@@ -28,6 +28,7 @@ Json = dict[str, Any]
 class Bench:
     dsn: str
     madlib_dsn: str | None
+    released_dsn: str | None
     runs: int
     directory: Path
     chosen_workloads: Sequence[str]
@@ -95,7 +96,7 @@ def median_time(action: Callable[[], object], runs: int) -> float:
 
 def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) -> Json:
     """Fits `bench_model`. Keywords that are not arguments of fit are options."""
-    names = ("architecture", "compile_params", "epochs", "batch_size", "validation")
+    names = ("features", "architecture", "compile_params", "epochs", "batch_size", "validation")
     arguments = {name: given.pop(name) for name in names if name in given}
     arguments["options"] = {"replace": True, **given}
     phases: Json = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from statistics import mean, median
+from statistics import mean
 
 from benchmarks import harness, workloads
 from benchmarks.harness import Bench, Connection, report, value
@@ -82,38 +82,26 @@ def accuracy(bench: Bench) -> None:
             compare("hopped trial", mean(value(connection, sql, each) for each in options), 1)
 
 
-def rounds(bench: Bench) -> None:
-    """Greenplum: a round's time outside the workers, against a bare broadcast and gather."""
-    if not bench.greenplum:
-        print("needs Greenplum")
-        return
+def images(bench: Bench) -> None:
+    """Many workers against one, on the 60,000 images with default settings; three seeds."""
+    bench.load(WORKLOADS["images"])
     with bench.connect() as connection:
-        workloads.load(connection, "round_rows", workloads.tabular(96)[0])
-        connection.execute(
-            "CREATE FUNCTION echo(data bytea) RETURNS bytea LANGUAGE plpython3u AS 'return data';"
-            "CREATE FUNCTION bare(size int) RETURNS float8 LANGUAGE plpython3u AS $$\n"
-            "import os, statistics, time\n"
-            "plan = plpy.prepare(\"SELECT echo($1) FROM gp_dist_random('gp_id')\", ['bytea'])\n"
-            "data, times = os.urandom(size), []\n"
-            "for _ in range(30):\n"
-            "    started = time.monotonic()\n"
-            "    list(plpy.execute(plan, [data]))\n"
-            "    times.append(time.monotonic() - started)\n"
-            "return statistics.median(times)\n$$"
-        )
-        network, epochs = sequential((28,), perceptron(8456, 2)), 60
-        pairs = []
-        for _ in range(bench.runs):
-            fit = harness.fit(connection, "round_rows", architecture=network, epochs=epochs)
-            pairs.append(
-                (fit["phases"]["merge"] / epochs, value(connection, "SELECT bare(1048576)"))
+        alone, several = "images", {"workers": 8}
+        if bench.greenplum:
+            alone, several = "images_together", {}
+            connection.execute(
+                f"CREATE TABLE {alone} AS SELECT 0 AS id, x, y FROM images DISTRIBUTED BY (id)"
             )
-        ours, bare = map(median, zip(*pairs))
-        empty = value(connection, "SELECT bare(1)")
-    detail = (
-        f"{ours * 1e3:.1f} ms against {bare * 1e3:.1f} ms; an empty dispatch {empty * 1e3:.1f} ms"
-    )
-    report("round outside the workers, 1 MB", ours / bare, 3, detail)
+
+        def accuracy_of(source: str, **options: object) -> float:
+            common = {"features": "x", "validation": "images_test", **options}
+            fits = (harness.fit(connection, source, seed=seed, **common) for seed in _SEEDS)
+            return mean(float(fit["val_metrics"]["accuracy"]) for fit in fits)
+
+        one, many = accuracy_of(alone), accuracy_of("images", **several)
+        workers = value(connection, "SELECT count(*) FROM madgpu.devices_used('bench_model')")
+    detail = f"{many:.4f} against {one:.4f}"
+    report(f"points lost, {workers} workers", 100 * (one - many), 0.5, detail)
 
 
 def large(bench: Bench) -> None:

@@ -74,11 +74,11 @@ def one_connection(dsn, number):
             assert error is None or (fault and isinstance(error, expected[fault])), error
             outcomes[fault if error else "done"] += 1
             assert not [w for w in saboteur.workers_of(backends) if w["gpu_uuid"]]
-        # An idle worker's log is open, and each backend keeps at most three of those.
+        # An idle worker has a log and a socket open, and each backend keeps at most three.
         after = db.probe(OWN_DESCRIPTORS)
         for content, links in after.items():
             logs = [link for link in links if "madgpu-log" in link]
-            assert len(logs) <= 3 and len(links) - len(logs) <= len(before[content]), links
+            assert len(logs) <= 3 and len(links) - 2 * len(logs) <= len(before[content]), links
         return outcomes, db.backend_pids()
 
 

@@ -88,6 +88,8 @@ class LockedLedger:
     def read(self) -> list[dict[str, Any]]:
         """The live records. Removes the dead ones."""
         records = []
+        if os.path.exists(self._memories_path) and not self._memories():
+            os.unlink(self._memories_path)
         for name in os.listdir(self._directory):
             if not (name.startswith(f"{self._kind}-") and name.endswith(".record")):
                 continue

@@ -10,8 +10,10 @@ import pytest
 
 from madgpu.host import discovery
 from madgpu.host.installation import Installation
-from madgpu.host.inventory import take_inventory
+from madgpu.host.inventory import settled_inventory, take_inventory
+from madgpu.host.leases import Leases
 from madgpu.host.settings import HostSettings
+from madgpu.placement import shares
 from madgpu.placement.cluster import Host
 from tests.host import nvml_stand_in
 from tests.host.nvml_stand_in import Device, hung_processes, write_scenario
@@ -252,6 +254,46 @@ def test_outside_memory_is_what_leases_and_the_driver_do_not_explain(scenario):
     write_scenario(scenario, *cards)
     gpus = inventory(loads={"GPU-b": 0.5, "GPU-c": 1.0}).gpus
     assert [(gpu.load, gpu.outside_mb) for gpu in gpus] == [(0, 9000), (0.5, 1000), (1, 0)]
+
+
+def test_cards_that_answer_only_some_questions(scenario):
+    write_scenario(scenario, Device("GPU-a", fault="wsl"), Device("GPU-b", "NVIDIA GB10", 0))
+    wsl, unified = inventory().gpus
+    assert wsl.usable and wsl.utilization is None
+    host_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20
+    assert unified.usable and unified.shares_memory
+    assert unified.memory_mb - unified.reserved_mb == pytest.approx(host_mb / 2, abs=2)
+
+
+def test_a_cap_leaves_room_for_the_libraries_of_the_card(scenario):
+    write_scenario(scenario, *(Device(f"GPU-{n}", capability=n) for n in (6, 7, 8, 9, 12, 0)))
+    gpus = inventory().gpus
+    left = [16000 - 600 - shares.memory_limit(gpu, 1, 0) for gpu in gpus]
+    assert left == [675, 1050, 1536, 1800, 1800, 1800]
+    assert [shares.memory_limit(gpus[3], share, 0) for share in (0.1, 0.05, 0.04)] == [
+        500,
+        128,
+        None,
+    ]
+
+
+@pytest.mark.parametrize("outside_mb", [0, 3000])
+def test_memory_that_outlives_its_lease_is_waited_for(scenario, tmp_path, outside_mb):
+    def settled():
+        return settled_inventory(INSTALLATION, "h1", HostSettings(), leases, lambda: None).gpus[0]
+
+    def free_after_the_first_look(host):
+        looks.append(host.gpus[0].outside_mb)
+        write_scenario(scenario, Device("GPU-a", used_mb=outside_mb))
+        return Leases.are_settling(leases, host)
+
+    write_scenario(scenario, Device("GPU-a", used_mb=outside_mb))
+    leases, looks = Leases(str(tmp_path)), []
+    leases.take_of(settled(), 1, job_id=1).close()
+    write_scenario(scenario, Device("GPU-a", used_mb=15000))
+    leases.are_settling = free_after_the_first_look
+    assert settled().outside_mb == outside_mb
+    assert looks == [15000, outside_mb]
 
 
 def test_simulated_gpus_need_no_probe(scenario, monkeypatch):

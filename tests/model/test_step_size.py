@@ -1,7 +1,7 @@
 import pytest
 
 from madgpu.model.architecture.network import check_architecture
-from madgpu.model.architecture.step_size import is_small_step
+from madgpu.model.architecture.step_size import is_small_step, training_threads
 from tests.networks import dense, layer, sequential
 
 
@@ -18,3 +18,9 @@ from tests.networks import dense, layer, sequential
 )
 def test_small_steps(network, inputs, batch_size, small):
     assert is_small_step(check_architecture(network), inputs, batch_size) is small
+
+
+@pytest.mark.parametrize(("units", "threads"), [(16, [1, 1]), (256, [1, 8]), (4096, [2, 8])])
+def test_a_middling_step_takes_many_threads_or_one(units, threads):
+    network = check_architecture(sequential(None, dense(units), dense(10)))
+    assert [training_threads(network, 784, 128, cores) for cores in (2, 8)] == threads

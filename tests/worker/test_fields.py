@@ -1,0 +1,53 @@
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from madgpu.errors import MadgpuError
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.numbers import Numbers
+from madgpu.protocol import requests
+from madgpu.protocol.row_buffer import NULL_TEXT, RowLayout, new_marker
+from madgpu.worker.data.fields import FieldReader
+
+MARKER = new_marker()
+VALUES = ["", "a", "ab", "é", "1234567", "12345678", "a longer text"]
+LAYOUT = [("x", "singles", 2), ("c", "codes", 1)]
+ENCODING = Encoding([Numbers("x", [2]), Categories("c", [], values=VALUES)], [])
+OPEN = requests.Open("", "predict", "keep", {}, LAYOUT, MARKER.hex(), {"singles": [2]})
+READER = FieldReader(OPEN, ENCODING, RowLayout(LAYOUT))
+
+
+def stored(data):
+    return b"" if data is None else struct.pack("5i", 1, 0, 700, len(data) // 4, 1) + data
+
+
+# Values that look like the start of a marker, too.
+ARRAYS = st.none() | st.binary(min_size=8, max_size=8) | st.sampled_from([MARKER[:8], b"\xff" * 8])
+TEXTS = st.none() | st.sampled_from([*VALUES, "b", "a ", "123456", "123456789"])
+
+
+@given(st.lists(st.tuples(ARRAYS, TEXTS, st.text().map(str.encode)), max_size=5))
+def test_any_batch_reads_back(rows):
+    fields = [(stored(x), NULL_TEXT if c is None else c.encode(), kept) for x, c, kept in rows]
+    found, kept = READER.read(b"".join(MARKER + field for row in fields for field in row))
+    assert kept == [row[2] for row in rows]
+    assert len(found) == len(rows)
+    for words, (x, c, _) in zip(found, rows):
+        assert np.isnan(words[:2]).all() if x is None else words[:2].tobytes() == x
+        code = np.nan if c is None else VALUES.index(c) if c in VALUES else -1
+        np.testing.assert_equal(words[2], code)
+
+
+def test_arrays_of_other_lengths_never_make_up_for_each_other():
+    fields = [stored(bytes(4)), b"a", b"", stored(bytes(12)), b"a", b""]
+    with pytest.raises(MadgpuError, match="shape differs"):
+        READER.read(MARKER.join([b"", *fields]))
+
+
+def test_a_missing_field_is_noticed():
+    with pytest.raises(MadgpuError, match="damaged"):
+        READER.read(MARKER.join([b"", stored(bytes(8)), b"a"]))

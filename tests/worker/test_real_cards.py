@@ -1,0 +1,99 @@
+"""What a worker does for a real GPU, as far as a machine without one can tell."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from madgpu.worker import compile_cache, cuda_libraries, failures
+from madgpu.worker.keras.errors import explained
+from tests.worker.processes import run_on
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Failed copying input tensor: Dst tensor is not initialized.",
+        "CUDA error: out of memory",
+        "CUDA out of memory. Tried to allocate 2.00 GiB",
+        "failed to launch: CUDA_ERROR_OUT_OF_MEMORY",
+        "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
+        "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "RESOURCE_EXHAUSTED: Out of memory while trying to allocate",
+    ],
+)
+def test_each_spelling_of_out_of_memory(message):
+    error = RuntimeError(f"{'context ' * 200}{message}{' frame' * 200}")
+    assert failures.explain(error).sqlstate == "53200"
+    with pytest.raises(Exception, match="building: out of memory"), explained("building"):
+        raise error
+
+
+def test_packages_that_install_over_each_other(tmp_path, monkeypatch):
+    def install(name, library):
+        record = tmp_path / f"{name.replace('-', '_')}-1.0.dist-info"
+        record.mkdir()
+        (tmp_path / library).touch()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (record / "RECORD").write_text(f"{library},,\nnvidia/__init__.py,,\n")
+
+    monkeypatch.setattr(
+        sys, "path", [str(tmp_path), *(e for e in sys.path if "-packages" not in e)]
+    )
+    install("nvidia-cudnn-cu12", "libcudnn.so.9")
+    install("nvidia-cublas-cu12", "libcublas.so.12")
+    assert cuda_libraries.installed_clash() is None
+    install("nvidia-cudnn-cu13", "libcudnn.so.9")
+    os.utime(tmp_path, (0, 0))
+    assert "packages nvidia-cudnn-cu12, nvidia-cudnn-cu13 have" in cuda_libraries.installed_clash()
+
+
+def test_parts_of_cudnn_from_two_places():
+    line = "7f00-7f01 r-xp 00000000 08:01 42       {}\n".format
+    own = line("/venv/cudnn/lib/libcudnn.so.9") + line("/venv/cudnn/lib/libcudnn_ops.so.9")
+    assert cuda_libraries.loaded_clash(own + line("/usr/lib/libcuda.so.550")) is None
+    mixed = own + line("/usr/lib/libcudnn_cnn.so.9.1.0")
+    assert "/usr/lib and /venv/cudnn/lib" in cuda_libraries.loaded_clash(mixed)
+
+
+def test_the_compile_cache_is_private_and_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(compile_cache, "LARGEST_BYTES", 250)
+    root = compile_cache.prepare(str(tmp_path))
+    assert Path(os.environ["CUDA_CACHE_PATH"]).parent == root and root.parent == tmp_path
+    directory = Path(compile_cache.for_framework(root, "jax", "1.0", "GPU-a"))
+    for age in range(4):
+        (directory / str(age)).write_bytes(bytes(100))
+        os.utime(directory / str(age), (1000 - age, 1000 - age))
+    compile_cache.prepare(str(tmp_path))
+    assert sorted(os.listdir(directory)) == ["0", "1"]
+    root.chmod(0o777)
+    assert compile_cache.prepare(str(tmp_path)) is None
+
+
+BROKEN_PLUG_IN = """
+import os
+from jax._src import xla_bridge
+from madgpu.protocol import Launch
+from madgpu.worker import device
+
+def broken():
+    raise RuntimeError("cuDNN was not found")
+
+xla_bridge.register_backend_factory("cuda", broken, priority=200, fail_quietly=False)
+xla_bridge.hardware_utils.has_visible_nvidia_gpu = lambda: True
+device._driver_problem = lambda uuid: None
+opened = device.open_device(Launch("jax", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250))
+import keras
+assert (opened.device, float(keras.ops.sum(keras.ops.ones(3)))) == ("cpu", 3)
+assert "cuDNN was not found" in opened.problem
+print(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if "CLIENT" in name))
+"""
+
+
+def test_jax_takes_memory_as_it_needs_it_and_survives_its_plug_in():
+    assert run_on("jax", BROKEN_PLUG_IN, XLA_CLIENT_MEM_FRACTION="0.9").split() == [
+        "XLA_PYTHON_CLIENT_MEM_FRACTION=0.2500",
+        "XLA_PYTHON_CLIENT_PREALLOCATE=false",
+    ]
