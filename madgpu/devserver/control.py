@@ -17,7 +17,7 @@ from madgpu.install.programs import last_lines, run
 
 SUPERUSER = "postgres"
 # What workers need to find and share GPUs. The caller's other variables may hold secrets.
-_INHERITED = re.compile(r"LD_LIBRARY_PATH|TZ|NVML_.*|(CUDA|NVIDIA|TF|XLA|JAX|PYTORCH)_.*")
+_INHERITED = re.compile(r"LD_LIBRARY_PATH|TZ|(CUDA|NVIDIA|TF|XLA|JAX|PYTORCH)_.*")
 _SETTING_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
 _SECONDS_FOR_CLEAN_STOP = 15
 

@@ -19,6 +19,9 @@ from madgpu.gpu_check import plain_keras, speed, workloads
 from madgpu.gpu_check.behaviour import Behaviour
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
+from madgpu.host.installation import Installation
+from madgpu.host.inventory import take_inventory
+from madgpu.host.settings import HostSettings
 
 # With unpacking the bundle and stopping the server, under eight minutes.
 _SECONDS = 430
@@ -41,9 +44,17 @@ def _choose_gpu(database: Database, report: Report, simulated: bool) -> Row | No
     database.rows(configure, settings)
     gpus = database.rows("SELECT * FROM madgpu.gpus ORDER BY gpu_index")
     free = [gpu for gpu in gpus if gpu["usable"] and not gpu["load"]]
-    listed = ", ".join("{gpu_name} ({gpu_uuid}, {memory_mb} MB)".format(**gpu) for gpu in gpus)
+    listed = [(gpu["gpu_name"], gpu["gpu_uuid"], gpu["memory_mb"]) for gpu in free]
+    if not free:
+        # Root may see a GPU that the server's user does not.
+        here = Installation(sys.executable, "")
+        host = take_inventory(here, "", HostSettings(), {}, lambda: None)
+        listed = [(gpu.name, gpu.uuid, gpu.memory_mb) for gpu in host.gpus if gpu.usable]
     reason = database.rows("SELECT reason FROM madgpu.device_map()")[0]["reason"]
-    if not report.check("discovery", bool(free), listed if free else reason):
+    found = ", ".join("{} ({}, {} MB)".format(*each) for each in listed)
+    if report.check("discovery", bool(found), found or reason) and not free:
+        report.check("pinning", False, f"the server can use none of those: {reason}")
+    if not free:
         return None
     # The last one, since a framework that ignored the pinning would take the first.
     gpu = min(reversed(free), key=lambda each: each["memory_used_mb"] // 256)

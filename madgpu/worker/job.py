@@ -38,7 +38,8 @@ class Job:
         # Joining the chunks takes as much again for a moment.
         room = self._launch.memory_limit_mb * 2**20 // 4 * self.on_gpu
         stager = Stager(self._cache, room, self._launch.simulated or self._launch.shares_memory)
-        return Learner(self.buffers, self.datasets.shards, stager, self.on_gpu)
+        on_real_gpu = self.on_gpu and not self._launch.simulated
+        return Learner(self.buffers, self.datasets.shards, stager, on_real_gpu)
 
     @functools.cached_property
     def exchange(self) -> Exchange:

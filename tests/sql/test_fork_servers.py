@@ -107,16 +107,16 @@ def test_no_gpu_is_held_while_the_framework_is_imported(db, connect, configure, 
     assert job.result(120)["gpu_workers"]
 
 
-def test_compiled_code_is_kept_under_the_cache_directory(db, configure, iris):
+def test_compiled_code_is_kept_under_the_cache_directory(db, configure):
     configure(simulated_gpus=1)
     code = (
         "import glob\n"
         "result = glob.glob(installation().cache_dir + '/madgpu-compiled-*/frameworks/*/*')"
     )
 
-    def files_after_a_fit():
-        db.fit("compiled", iris, "species", epochs=1, device="gpu", hidden_units=[13])
+    def files_after_compiling():
+        assert all(row["ok"] for row in db.call("doctor"))
         return {path for paths in db.probe(code).values() for path in paths}
 
-    first = files_after_a_fit()
-    assert first and files_after_a_fit() == first
+    first = files_after_compiling()
+    assert first and files_after_compiling() == first

@@ -146,7 +146,7 @@ def test_arrays_of_any_layout_give_the_same_values(db, table, holed):
     assert db.predict("laid_out", "holed", keep="id") == expected
     for kind in ("int2", "real", "float8"):
         table(f"as_{kind}", f"AS SELECT id, ARRAY[[id], [1]]::{kind}[] AS v FROM holed{by_id}")
-        assert db.predict("laid_out", f"as_{kind}", keep="id") == expected
+        assert db.predict("laid_out", f"as_{kind}", keep="id") == expected, kind
 
 
 @pytest.mark.parametrize("value", ["{1,2,3}", "{}", "{{1},{2}}"])

@@ -43,7 +43,7 @@ NETWORK = architecture(layer("Dense", units=8, activation="tanh"), layer("BatchN
 
 class Worker:
     def __init__(self, on_gpu, cache_mb=16, architecture=NETWORK):
-        launch = Launch(None, simulated=True, memory_limit_mb=64, cache_mb=16)
+        launch = Launch(None, shares_memory=True, memory_limit_mb=64, cache_mb=16)
         self.job = job = Job(launch)
         job.on_gpu = on_gpu
         layout, shapes = [("x", "singles", WIDTH), ("y", "codes", 1)], {"singles": [WIDTH]}

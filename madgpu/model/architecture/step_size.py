@@ -9,15 +9,15 @@ from madgpu.model.architecture.network import input_shapes
 
 # Below this, waking a second thread for a matrix product costs more than it saves.
 _SMALL_PRODUCT = 2**22
-# Below this, two threads are still no faster than one, which leaves a core to prepare the rows.
-_MIDDLING_PRODUCT = 2**25
+# Below both of these, two threads are no faster than one, which leaves a core to prepare the rows.
+_MIDDLING_PRODUCT, _MIDDLING_WEIGHTS = 2**25, 2**18
 _CHEAP_LAYERS = (
     *("InputLayer", "Activation", "ReLU", "LeakyReLU", "Softmax"),
     *("Dropout", "BatchNormalization", "Normalization", "Rescaling"),
 )
 
 
-def _largest_product(architecture: dict[str, Any], input_size: int, batch_size: int) -> float:
+def _largest_kernel(architecture: dict[str, Any], input_size: int) -> float:
     """Only a perceptron's cost can be read off its JSON, so any other network counts as large."""
     if any(len(shape) > 1 for shape in input_shapes(architecture) or []):
         return math.inf
@@ -27,15 +27,17 @@ def _largest_product(architecture: dict[str, Any], input_size: int, batch_size: 
             widths.append(layer["config"]["units"])
         elif layer["class_name"] not in _CHEAP_LAYERS:
             return math.inf
-    return batch_size * math.prod(sorted(widths)[-2:])
+    return math.prod(sorted(widths)[-2:])
 
 
 def is_small_step(architecture: dict[str, Any], input_size: int, batch_size: int) -> bool:
-    return _largest_product(architecture, input_size, batch_size) <= _SMALL_PRODUCT
+    return batch_size * _largest_kernel(architecture, input_size) <= _SMALL_PRODUCT
 
 
 def training_threads(
     architecture: dict[str, Any], input_size: int, batch_size: int, cores: int
 ) -> int:
-    bound = _MIDDLING_PRODUCT if cores <= 2 else _SMALL_PRODUCT
-    return 1 if _largest_product(architecture, input_size, batch_size) <= bound else cores
+    weights = _largest_kernel(architecture, input_size)
+    middling = weights < _MIDDLING_WEIGHTS and batch_size * weights <= _MIDDLING_PRODUCT
+    small = is_small_step(architecture, input_size, batch_size)
+    return 1 if small or (middling and cores <= 2) else cores

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import array
 import math
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -121,8 +121,10 @@ class Numbers(Encoder):
     def standardize(self, summary: Summary, column: Column) -> None:
         self.mean, self.divisor = summary.mean, summary.deviation
         if self.wire(column) == "singles":
-            # Then the same value is centred alike, whichever type it has when it is scored.
-            self.mean = [struct.unpack("f", struct.pack("f", mean))[0] for mean in self.mean]
+            # Then the same value is scaled alike, whichever type it has when it is scored.
+            self.mean, self.divisor = (
+                array.array("f", each).tolist() for each in (self.mean, self.divisor)
+            )
 
     def check_stored(self) -> None:
         super().check_stored()

@@ -155,7 +155,7 @@ class Datasets:
         """Hands a shard to another worker on this host, which then reads the same pages."""
         shard = self.shards[request.dataset]
         if request.dataset not in self._lent_positions:
-            file = self._cache.in_memory()
+            file = self._cache.in_memory("madgpu-order")
             file.write(shard.positions.data)
             file.flush()
             self._lent_positions[request.dataset] = file.fileno()

@@ -27,8 +27,8 @@ class Cache:
         self._files.append(os.fdopen(descriptor, "r+b"))
         return self._files[-1]
 
-    def in_memory(self) -> IO[bytes]:
-        return self.adopt(memory_file.create("madgpu-rows"))
+    def in_memory(self, name: str = "madgpu-rows") -> IO[bytes]:
+        return self.adopt(memory_file.create(name))
 
     def on_disk(self) -> IO[bytes]:
         try:
