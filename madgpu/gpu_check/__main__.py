@@ -91,7 +91,7 @@ def _check(
                 with report.attempt(f"{workload.name} on {backend}"):
                     epochs = speed.compare(database, report, backend, gpu, workload, network)
                     eager = epochs if backend == "torch" else eager
-        if eager and workload.name == "perceptron":
+        if eager and workload.name == "perceptron" and not simulated:
             with (
                 report.attempt("CUDA graphs"),
                 _served(directory, report, MADGPU_CUDA_GRAPHS="1") as database,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -21,6 +21,9 @@ from madgpu.worker.data.fields import FieldReader
 from madgpu.worker.data.shard import Rows, Shard, complete_rows, values_of
 from madgpu.worker.data.spill_file import Cache, SpillFile
 from madgpu.worker.data.splitting import RowKeys
+
+# While the main thread traces the model, this one gets little of the interpreter.
+_BACKLOG_BYTES = 64 * 2**20
 
 
 class _Scan:
@@ -43,20 +46,24 @@ class _Scan:
         self._buffer = RowBuffer(self.buffer_file.fileno())
         self._reader = FieldReader(request, self.encoding, self.layout)
         self._thread = ThreadPoolExecutor(1)
-        self._storing: Future[None] | None = None
+        self._cache = cache
+        # Each batch that is not yet stored, with its size.
+        self._backlog: deque[tuple[Future[None], int]] = deque()
 
     def drain(self, more: bytes) -> None:
-        """The scan goes on while these rows are stored. Their error is that of the next call."""
+        """The scan goes on while these rows are stored. Their error is that of a later call."""
         batch = self._buffer.take() + more
-        self.wait()
-        self._storing = self._thread.submit(self._store, batch)
+        self.wait(min(_BACKLOG_BYTES, self._cache.room // 2))
+        self._backlog.append((self._thread.submit(self._store, batch), len(batch)))
 
-    def wait(self) -> None:
-        if self._storing:
-            self._storing.result()
+    def wait(self, allowed_bytes: int = -1) -> None:
+        backlog = self._backlog
+        while backlog and (backlog[0][0].done() or sum(n for _, n in backlog) > allowed_bytes):
+            backlog[0][0].result()
+            backlog.popleft()
 
     def stop(self) -> None:
-        self._thread.shutdown()
+        self._thread.shutdown(cancel_futures=True)
 
     def _store(self, batch: bytes) -> None:
         rows, kept = self._reader.read(batch)
@@ -113,10 +120,10 @@ class Datasets:
 
     def seal(self, request: requests.Seal) -> replies.RowCounts:
         scan = self._scan
-        del self._scan
         scan.drain(b"")
-        scan.stop()
         scan.wait()
+        scan.stop()
+        del self._scan
         scan.buffer_file.close()
         shard = self.shards[scan.request.dataset] = Shard.over(scan.storage, scan.layout, scan.text)
         self._encoding = scan.encoding

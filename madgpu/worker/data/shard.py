@@ -73,6 +73,12 @@ class Shard:
         for start in range(0, len(self.positions), rows):
             yield self.take(self.positions[start : start + rows])
 
+    def chunks_in_any_order(self, rows: int) -> Iterator[Rows]:
+        """They must not be changed."""
+        if self.storage.spilled or len(self.positions) < len(self.rows):
+            return self.select(np.sort(self.positions)).chunks(rows)
+        return (self.rows[start : start + rows] for start in range(0, len(self.rows), rows))
+
     def lines(self) -> Iterator[bytes]:
         assert self.text is not None
         unfinished = b""

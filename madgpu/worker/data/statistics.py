@@ -64,7 +64,7 @@ def describe(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
     moments = {
         wire: _Moments(values_of(sample, layout, run[0], run[-1])[0]) for wire, run in runs.items()
     }
-    for chunk in shard.select(np.sort(shard.positions)).chunks(max(1, 2**17 // layout.width)):
+    for chunk in shard.chunks_in_any_order(max(1, 2**17 // layout.width)):
         for name, tally in counts.items():
             codes = values_of(chunk, layout, name)[:, 0].astype(int)
             tally += np.bincount(codes, minlength=len(tally))
