@@ -89,11 +89,11 @@ def test_a_killed_fork_server_costs_no_job_and_is_replaced(db, running, configur
 def test_no_gpu_is_held_while_the_framework_is_imported(db, connect, configure, iris):
     configure(simulated_gpus=1)
     other = connect()
-    # Another niceness needs another fork server, which is stopped as soon as it appears.
-    other.probe("os.nice(3)")
+    # Another limit needs another fork server, which is stopped as soon as it appears.
+    other.probe("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (778, 778))")
     find = (
         "result = [int(p) for p in os.listdir('/proc') if 'fork_server' in read(p, 'cmdline')"
-        " and read(p, 'stat').rpartition(')')[2].split()[16] == '3']"
+        " and ' 778 ' in read(p, 'limits')]"
     )
     job = other.later("fit", "imported", iris, "species", epochs=1, device="gpu")
     content, (pid, *_) = eventually(lambda: next((e for e in db.probe(find).items() if e[1]), None))
