@@ -95,7 +95,11 @@ def median_time(action: Callable[[], object], runs: int) -> float:
 
 
 def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) -> Json:
-    """Fits `bench_model`. Keywords that are not arguments of fit are options."""
+    """Fits `bench_model`. Keywords that are not arguments of fit are options.
+
+    With `quiet` it has no phases, and spares Greenplum's links the segments' debug messages.
+    """
+    quiet = given.pop("quiet", False)
     names = ("features", "architecture", "compile_params", "epochs", "batch_size", "validation")
     arguments = {name: given.pop(name) for name in names if name in given}
     arguments["options"] = {"replace": True, **given}
@@ -106,7 +110,7 @@ def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) 
         phases.update(json.loads(seconds) if found else {})
 
     connection.add_notice_handler(note)
-    connection.execute("SET client_min_messages = debug2")
+    connection.execute(f"SET client_min_messages = {'notice' if quiet else 'debug2'}")
     started = time.monotonic()
     row = value(
         connection,

@@ -8,7 +8,7 @@ from statistics import median
 import psycopg
 
 from benchmarks import harness, workloads
-from benchmarks.harness import Bench, Connection, report, value
+from benchmarks.harness import Bench, Connection, Json, report, value
 from benchmarks.workloads import perceptron, sequential
 
 # A host's bytes received and sent. Loopback is not a link.
@@ -39,7 +39,7 @@ def _one_round(
     connection: Connection, network: object, rounds: int
 ) -> tuple[float, dict[str, float]]:
     """Seconds and bytes. A fit of one epoch is taken from a longer one, to leave only rounds."""
-    settings = {"architecture": network, "compile_params": "optimizer='sgd'"}
+    settings: Json = {"quiet": True, "architecture": network, "compile_params": "optimizer='sgd'"}
     harness.fit(connection, "round_rows", epochs=1, **settings)
     seconds, marks = [], [_traffic(connection)]
     for epochs in (1, 1 + rounds):
@@ -76,6 +76,8 @@ def rounds(bench: Bench) -> None:
         with psycopg.connect(bench.released_dsn, autocommit=True) as connection:
             _prepare(connection)
             theirs = [_one_round(connection, _LARGE, 4) for _ in range(bench.runs)]
+            small = median(_one_round(connection, _SMALL, 60)[0] for _ in range(bench.runs))
+        print(f"the other release's round of a 1 MB model: {small * 1e3:.0f} ms")
         then, through = median(t[0] for t in theirs), median(t[1][""] for t in theirs) / 1e6
         detail = f"{seconds:.2f} s against {then:.2f} s, which has {through:.0f} MB on that link"
         report("against the other release", seconds / then, 0.6, detail)
