@@ -53,7 +53,7 @@ class _Scan:
     def drain(self, more: bytes) -> None:
         """The scan goes on while these rows are stored. Their error is that of a later call."""
         batch = self._buffer.take() + more
-        self.wait(min(_BACKLOG_BYTES, self._cache.room // 2))
+        self.wait(min(_BACKLOG_BYTES, self._cache.room // 16))
         self._backlog.append((self._thread.submit(self._store, batch), len(batch)))
 
     def wait(self, allowed_bytes: int = -1) -> None:
