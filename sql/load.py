@@ -18,14 +18,21 @@ if "madgpu" not in GD:
         path, library = sys.path[:], sys.base_prefix + "/lib"
         sys.path[:] = [e for e in path if e not in untrusted or e.startswith(library)]
         try:
+            # Until ctypes is there, a cancel on Greenplum can leave these half imported for good.
+            for module in GD.get("madgpu is importing", ()):
+                sys.modules.pop(module, None)
+            needed = {"ctypes", "ctypes._endian", "struct", "types"}
+            GD["madgpu is importing"] = needed.difference(sys.modules)
             import ctypes
-            import importlib.util
-            import json
 
             server = ctypes.CDLL(None)
             if hasattr(server, "PLy_enter_python_intepreter"):
                 # See python_interruptible in madgpu/db/runtime/process.py.
                 ctypes.c_bool.in_dll(server, "PLy_enter_python_intepreter").value = False
+            del GD["madgpu is importing"]
+            import importlib.util
+            import json
+
             # The running server's own directory, so that an upgraded server finds its own record.
             share = ctypes.create_string_buffer(4096)
             server.get_share_path(server.my_exec_path, share)

@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from tests.database import Database, eventually
@@ -60,3 +61,26 @@ def test_every_cancel_is_a_cancel_and_every_connection_fits_again(db, dsn, iris_
         states = list(pool.map(cancel_at_random, [dsn] * CONNECTIONS, range(CONNECTIONS)))
     assert states == [["57014"] * (CANCELS // CONNECTIONS)] * CONNECTIONS
     eventually(lambda: not db.rows("SELECT * FROM madgpu.jobs"), 5)
+
+
+# Does what a cancel can do on Greenplum: ends an import, and leaves its empty module behind.
+INTERRUPT_AN_IMPORT = """DO LANGUAGE plpython3u $$
+import sys
+
+class Interrupter:
+    def find_spec(self, name, path, target=None):
+        if name == "ctypes":
+            sys.meta_path.remove(self)
+            sys.modules[name] = type(sys)(name)
+            raise KeyboardInterrupt
+
+sys.meta_path.insert(0, Interrupter())
+$$"""
+
+
+def test_a_connection_works_after_its_first_call_is_interrupted(connect):
+    db = connect()
+    db.run(INTERRUPT_AN_IMPORT)
+    with pytest.raises(psycopg.Error):
+        db.call("device_map")
+    assert db.call("device_map")
