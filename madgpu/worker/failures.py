@@ -10,7 +10,7 @@ from madgpu.errors import MadgpuError
 
 _OUT_OF_MEMORY = re.compile(
     "MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|OutOfMemory|OUT_OF_MEMORY|_ALLOC_FAILED"
-    "|can't allocate memory|CUDA (error: )?out of memory|Dst tensor is not initialized"
+    "|can't allocate memory|[Oo]ut of memory|Dst tensor is not initialized"
 )
 
 

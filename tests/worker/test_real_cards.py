@@ -20,6 +20,7 @@ from tests.worker.processes import run_on
         "failed to launch: CUDA_ERROR_OUT_OF_MEMORY",
         "CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate",
         "cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "INTERNAL: Error dispatching computation: Out of memory allocating 8 bytes.",
         "RESOURCE_EXHAUSTED: Out of memory while trying to allocate",
     ],
 )
