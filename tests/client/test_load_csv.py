@@ -235,6 +235,30 @@ def test_names_stay_as_written_where_the_database_allows_it(load, capsys):
     assert all(name in notes for name in ("column_1", "xmin_", "v_5"))
 
 
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("a,a_3,a", ["a", "a_3", "a_4"]),
+        ("a,a,a_2", ["a", "a_3", "a_2"]),
+        (",column_1,b", ["column_2", "column_1", "b"]),
+        ("xmin_,xmin__3,xmin", ["xmin_", "xmin__3", "xmin__4"]),
+    ],
+)
+def test_a_new_name_never_takes_the_place_of_another_column(load, header, names):
+    assert load(f"{header}\n1,2,3\n") == [dict(zip(names, [1, 2, 3]))]
+
+
+@pytest.mark.parametrize("word", ["café", "España", "€5", "Größe"])
+def test_one_western_word_far_down_is_read(load, word):
+    rows = load(("n,v\n" + "1,x\n" * 60_000 + f"2,{word}\n").encode("cp1252"))
+    assert rows[-1] == {"n": 2, "v": word}
+
+
+def test_two_possible_delimiters_are_asked_about(load):
+    with pytest.raises(MadgpuError, match="--delimiter"):
+        load("a;b,c\n1;2,3\n4;5,6\n")
+
+
 def test_choices_made_for_the_user_are_reported(load, capsys):
     load("Report\nzip,city,size\n01234,Köln,NA\n98765,Bonn,3\n".encode("cp1252"))
     notes = capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -11,7 +12,7 @@ from madgpu.client.loading.csv_layout import detect_layout
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.csv_rows import TotalsCheck, data_records
 from madgpu.client.loading.csv_survey import ColumnSurvey
-from madgpu.client.loading.csv_text import detect_encoding, read_lines
+from madgpu.client.loading.csv_text import guess_encoding, read_lines
 from madgpu.client.loading.csv_types import decide_columns
 from madgpu.client.loading.dataset import (
     Batch,
@@ -20,6 +21,7 @@ from madgpu.client.loading.dataset import (
     bad_data,
     require_columns,
     rows_per_batch,
+    unused_name,
 )
 
 # Only a column's first batch is examined cell by cell, so keep that one short.
@@ -28,13 +30,14 @@ _FIRST_BATCH_ROWS = 100
 
 def read_csv(path: Path, wanted: Sequence[str] | None, options: CsvOptions, note: Note) -> Dataset:
     note = _once_each(note)
-    encoding = options.encoding or detect_encoding(path, note)
-    layout = detect_layout(read_lines(path, encoding, note), options, note)
+    encoding = options.encoding or guess_encoding(path)
+    text = functools.partial(read_lines, path, encoding, not options.encoding, note)
+    layout = detect_layout(text(), options, note)
     names = _column_names(layout.header, note)
     require_columns([*(wanted or ()), *options.text], names)
 
     def cell_batches() -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
-        records = data_records(read_lines(path, encoding, note), layout, options, note)
+        records = data_records(text(), layout, options, note)
         size = _FIRST_BATCH_ROWS
         while batch := list(islice(records, size)):
             yield [record.line for record in batch], list(zip(*(r.cells for r in batch)))
@@ -84,10 +87,12 @@ def _once_each(note: Note) -> Note:
 
 def _column_names(header: Sequence[str], note: Note) -> list[str]:
     names: list[str] = []
-    for number, cell in enumerate(header, 1):
-        name = unicodedata.normalize("NFC", cell) or f"column_{number}"
-        if name in names:
-            note(f'column {number} repeats the name "{name}", so it is called "{name}_{number}"')
-            name = f"{name}_{number}"
+    written = [unicodedata.normalize("NFC", cell) for cell in header]
+    for number, cell in enumerate(written, 1):
+        name = cell
+        if not cell or cell in names:
+            name = unused_name(cell or "column", number, {*written, *names})
+        if cell and name != cell:
+            note(f'column {number} repeats the name "{cell}", so it is called "{name}"')
         names.append(name)
     return names

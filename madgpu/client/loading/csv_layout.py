@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+import clevercsv
+
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.csv_survey import MISSING_WORDS, looks_like_value
 from madgpu.client.loading.dataset import Note, bad_data
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 300
+_SCORED_CHARACTERS = 2**16
 _LONGEST_FIELD = 2**28
 _EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 _CODE_FENCE = re.compile(r"```\w*\s*")
@@ -101,30 +104,33 @@ def _table_width(records: Sequence[Record]) -> tuple[int, int]:
 
 
 def _detect_delimiter(sample: Sequence[str], start: int, options: CsvOptions) -> str:
-    agreement = {}
-    for delimiter in _DELIMITERS:
-        records = _sample_records(sample, delimiter, start, options)
-        width, agreeing = _table_width(records)
-        if width > 1 and (len(records[0].cells) > 1 or agreeing > 1):
-            agreement[delimiter] = agreeing
-    first, *rest = sample[start - 1 :] or [""]
-    is_one_name = not any(delimiter in first for delimiter in _DELIMITERS)
-    if is_one_name and "," in agreement and all(map(_NUMBER_LINE.fullmatch, rest)):
-        return ";"  # A single column with decimal commas.
-    if not agreement:
-        words = _sample_records(sample, " ", start, options)
-        width, agreeing = _table_width(words)
-        if width > 1 and agreeing == len(words) and any(map(looks_like_value, words[-1].cells)):
-            raise bad_data(
-                "the fields seem to be separated by spaces; confirm it with --delimiter ' ', "
-                "or load one column with --delimiter ,"
-            )
-        return ","
-    best = [delimiter for delimiter in agreement if agreement[delimiter] == max(agreement.values())]
-    if len(best) > 1:
-        listed = " or ".join("tab" if delimiter == "\t" else f"'{delimiter}'" for delimiter in best)
+    lines = [line for n, line in enumerate(sample, 1) if n >= start and n not in options.skip_line]
+    first, *rest = lines or [""]
+    text = "".join(filter(str.strip, lines))
+    text = text[: text.find("\n", _SCORED_CHARACTERS) + 1 or None]
+    if not any(each in first for each in _DELIMITERS) and all(map(_NUMBER_LINE.fullmatch, rest)):
+        return ";" if "," in text else ","  # A single column, perhaps with decimal commas.
+    widths = {
+        d: {len(r.cells) for r in _sample_records(sample, d, start, options)} for d in _DELIMITERS
+    }
+    # The library would go by what the cells look like, which is a guess.
+    even = [
+        repr(d).replace(r"'\t'", "tab") for d, own in widths.items() if len(own) == 1 and own != {1}
+    ]
+    dialect = clevercsv.Detector().detect(text, delimiters=list(_DELIMITERS))
+    if dialect is None or len(even) > 1:
+        listed = " or ".join(even) if len(even) > 1 else "one of several characters"
         raise bad_data(f"the fields may be separated by {listed}; choose with --delimiter")
-    return best[0]
+    if dialect.delimiter and dialect.delimiter in text:
+        return dialect.delimiter
+    words = _sample_records(sample, " ", start, options)
+    width, agreeing = _table_width(words)
+    if width > 1 and agreeing == len(words) and any(map(looks_like_value, words[-1].cells)):
+        raise bad_data(
+            "the fields seem to be separated by spaces; confirm it with --delimiter ' ', "
+            "or load one column with --delimiter ,"
+        )
+    return ","
 
 
 def _header_position(records: Sequence[Record]) -> int:

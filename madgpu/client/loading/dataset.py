@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,11 @@ class Dataset:
 
 def rows_per_batch(values_per_row: int) -> int:
     return max(1, VALUES_PER_BATCH // max(1, values_per_row))
+
+
+def unused_name(stem: str, number: int, taken: Container[str]) -> str:
+    """The stem with the column's number, or with the next number that is free."""
+    return next(name for n in itertools.count(number) if (name := f"{stem}_{n}") not in taken)
 
 
 def bad_data(message: str) -> MadgpuError:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from madgpu.client.loading.csv_file import read_csv
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import Dataset, Note, bad_data
 from madgpu.errors import MadgpuError
@@ -33,7 +32,7 @@ def read_file(path: Path, wanted: Sequence[str] | None, options: CsvOptions, not
     for signature, description in _OTHER_FORMATS.items():
         if start.startswith(signature):
             raise bad_data(f"{path.name} is {description}")
-    # Imported late, so that a CSV file does not wait for Arrow and NumPy.
+    # Imported late, so that each format waits only for its own libraries.
     if start.startswith(b"PAR1\x15"):
         from madgpu.client.loading.parquet_file import read_parquet
 
@@ -44,4 +43,6 @@ def read_file(path: Path, wanted: Sequence[str] | None, options: CsvOptions, not
 
         options.require_unused()
         return read_npz(path, wanted)
+    from madgpu.client.loading.csv_file import read_csv
+
     return read_csv(path, wanted, options, note)

@@ -11,7 +11,14 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
-from madgpu.client.loading.dataset import Column, Dataset, Note, bad_data, require_columns
+from madgpu.client.loading.dataset import (
+    Column,
+    Dataset,
+    Note,
+    bad_data,
+    require_columns,
+    unused_name,
+)
 from madgpu.client.statements import execute
 from madgpu.errors import LIMIT_EXCEEDED, UNDEFINED_COLUMN, MadgpuError, suggestion
 
@@ -47,7 +54,8 @@ def with_storable_names(dataset: Dataset, note: Note) -> Dataset:
         if name in _SYSTEM_COLUMNS:
             name += "_"
         if name in columns:
-            name = f"{_shortened(name, _MAX_NAME_BYTES - 5)}_{number}"
+            taken = {*columns, *(each.name for each in dataset.columns)}
+            name = unused_name(_shortened(name, _MAX_NAME_BYTES - 5), number, taken)
         if name != column.name:
             note(f'the database does not allow the column name "{column.name}"; it is "{name}"')
         columns[name] = replace(column, name=name)
