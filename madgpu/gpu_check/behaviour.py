@@ -132,9 +132,12 @@ class Behaviour:
 
     def _sharing(self) -> None:
         check = self._report.check
-        with self._endless("first") as first, self._endless("second") as second:
-            for job in (first, second):
-                self._wait_for(job, "epoch > 1")
+        with self._endless("first") as first, contextlib.ExitStack() as later:
+            self._wait_for(first, "epoch > 1")
+            # Its CUDA context and its libraries count too, which the cap does not cover.
+            used, share = self._growth()[self._uuid], self._gpu["memory_mb"] // 2
+            check("within its share", used <= share, f"{used} MB of {share} MB")
+            self._wait_for(later.enter_context(self._endless("second")), "epoch > 1")
             sql = "SELECT * FROM madgpu.gpus WHERE gpu_uuid = %s"
             (gpu,), growth = self._database.rows(sql, self._uuid), self._growth()
             shared = [lease["fraction"] for lease in gpu["leases"]] == [0.5, 0.5]
