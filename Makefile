@@ -6,7 +6,7 @@ export MADGPU_CLUSTER_PORT ?= 15432
 RUN = "$(VENV)/bin/python" -m
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long soak cancels gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long pgvector soak cancels gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -26,6 +26,14 @@ bench: venv
 
 long: venv
 	$(RUN) pytest -m long $(ARGS)
+
+# In /tmp, which the server's user can read.
+pgvector: venv
+	prefix="$$(mktemp -d /tmp/madgpu-pgvector.XXXXXX)" && trap 'rm -rf "$$prefix"' EXIT && \
+	chmod 755 "$$prefix" && micromamba create --yes --quiet --prefix "$$prefix/env" \
+		--override-channels --channel conda-forge postgresql-plpython pgvector && \
+	test -f "$$prefix/env/share/extension/vector.control" && \
+	MADGPU_PG_CONFIG="$$prefix/env/bin/pg_config" $(RUN) pytest tests/sql/test_encoders.py -k pgvector
 
 soak: venv
 	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from benchmarks import rounds, scale, speed
+from benchmarks import raw_tables, rounds, scale, speed
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS
 from madgpu.devserver import server
@@ -30,6 +30,10 @@ _SECTIONS = {
         rounds.rounds,
         scale.large,
         scale.placement,
+        raw_tables.trees,
+        raw_tables.untuned,
+        raw_tables.averaged,
+        raw_tables.ids,
     )
 }
 

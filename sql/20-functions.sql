@@ -85,6 +85,25 @@ SELECT * FROM pg_catalog.json_to_recordset((
 )
 $$;
 
+CREATE OR REPLACE FUNCTION madgpu.autofit(
+    model text, source text, label text, features text DEFAULT NULL, validation text DEFAULT NULL,
+    options jsonb DEFAULT '{}',
+    OUT model text, OUT epochs integer, OUT rows bigint, OUT loss double precision,
+    OUT metrics jsonb, OUT val_loss double precision, OUT val_metrics jsonb,
+    OUT seconds double precision, OUT gpu_workers integer, OUT cpu_workers integer
+) RETURNS SETOF record LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((
+    SELECT madgpu._rows('autofit', pg_catalog.json_build_object(
+        'model', model, 'source', source, 'label', label, 'features', features,
+        'validation', validation, 'options', options::pg_catalog.text
+    ))
+)) AS (
+    model pg_catalog.text, epochs integer, rows bigint, loss double precision,
+    metrics pg_catalog.jsonb, val_loss double precision, val_metrics pg_catalog.jsonb,
+    seconds double precision, gpu_workers integer, cpu_workers integer
+)
+$$;
+
 DO $$
 BEGIN
     IF to_regtype('madgpu.trial') IS NULL THEN

@@ -134,7 +134,7 @@ class Database:
         return self.rows(f"SELECT * FROM madgpu.{function}({', '.join(arguments)})", *values)
 
     def train(self, function, *positional, **named):
-        """fit or tune. Keywords that are not the function's arguments are options."""
+        """Keywords that are not the function's arguments are options."""
         arguments = [
             "features",
             "architecture",
@@ -151,6 +151,13 @@ class Database:
     def fit(self, model, source, label, **named):
         (row,) = self.train("fit", model, source, label, **named)
         return row
+
+    def autofit(self, model, source, label, **named):
+        (row,) = self.train("autofit", model, source, label, **named)
+        return row
+
+    def features(self, model):
+        return {row["feature"]: row for row in self.call("features", model)}
 
     def tune(self, model, source, label, space, **named):
         return self.train("tune", model, source, label, space, **named)

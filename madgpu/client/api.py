@@ -164,6 +164,25 @@ class Client:
                 arguments.update(options=chosen)
                 return self._session.call("fit", **arguments, **sources.names(tables)).rows[0]
 
+    def autofit(
+        self,
+        model: str,
+        source: Data,
+        label: Columns | None = None,
+        *,
+        features: Columns | None = None,
+        validation: Data = None,
+        **options: Any,
+    ) -> Row:
+        """Train on a table as it is: madgpu chooses the encodings, the network and when to stop."""
+        with (
+            self._reporter.listening(self.connection),
+            self._session.atomic(),
+            self._training_tables(source, validation, label) as tables,
+        ):
+            arguments = {**_columns(source, label, features), **sources.names(tables)}
+            return self._session.call("autofit", model=model, options=options, **arguments).rows[0]
+
     def tune(
         self,
         model: str,
@@ -226,11 +245,27 @@ class Client:
 
     def evaluate(self, model: str, source: Data, **options: Any) -> Row:
         """The model's `loss` and `metrics` over all `rows` of labelled data."""
-        with self._scoring_table(model, source, numbered=False) as table:
-            result = self._session.call(
-                "evaluate", model=model, source=table.table, options=options
-            )
-        return result.rows[0]
+        return self._scored("evaluate", model, source, options).rows[0]
+
+    def confusion_matrix(self, model: str, source: Data, **options: Any) -> Rows:
+        """The `rows` of each pair of an `actual` and a `predicted` class that occurs."""
+        return self._rows(self._scored("confusion_matrix", model, source, options))
+
+    def class_report(self, model: str, source: Data, **options: Any) -> Rows:
+        """Each class's `rows`, `precision`, `recall`, `f1` and `auc`."""
+        return self._rows(self._scored("class_report", model, source, options))
+
+    def thresholds(self, model: str, source: Data, **options: Any) -> Rows:
+        """What it would mean to flag the rows at or above each probability of one class."""
+        return self._rows(self._scored("thresholds", model, source, options))
+
+    def feature_importance(self, model: str, source: Data, **options: Any) -> Rows:
+        """The rise in loss when each column is shuffled, the largest first."""
+        return self._rows(self._scored("feature_importance", model, source, options))
+
+    def features(self, model: str) -> Rows:
+        """How each column reaches the network, or why it was left out."""
+        return self._rows(self._call("features", model=model))
 
     def history(self, model: str) -> Rows:
         """One row an epoch."""
@@ -240,14 +275,33 @@ class Client:
         """One row a trial of the search that made the model; none if it was not tuned."""
         return self._rows(self._call("trials", model=model))
 
-    def plot(self, model: str, path: str | os.PathLike[str] | None = None) -> Figure:
-        """Learning curves and, for a search, which trial ran where and when. Saved to `path`."""
+    def plot(
+        self,
+        model: str,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        source: Data = None,
+        **options: Any,
+    ) -> Figure:
+        """Learning curves and, for a search, which trial ran where and when. Saved to `path`.
+
+        With labelled rows as `source`, it draws the reports on them too.
+        """
         from madgpu.client import plot
 
+        if options and source is None:
+            raise MadgpuError(f'"{next(iter(options))}" is for the reports; give their source too')
         history = self._call("history", model=model).rows
         trials = self._call("trials", model=model).rows
         gpus = self._session.query("SELECT * FROM madgpu.gpus").rows if trials else []
-        figure = plot.draw(model, history, trials, gpus)
+        stored, reports = self._session.stored_model(model) or {}, {}
+        if source is not None:
+            with self._scoring_table(model, source, numbered=False) as table:
+                for name, own in plot.wanted_reports(stored, options).items():
+                    reports[name] = self._session.call(
+                        name, model=model, source=table.table, options=own
+                    ).rows
+        figure = plot.draw(model, history, trials, gpus, stored.get("best_epoch"), reports)
         if path is not None:
             plot.save(figure, Path(path).expanduser())
         return figure
@@ -313,6 +367,12 @@ class Client:
     def _call(self, function: str, **arguments: Any) -> Result:
         with self._reporter.listening(self.connection):
             return self._session.call(function, **arguments)
+
+    def _scored(
+        self, function: str, model: str, source: Data, options: Mapping[str, Any]
+    ) -> Result:
+        with self._scoring_table(model, source, numbered=False) as table:
+            return self._session.call(function, model=model, source=table.table, options=options)
 
     def _rows(self, result: Result) -> Rows:
         if not self._dataframes:
@@ -381,6 +441,15 @@ def _exact_column_list(columns: Columns) -> str | None:
     return _column_list(columns)
 
 
+def _columns(source: Data, label: Columns | None, features: Columns | None) -> dict[str, Any]:
+    if label is None and not isinstance(source, tuple):
+        raise MadgpuError("name the column to predict with label=, or pass an (x, y) pair")
+    return {
+        "label": LABEL_COLUMN if label is None else _column_list(label),
+        "features": _column_list(features),
+    }
+
+
 def _training_arguments(
     source: Data,
     label: Columns | None,
@@ -388,11 +457,8 @@ def _training_arguments(
     architecture: Any,
     compile_params: str | Mapping[str, Any] | None,
 ) -> dict[str, Any]:
-    if label is None and not isinstance(source, tuple):
-        raise MadgpuError("name the column to predict with label=, or pass an (x, y) pair")
     return {
-        "label": LABEL_COLUMN if label is None else _column_list(label),
-        "features": _column_list(features),
+        **_columns(source, label, features),
         "architecture": keras_objects.architecture_json(architecture),
         "compile_params": keras_objects.compile_text(compile_params, architecture),
     }

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -15,9 +15,11 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from madgpu.client import report_plots
 from madgpu.client.session import Row
 from madgpu.client.terminal import short_uuid
 from madgpu.errors import MadgpuError
+from madgpu.model import training_options
 
 _CURVES_PER_ROW = 3
 _CURVE_INCHES = 3.3
@@ -37,23 +39,53 @@ class _Stay(NamedTuple):
     trial: Row
 
 
-def draw(model: str, history: Sequence[Row], trials: Sequence[Row], gpus: Sequence[Row]) -> Figure:
-    if not history:
+def wanted_reports(stored: Row, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The SQL functions that suit this row of madgpu.models, each with its options."""
+    rules = {"feature_importance": training_options.IMPORTANCE_RULES}
+    if stored.get("classes") or "label" in options:
+        rules["confusion_matrix"] = rules["class_report"] = training_options.CLASS_REPORT_RULES
+    if len(stored.get("classes") or ()) == 2 or "positive" in options:
+        rules["thresholds"] = training_options.THRESHOLDS_RULES
+    particular = {key for own in rules.values() for key in own}
+    return {
+        name: {key: value for key, value in options.items() if key in own or key not in particular}
+        for name, own in rules.items()
+    }
+
+
+def draw(
+    model: str,
+    history: Sequence[Row],
+    trials: Sequence[Row],
+    gpus: Sequence[Row],
+    kept_epoch: int | None = None,
+    reports: Mapping[str, Sequence[Row]] | None = None,
+) -> Figure:
+    """`reports` has the rows of some of `wanted_reports`."""
+    if not (history or reports):
         raise MadgpuError(f"model {model} has no training history to plot; fit or tune makes one")
     measures = ["loss", *dict.fromkeys(name for row in history for name in row["metrics"] or {})]
-    lanes = _lanes(trials, gpus)
-    heights = [_CURVE_INCHES * math.ceil(len(measures) / _CURVES_PER_ROW)]
+    lanes, heights = _lanes(trials, gpus), {}
+    if history:
+        heights["curves"] = _CURVE_INCHES * math.ceil(len(measures) / _CURVES_PER_ROW)
     if lanes:
         count = sum(map(len, lanes.values()))
-        heights.append(min(1.5 + _LANE_INCHES * count, _MOST_TIMELINE_INCHES))
+        heights["timeline"] = min(1.5 + _LANE_INCHES * count, _MOST_TIMELINE_INCHES)
+    if reports:
+        heights["reports"] = report_plots.inches(reports)
     # Made without pyplot, which would need a display and keep the figure alive.
-    figure = Figure(figsize=(10, sum(heights)), layout="constrained")
-    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    figure = Figure(figsize=(10, sum(heights.values())), layout="constrained")
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=list(heights.values()))
+    parts = {name: figure.add_subfigure(grid[row]) for row, name in enumerate(heights)}
     best = next((trial for trial in trials if trial["best"]), None)
     title = f"{model}: trial {best['trial']}, the best of {len(trials)}" if best else model
-    _draw_curves(figure.add_subfigure(grid[0]), title, history, measures)
+    next(iter(parts.values())).suptitle(title, fontweight="bold", parse_math=False)
+    if history:
+        _draw_curves(parts["curves"], history, measures, kept_epoch)
     if lanes:
-        _draw_timeline(figure.add_subfigure(grid[1]).subplots(), lanes)
+        _draw_timeline(parts["timeline"].subplots(), lanes)
+    if reports:
+        report_plots.draw(parts["reports"], reports)
     return figure
 
 
@@ -64,9 +96,8 @@ def save(figure: Figure, path: Path) -> None:
 
 
 def _draw_curves(
-    figure: SubFigure, title: str, history: Sequence[Row], measures: Sequence[str]
+    figure: SubFigure, history: Sequence[Row], measures: Sequence[str], kept_epoch: int | None
 ) -> None:
-    figure.suptitle(title, fontweight="bold", parse_math=False)
     columns = min(len(measures), _CURVES_PER_ROW)
     for position, measure in enumerate(measures, 1):
         axes = figure.add_subplot(math.ceil(len(measures) / columns), columns, position)
@@ -79,6 +110,10 @@ def _draw_curves(
             if points:
                 marker = "o" if len(points) <= 40 else ""
                 axes.plot(*zip(*points), label=label, marker=marker, markersize=3)
+        if kept_epoch:
+            axes.axvline(
+                kept_epoch, color="grey", linestyle="--", label=f"kept: epoch {kept_epoch}"
+            )
         axes.set_ylabel(measure, parse_math=False)
         axes.set_xlabel("epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

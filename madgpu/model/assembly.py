@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from madgpu.errors import MadgpuError, suggestion
 from madgpu.model import pairing
 from madgpu.model.architecture import ends
+from madgpu.model.architecture.ensemble import Ensemble
 from madgpu.model.architecture.heads import OutputHead
-from madgpu.model.architecture.perceptron import Head, default_architecture
+from madgpu.model.architecture.perceptron import default_architecture
+from madgpu.model.architecture.wiring import Head, Lookup
 from madgpu.model.compile import metric_rules
 from madgpu.model.compile.outputs import by_position, metrics_for
 from madgpu.model.compile.params import expects_logits, loss_family
@@ -18,8 +20,10 @@ from madgpu.model.description import Json, Model
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.frequent import EmbeddedCategories
 from madgpu.model.encoders.numbers import FAR_FROM_ZERO, Numbers, Summary
 from madgpu.model.learning import uncentred
+from madgpu.model.names import some_of
 
 # Stands for a label's statistics until its rows are loaded.
 _UNMEASURED = Summary([1.0], [1.0], 0, 1, [])
@@ -80,6 +84,11 @@ class Assembler:
     scales_labels: bool = False
     # The numeric labels', once the rows are loaded.
     summaries: Mapping[str, Summary] = field(default_factory=dict)
+    # False while some feature's size awaits the rows.
+    sized: bool = True
+    # For autofit: its network, and each class's share of the training rows, by label.
+    ensemble: Ensemble | None = None
+    shares: Mapping[str, list[float]] = field(default_factory=dict)
 
     def model(self, architecture: Json | None, compiled: Json, hidden_units: list[int]) -> Model:
         names = [label.name for label in self.encoding.labels]
@@ -98,20 +107,56 @@ class Assembler:
                 metric_rules.check_metric(metric, label, loss)
         if not self.previous and (self.scales_labels or not architecture):
             if not architecture:
-                chosen = list(map(self._default_head, labels, losses))
-                architecture = default_architecture(self.encoding.input_size, hidden_units, chosen)
+                architecture = self._own_network(losses, hidden_units)
                 heads = pairing.heads_of(architecture, len(names))
             labels = list(map(self._scaled, labels, heads, losses))
         assert architecture
         for label, head, loss in zip(labels, heads, losses):
             self._check(label, head, loss)
         encoding = replace(self.encoding, labels=labels)
-        encoding.shapes_for(architecture)
+        if self.sized:
+            encoding = self._fitting(encoding, architecture)
         model = self.previous or Model(encoding, architecture, compiled)
         model = replace(model, encoding=encoding, compile=compiled)
         for text in explain_metrics(model):
             self.notify(text)
         return model
+
+    def _own_network(self, losses: list[Json], hidden_units: list[int]) -> Json:
+        heads = list(map(self._default_head, self.encoding.labels, losses))
+        lookups, inputs = [], 0
+        for each in self.encoding.features:
+            lookups += (
+                [Lookup(inputs, each.kept + 1)] if isinstance(each, EmbeddedCategories) else []
+            )
+            inputs += each.encoded_size
+        if self.sized and not inputs:
+            raise MadgpuError(
+                "no value of any feature is frequent enough to learn from; give more rows, or "
+                "other features"
+            )
+        if self.ensemble:
+            return self.ensemble.architecture(inputs, heads, lookups)
+        return default_architecture(max(1, inputs), hidden_units, heads, lookups)
+
+    def _fitting(self, encoding: Encoding, architecture: Json) -> Encoding:
+        """A network of the user's own may have no room for the flags of missing values."""
+        flagged = [each.name for each in encoding.features if each.flag]
+        plain = replace(encoding, features=[replace(f, flag=False) for f in encoding.features])
+        if (
+            flagged
+            and not self.previous
+            and not _fits(encoding, architecture)
+            and _fits(plain, architecture)
+        ):
+            self.notify(
+                "the architecture has no inputs for flags, "
+                f"so a missing value of {some_of(flagged)} "
+                "gets only its stand-in; add one input for each such column"
+            )
+            return plain
+        encoding.shapes_for(architecture)
+        return encoding
 
     def _check(self, label: Encoder, head: OutputHead, loss: Json) -> None:
         pairing.check_head(label, head, loss)
@@ -136,7 +181,10 @@ class Assembler:
             units = 1
         if expects_logits(loss) or loss["class_name"] == "CategoricalHinge":
             return Head(units, "linear")
-        return Head(units, "sigmoid" if family == "binary" else "softmax")
+        # It then starts by predicting each class's share.
+        logits = [math.log(max(share, 1e-9)) for share in self.shares.get(label.name, ())]
+        bias = [logits[1] - logits[0]] if logits and units == 1 else logits
+        return Head(units, "sigmoid" if family == "binary" else "softmax", bias)
 
     def _scaled(self, label: Encoder, head: OutputHead, loss: Json) -> Encoder:
         """The network then learns the same from a label of any size and offset."""
@@ -152,6 +200,14 @@ class Assembler:
             return label
         sizes = map(max, _deviations(summary), (abs(m) / FAR_FROM_ZERO for m in summary.mean))
         return replace(label, divisor=list(sizes))
+
+
+def _fits(encoding: Encoding, architecture: Json) -> bool:
+    try:
+        encoding.shapes_for(architecture)
+    except MadgpuError:
+        return False
+    return True
 
 
 def _deviations(summary: Summary) -> list[float]:

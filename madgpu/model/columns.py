@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from madgpu.model.names import quote
 
 INTEGERS = ("int2", "int4", "int8")
 FLOATS = ("float4", "float8", "numeric")
+TIMES = ("date", "time", "timetz", "timestamp", "timestamptz")
+# Their text depends on no setting.
+CODES = ("uuid", "inet", "cidr", "macaddr", "macaddr8", "bit", "varbit", "oid")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,16 @@ class Type:
         return self.scalar_name in (*INTEGERS, *FLOATS, "bool")
 
     @property
+    def builtin_name(self) -> str:
+        """Empty for an array, and for a type that is not built in."""
+        return "" if self.element else self.scalar_name
+
+    @property
+    def is_vector(self) -> bool:
+        """pgvector's."""
+        return self.name in ("vector", "halfvec") and not self.is_enum
+
+    @property
     def family(self) -> str:
         """Within a family, a change of type does not change what the values mean."""
         if self.scalar_name in INTEGERS:
@@ -41,6 +54,11 @@ class Type:
         if self.scalar_name == "bool":
             return "a boolean"
         return "text" if self.is_text or self.is_enum else self.name
+
+
+DOUBLE = Type(701, "pg_catalog", "float8")
+TEXT = Type(25, "pg_catalog", "text", is_text=True)
+REALS = Type(1021, "pg_catalog", "_float4", element=Type(700, "pg_catalog", "float4"))
 
 
 @dataclass(frozen=True)
@@ -53,8 +71,13 @@ class Column:
     readable: bool = True
     # As SQL, if it is one under which different texts can be equal.
     collation: str | None = None
+    # For a value that is worked out from the column.
+    expression: str | None = None
 
     @property
     def sql(self) -> str:
         """Every scan calls its source s."""
-        return f"s.{quote(self.name)}"
+        return self.expression or f"s.{quote(self.name)}"
+
+    def derived(self, expression: str, kind: Type) -> Column:
+        return replace(self, type=kind, expression=f"({expression})", collation=None)

@@ -30,6 +30,14 @@ class Model:
     # Which rows validation_split held out: see `holdout.py`.
     holdout: Json | None = None
     tag: str | None = None
+    # Of the last fit: its source, its column of row weights, and the epoch whose weights are kept.
+    source: str | None = None
+    weight: str | None = None
+    best_epoch: int | None = None
+    # Rows of madgpu.features, for the source's other columns.
+    left_out: list[Json] = field(default_factory=list)
+    # The columns that gave the label away.
+    leaks: list[str] = field(default_factory=list)
     created_at: float = field(default_factory=time.time)
 
     @property

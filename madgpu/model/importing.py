@@ -91,7 +91,7 @@ def labels_for(
 def reconcile(model: Model, shapes: Sequence[Shape], notify: Callable[[str], None]) -> None:
     """Gives each output a loss and metrics that suit it, and says what that has changed."""
     encoding = model.encoding
-    for shared in {f.name for f in encoding.features} & {f.name for f in encoding.labels}:
+    for shared in encoding.by_column().keys() & {f.name for f in encoding.labels}:
         raise MadgpuError(f'"{shared}" is the label; leave it out of features')
     encoding.features_by_input(model.architecture)
     heads = pairing.heads_of(model.architecture, len(encoding.labels))

@@ -12,9 +12,7 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers, Summary
-from madgpu.model.names import quote
-
-_NAMED_IN_A_NOTICE = 12
+from madgpu.model.names import quote, some_of
 
 
 def _was_constant(feature: Encoder) -> bool:
@@ -27,14 +25,19 @@ def _may_lose_digits(feature: Encoder, column: Column) -> bool:
 
 
 def columns_to_measure(
-    encoding: Encoding, columns: Mapping[str, Column], scale: str | float
+    encoding: Encoding, columns: Mapping[str, Column], scale: str | float, is_new: bool
 ) -> list[str]:
     features = [
         each
         for each in encoding.features
-        if isinstance(each, Numbers)
-        and (
-            scale == "standard" or _was_constant(each) or _may_lose_digits(each, columns[each.name])
+        if (is_new and each.learns)
+        or (
+            isinstance(each, Numbers)
+            and (
+                scale == "standard"
+                or _was_constant(each)
+                or _may_lose_digits(each, columns[each.name])
+            )
         )
     ]
     return [each.name for each in (*features, *encoding.labels)]
@@ -59,12 +62,6 @@ def given_class_weights(
     return [1.0 if name is None else weights.get(name, 1.0) for name in label.values]
 
 
-def some_of(names: Sequence[object]) -> str:
-    more = len(names) - _NAMED_IN_A_NOTICE
-    listed = ", ".join(quote(str(name)) for name in names[:_NAMED_IN_A_NOTICE])
-    return listed + (f" and {more} more" if more > 0 else "")
-
-
 def uncentred(name: str) -> str:
     return (
         f"column {quote(name)} varies only in digits that float32 does not hold; train with "
@@ -72,11 +69,11 @@ def uncentred(name: str) -> str:
     )
 
 
-def _flattened(names: Sequence[str]) -> str:
+def _flattened(names: Sequence[str], is_feature: bool = False) -> str:
     return (
         f"extreme values in column {some_of(names)} leave its other values almost equal once it is "
         "scaled; if they are outliers or stand for NULL, filter them, or take a logarithm, in a "
-        "view"
+        "view" + '; or give {"scale": "robust"}' * is_feature
     )
 
 
@@ -90,7 +87,13 @@ class Findings:
         return [sum(each) for each in zip([0] * len(label.values), *listed)]
 
     def _summary(self, encoder: Encoder) -> Summary:
-        return Summary.of([shard[encoder.name] for shard in self.shards])
+        shards = [shard[encoder.name] for shard in self.shards]
+        return Summary.with_gaps(shards) if encoder.imputes else Summary.of(shards)
+
+    def teach(self, encoding: Encoding) -> None:
+        for each in encoding.features:
+            if each.learns:
+                each.learn([shard[each.name] for shard in self.shards])
 
     def fit_features(
         self, encoding: Encoding, columns: Mapping[str, Column], scale: str | float
@@ -98,13 +101,13 @@ class Findings:
         """Sets the features' scaling, and yields notices."""
         constant, flattened, woken = [], [], []
         for feature in encoding.features:
-            if isinstance(feature, Categories) and scale == "standard":
-                feature.constant = len(feature.values) == 1
+            if type(feature) is Categories and scale in ("standard", "robust"):
+                feature.constant = len(feature.values) == 1 and not feature.flag
                 constant += [feature.name] * feature.constant
             elif isinstance(feature, Numbers) and scale == "standard":
                 summary = self._summary(feature)
                 feature.standardize(summary, columns[feature.name])
-                constant += [feature.name] * (not any(summary.deviation))
+                constant += [feature.name] * (not any(summary.deviation) and not feature.flag)
                 flattened += [feature.name] * summary.is_flattened
             elif isinstance(feature, Numbers) and not isinstance(scale, str):
                 feature.divisor = [scale]
@@ -117,7 +120,7 @@ class Findings:
         if constant:
             yield f"column {some_of(constant)} is constant, so it has no effect on predictions"
         if flattened:
-            yield _flattened(flattened)
+            yield _flattened(flattened, is_feature=True)
         if woken:
             yield (
                 f"column {some_of(woken)} was constant when the model was first trained, so it "
@@ -130,6 +133,17 @@ class Findings:
         found = {e.name: self._summary(e) for e in encoding.labels if isinstance(e, Numbers)}
         if flattened := [name for name, summary in found.items() if summary.is_flattened]:
             notify(_flattened(flattened))
+        return found
+
+    def shares(self, encoding: Encoding, weights: list[float] | None) -> dict[str, list[float]]:
+        """By label: each class's part of the training rows' weight."""
+        found = {}
+        for label in encoding.labels:
+            if isinstance(label, Categories):
+                counts = [
+                    n * (weights[i] if weights else 1) for i, n in enumerate(self.counts(label))
+                ]
+                found[label.name] = [(count + 0.5) / (sum(counts) + 1) for count in counts]
         return found
 
     def balanced_weights(self, encoding: Encoding) -> list[float]:

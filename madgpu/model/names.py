@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import re
 import string
+from collections.abc import Sequence
 
 from madgpu.errors import MadgpuError
+
+# A refusal names every column that it is about, up to this many.
+ALL_NAMED = 100
 
 _NAME = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^\s".,;()\']+))\s*')
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -13,6 +17,16 @@ _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 def quote(*parts: str) -> str:
     return ".".join('"' + part.replace('"', '""') + '"' for part in parts)
+
+
+def literal(text: str) -> str:
+    """A string constant, whatever standard_conforming_strings is."""
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
+def some_of(names: Sequence[object], most: int = 12) -> str:
+    listed = ", ".join(quote(str(name)) for name in names[:most])
+    return listed + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def parse_name(text: str) -> str | None:

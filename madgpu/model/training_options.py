@@ -1,4 +1,4 @@
-"""The options of fit, tune, predict and evaluate, besides the placement options."""
+"""The options of the calls that train and score, besides the placement options."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import json
 from typing import Any
 
 from madgpu.model import limits
+from madgpu.model.compile.params import check_compile_params
+from madgpu.model.encoders.choosing import KINDS
 from madgpu.model.options import Rule, bad_value, boolean, choice, integer, number, short_text
 
 _UNITS = integer(1, limits.PARAMETERS)
 _POSITIVE = number(0, 1e30, above_low=True)
 _TAG_CHARACTERS = 1000
+_MOST_THRESHOLDS = 10_001
 
 # As in the SQL functions' signatures.
 DEFAULT_BATCH_SIZE = 32
@@ -24,7 +27,7 @@ def hidden_units(key: str, value: Any) -> list[int]:
 
 
 def _scale(key: str, value: Any) -> str | float:
-    rule = choice("standard", "none") if isinstance(value, str) else _POSITIVE
+    rule = choice("standard", "robust", "none") if isinstance(value, str) else _POSITIVE
     checked: str | float = rule(key, value)
     return checked
 
@@ -63,22 +66,69 @@ def _models(key: str, value: Any) -> list[str]:
     return [short_text(key, name) for name in names]
 
 
-_NULLS = choice("error", "skip")
-EVALUATE_RULES: dict[str, Rule] = {"nulls": _NULLS, "positive": _class}
-PREDICT_RULES: dict[str, Rule] = {"nulls": _NULLS, "replace": boolean}
-_SHARED: dict[str, Rule] = {
-    **EVALUATE_RULES,
+def _columns(key: str, value: Any) -> list[str]:
+    return [short_text(key, name) for name in (value if isinstance(value, list) else [value])]
+
+
+def _kinds(key: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise bad_value(key, 'an object from columns to kinds, such as {"zip": "category"}', value)
+    return {name: choice(*KINDS)(f"{key} of {name}", kind) for name, kind in value.items()}
+
+
+def _metrics(key: str, value: Any) -> Any:
+    return check_compile_params({key: value})[key]
+
+
+def _thresholds(key: str, value: Any) -> list[float]:
+    listed = value if isinstance(value, list) else [value]
+    if not 0 < len(listed) <= _MOST_THRESHOLDS:
+        raise bad_value(key, f"a list of 1 to {_MOST_THRESHOLDS} probabilities", value)
+    return sorted({number(0, 1)(key, each) for each in listed})
+
+
+_SEED = integer(0, 2**63 - 1)
+_NULLS: dict[str, Rule] = {"nulls": choice("error", "skip", "impute")}
+PREDICT_RULES: dict[str, Rule] = {**_NULLS, "replace": boolean}
+EVALUATE_RULES: dict[str, Rule] = {
+    **_NULLS,
+    "positive": _class,
+    "weight": short_text,
+    "metrics": _metrics,
+}
+CLASS_REPORT_RULES: dict[str, Rule] = {**_NULLS, "label": short_text}
+THRESHOLDS_RULES: dict[str, Rule] = {
+    **CLASS_REPORT_RULES,
+    "positive": _class,
+    "thresholds": _thresholds,
+}
+IMPORTANCE_RULES: dict[str, Rule] = {
+    **_NULLS,
+    "weight": short_text,
+    "seed": _SEED,
+    "repeats": integer(1, 1000),
+}
+_ANY_TRAINING: dict[str, Rule] = {
+    **_NULLS,
+    "positive": _class,
     "replace": boolean,
     "task": choice("classification", "regression"),
+    "seed": _SEED,
+    "class_weight": _class_weight,
+    "tag": _tag,
+    "exclude": _columns,
+    "encode": _kinds,
+    "weight": short_text,
+    "validation_split": _fraction,
+}
+AUTOFIT_RULES: dict[str, Rule] = {**_ANY_TRAINING, "max_seconds": number(0, 1e9, above_low=True)}
+_SHARED: dict[str, Rule] = {
+    **_ANY_TRAINING,
     "frozen_weights": _models,
-    "seed": integer(0, 2**63 - 1),
     "hidden_units": hidden_units,
     "scale": _scale,
-    "validation_split": _fraction,
-    "class_weight": _class_weight,
     "patience": integer(0, limits.EPOCHS),
     "shuffle": boolean,
-    "tag": _tag,
 }
 FIT_RULES: dict[str, Rule] = {
     **_SHARED,

@@ -100,6 +100,33 @@ class Statistics(Reply):
 
 
 @dataclass(frozen=True)
+class Leaks(Reply):
+    features: list[str]
+
+
+@dataclass(frozen=True)
+class Confusion(Reply):
+    # The actual class's text, the predicted class's position, and their rows.
+    cells: list[tuple[str | None, int, int]]
+
+
+@dataclass(frozen=True)
+class Wins(Reply):
+    """Over the pairs of a row of the class, anywhere, and a row here of another class."""
+
+    # By class: 2 for each pair in which the first has the higher probability, and 1 for a tie.
+    doubled: list[int]
+
+
+@dataclass(frozen=True)
+class Flagged(Reply):
+    """All rows, and then those at or above each threshold."""
+
+    positives: list[int]
+    negatives: list[int]
+
+
+@dataclass(frozen=True)
 class LentShard(Reply):
     """The descriptors are those of its rows and of its positions."""
 

@@ -261,6 +261,10 @@ class Open(WorkerRequest[Done]):
     shapes: dict[str, list[int]]
     # By column: texts that SQL takes for one of the model's values, with that value's code.
     spellings: dict[str, dict[str, int]] = field(default_factory=dict)
+    # The features in which a missing value leaves a row complete.
+    optional: Sequence[str] = ()
+    # A label whose unseen classes are told apart, by codes from -2 down.
+    names_unseen: str | None = None
 
 
 @dataclass(frozen=True)
@@ -300,6 +304,11 @@ class Describe(WorkerRequest[replies.Statistics]):
     columns: Sequence[str]
     # The fields of a `CountBelow`.
     holdout: Header | None = None
+
+
+@dataclass(frozen=True)
+class FindLeaks(WorkerRequest[replies.Leaks]):
+    """Looks for features that tell a training row's label by themselves."""
 
 
 @dataclass(frozen=True)
@@ -350,6 +359,8 @@ class Train(WorkerRequest[replies.Passed]):
     even_batches: bool = False
     part: int = 0
     parts: int = 1
+    # In place of the recipe's.
+    learning_rate: float | None = None
     recipe: Header | None = None
     # The tallies of the shards that the model has visited before this one.
     earlier: list[Tally] | None = None
@@ -364,6 +375,33 @@ class Evaluate(WorkerRequest[replies.Passed]):
     recipe: Header | None = None
     earlier: list[Tally] | None = None
     payload: bytes = b""
+    class_weights: list[float] | None = None
+    # These features are taken from other rows, which the seed chooses.
+    shuffled: Sequence[str] = ()
+    seed: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Classify(WorkerRequest[replies.Confusion]):
+    """Also leaves in `OUTGOING` each row's class, with the probability that it was given."""
+
+    output: int
+
+
+@dataclass(frozen=True)
+class Rank(WorkerRequest[replies.Wins]):
+    """The payload is what `Classify` left on all the workers."""
+
+    output: int
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class CountFlagged(WorkerRequest[replies.Flagged]):
+    output: int
+    positive: int
+    # In rising order.
+    thresholds: list[float]
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """How rows reach a worker: as fields, through memory that it shares with the scan.
 
 A row's fields are its array of float64 and its array of float32, as the server stores them, if it
-has such values; the text of each category; and, for predict, its kept columns. Each field follows
-a marker that is drawn afresh for each scan, so that a batch is just rows joined together.
+has such values; the text of each category, or the JSON of an array of them; and, for predict, its
+kept columns. Each field follows a marker that is drawn afresh for each scan, so that a batch is
+just rows joined together.
 """
 
 from __future__ import annotations

@@ -17,6 +17,7 @@ from madgpu.worker.merging import Merger
 if TYPE_CHECKING:
     from madgpu.worker.keras.exchange import Exchange
     from madgpu.worker.keras.learner import Learner
+    from madgpu.worker.keras.reports import Reports
     from madgpu.worker.sampling import Sampler
 
 
@@ -46,6 +47,12 @@ class Job:
         from madgpu.worker.keras.exchange import Exchange
 
         return Exchange(self.buffers, self.learner, self._cache.directory)
+
+    @functools.cached_property
+    def reports(self) -> Reports:
+        from madgpu.worker.keras.reports import Reports
+
+        return Reports(self.buffers, self.datasets.shards, self.learner)
 
     @functools.cached_property
     def sampler(self) -> Sampler:

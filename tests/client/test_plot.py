@@ -44,6 +44,32 @@ def test_trials_that_share_a_gpu_get_lanes_and_a_moved_trial_shows_on_both_devic
     assert [label.get_text() for label in timeline.texts] == ["0", "2", "1", "1"]
 
 
+def test_the_kept_epoch_is_marked_on_each_curve():
+    for axes in draw("m", HISTORY, [], [], kept_epoch=2).axes:
+        assert (axes.lines[-1].get_label(), axes.lines[-1].get_xdata()[0]) == ("kept: epoch 2", 2)
+
+
+def test_reports_are_drawn_from_their_rows_even_without_a_history():
+    cells = [("$a$", "$a$", 7), ("$a$", "b", 2), ("b", "b", 5)]
+    reports = {
+        "feature_importance": [{"feature": "x", "importance": 0.4, "deviation": 0.1}],
+        "confusion_matrix": [dict(zip(("actual", "predicted", "rows"), cell)) for cell in cells],
+        "class_report": [
+            {"class": "b", "rows": 5, "precision": 0.7, "recall": 1, "f1": 0.8, "auc": None}
+        ],
+        "thresholds": [
+            {"threshold": 0.5, "precision": 0.7, "recall": 1, "false_positive_rate": None}
+        ],
+    }
+    figure = draw("imported", [], [], [], reports=reports)
+    figure.draw_without_rendering()
+    importance, confusion, classes, thresholds = figure.axes
+    assert [bar.get_width() for bar in importance.patches] == [0.4]
+    assert [text.get_text() for text in confusion.texts] == ["7", "2", "0", "5"]
+    assert [bar.get_width() for bar in classes.patches] == pytest.approx([0.7, 1, 0.8, 0])
+    assert list(thresholds.lines[0].get_xydata()[0]) == [0.5, 0.7]
+
+
 def test_a_model_without_history_is_explained():
     with pytest.raises(MadgpuError, match="no training history"):
         draw("imported", [], [], [])

@@ -6,17 +6,22 @@ from matplotlib.image import imread
 from tests.doc_examples import run_page
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
-TABLES = "wine_train, wine_test, wine_model, wine_guesses, wine_small, wine_best"
+TABLES = "flights_train, flights_test, late_model, late_guesses, late_small, late_best"
 
 
-def test_the_tutorial_goes_from_csv_to_good_predictions_and_plots(dsn, db, tmp_path):
+def test_the_tutorial_goes_from_a_messy_file_to_good_predictions_and_plots(dsn, db, tmp_path):
     try:
         printed = run_page(TUTORIAL, dsn, db.connection, tmp_path)
-        right = db.value("SELECT count(*) FROM wine_guesses WHERE prediction = cultivar")
+        right = db.value("SELECT avg((prediction = late)::int) FROM late_guesses")
+        found = db.features("late_model")
     finally:
         db.run(f"DROP TABLE IF EXISTS {TABLES}")
-    assert "Wrote 36 predictions" in printed
-    assert right >= 31
+    assert "Wrote 2,000 predictions" in printed and "gives the label away" in printed
+    assert right > 0.87
+    kinds = {"rownames": "left out", "year": "left out", "time_hour": "time", "tailnum": "id"}
+    assert {name: found[name]["encoding"] for name in kinds} == kinds
     assert float(re.search(r"test accuracy: ([\d.]+)", printed)[1]) >= 0.85
-    curves, with_timeline = (imread(tmp_path / f"wine_{name}.png") for name in ("model", "best"))
-    assert len(with_timeline) > len(curves)
+    with_reports, with_timeline = (
+        imread(tmp_path / f"late_{name}.png") for name in ("model", "best")
+    )
+    assert len(with_reports) > len(with_timeline) > 500

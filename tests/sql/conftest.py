@@ -3,6 +3,7 @@ from mlxtend.data import iris_data
 
 from madgpu.cli.demo import load_digits
 from tests.database import Database, eventually
+from tests.sql.messy import messy_rows
 
 SPECIES = ["setosa", "versicolor", "virginica"]
 
@@ -34,6 +35,16 @@ def iris_model(shared_db, iris):
     eventually(shared_db.recovered)
     shared_db.fit("flower_model", iris, "species", epochs=30)
     return "flower_model"
+
+
+@pytest.fixture(scope="session")
+def messy_model(shared_db):
+    """autofit's, of the table messy. The table messy_test has other rows."""
+    eventually(shared_db.recovered)
+    shared_db.run(f"CREATE TABLE messy AS {messy_rows(1, 2000)}")
+    shared_db.run(f"CREATE TABLE messy_test AS {messy_rows(2001, 2400)}")
+    shared_db.autofit("messy_model", "messy", "y")
+    return "messy_model"
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,22 @@ REPLACE = """options := '{"replace": true}'"""
 
 # Each call, with a column of its result that is the same every time.
 RELATIONS = {
+    "autofit": (
+        "autofit('chosen', 'flowers', 'species', 'pl', NULL,"
+        """ '{"replace": true, "max_seconds": 0.01}')""",
+        "rows",
+    ),
+    "class_report": ("class_report('placed', 'flowers')", "class"),
+    "confusion_matrix": ("confusion_matrix('placed', 'flowers')", "rows"),
     "device_map": ("device_map()", "segment_id"),
     "devices_used": ("devices_used('placed')", "segment_id"),
     "doctor": ("doctor()", "check_name"),
     "evaluate": ("evaluate('placed', 'flowers')", "rows"),
+    "feature_importance": (
+        """feature_importance('placed', 'flowers', '{"repeats": 1}')""",
+        "feature",
+    ),
+    "features": ("features('placed')", "feature"),
     "fit": (f"fit('counted_model', 'flowers', 'species', {ONE_MORE})", "rows"),
     "gpus": ("gpus", "gpu_uuid"),
     "history": ("history('placed')", "epoch"),
@@ -23,6 +35,7 @@ RELATIONS = {
     "jobs": ("jobs", "job_id"),
     "models": ("models", "model"),
     "plan_devices": (f"plan_devices('{CLUSTER}')", "reason"),
+    "thresholds": ("""thresholds('placed', 'flowers', '{"positive": "setosa"}')""", "flagged"),
     "trials": ("trials('placed')", "trial"),
     "tune": (
         "tune('searched', 'flowers', 'species', '{\"batch_size\": [50]}', "

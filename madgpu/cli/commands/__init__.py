@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from madgpu.cli.commands import loading, model_files, scoring, server, status, training
+from madgpu.cli.commands import loading, model_files, reports, scoring, server, status, training
 from madgpu.cli.declaration import Command
 
 COMMANDS: Mapping[str, Command] = {
@@ -22,10 +22,16 @@ COMMANDS: Mapping[str, Command] = {
         status.jobs,
         status.models,
         loading.load,
+        training.autofit,
         training.fit,
         training.tune,
         scoring.predict,
         scoring.evaluate,
+        reports.features,
+        reports.confusion_matrix,
+        reports.class_report,
+        reports.thresholds,
+        reports.feature_importance,
         model_files.plot,
         model_files.export_model,
         model_files.import_model,

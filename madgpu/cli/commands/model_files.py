@@ -19,19 +19,21 @@ from madgpu.cli.flags import (
     pick,
 )
 from madgpu.cli.output import show
-from madgpu.cli.values import as_names, as_path
+from madgpu.cli.values import as_names, as_path, as_table
 from madgpu.client.terminal import printable
 
 
 @command(
     "plot",
-    "draw learning curves, and a search's timeline",
+    "draw learning curves, a search's timeline, and reports",
     example="wine_model",
     flags=[
         MODEL,
         flag(
             "--output", type=as_path, metavar="FILE", help=".png, .svg or .pdf (default: MODEL.png)"
         ),
+        flag("--source", type=as_table, metavar="TABLE", help="labelled rows to draw reports on"),
+        ANY_OPTION,
         CONNECTION,
     ],
 )
@@ -39,7 +41,12 @@ def plot(arguments: Namespace) -> None:
     # A quoted table name may hold slashes and dots.
     path = arguments.output or Path(re.sub(r"[^\w-]+", "_", arguments.model).strip("_") + ".png")
     with connect(arguments) as client:
-        client.plot(arguments.model, path)
+        client.plot(
+            arguments.model,
+            path,
+            source=arguments.source,
+            **options_for(arguments, madgpu.Client.plot),
+        )
     show(arguments, {"file": str(path)}, printable(f"Wrote {path}."))
 
 

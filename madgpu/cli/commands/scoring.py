@@ -13,11 +13,13 @@ from madgpu.cli.flags import (
     PLACEMENT,
     SOURCE,
     connect,
+    option,
     options_for,
     pick,
     switch,
 )
 from madgpu.cli.output import json_line, show
+from madgpu.cli.values import as_names
 from madgpu.client.terminal import output_console, printable, row_table, rows_table
 
 _PRINTED_PREDICTIONS = 100
@@ -58,7 +60,14 @@ def predict(arguments: Namespace) -> None:
     "evaluate",
     "measure a model on labelled rows",
     example="wine_model wine_test",
-    flags=[MODEL, SOURCE, PLACEMENT, ANY_OPTION, CONNECTION],
+    flags=[
+        MODEL,
+        SOURCE,
+        option("--metrics", as_names, "A,B", "default: those of training"),
+        PLACEMENT,
+        ANY_OPTION,
+        CONNECTION,
+    ],
 )
 def evaluate(arguments: Namespace) -> None:
     options = options_for(arguments, madgpu.Client.evaluate)

@@ -69,6 +69,19 @@ def jobs(arguments: Namespace) -> None:
     show(arguments, jobs, jobs_table(jobs))
 
 
+_MODEL_COLUMNS = (
+    "model",
+    "task",
+    "label",
+    "features",
+    "classes",
+    "epochs",
+    "val_loss",
+    "created_at",
+    "tag",
+)
+
+
 @command("models", "list the models that you may read", flags=[CONNECTION])
 def models(arguments: Namespace) -> None:
     with connect(arguments) as client:
@@ -77,4 +90,10 @@ def models(arguments: Namespace) -> None:
         {**model, **{name: len(model[name] or ()) or None for name in ("features", "classes")}}
         for model in models
     ]
-    show(arguments, models, rows_table(counted, when_empty="No models; madgpu fit trains one."))
+    show(
+        arguments,
+        models,
+        rows_table(
+            narrowed(counted, _MODEL_COLUMNS), when_empty="No models; madgpu fit trains one."
+        ),
+    )

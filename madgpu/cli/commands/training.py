@@ -1,4 +1,4 @@
-"""Commands that train: fit and tune."""
+"""Commands that train: autofit, fit and tune."""
 
 from __future__ import annotations
 
@@ -20,14 +20,28 @@ from madgpu.cli.flags import (
     switch,
 )
 from madgpu.cli.output import narrowed, show
-from madgpu.cli.values import as_integers, as_json_object, as_json_text, as_table
+from madgpu.cli.values import as_integers, as_json_object, as_json_text, as_names, as_table
 from madgpu.client.terminal import row_table, rows_table
 
-_TRAINING = together(
+_TABLE = together(
     MODEL,
     SOURCE,
     flag("--label", required=True, metavar="COLUMN", help="the column to predict"),
     flag("--features", metavar="A,B", help="default: all other columns but the key"),
+    option("--exclude", as_names, "A,B", "columns to leave out of the default features"),
+    option("--encode", as_json_object, "JSON", 'kinds by column, such as {"zip": "category"}'),
+    option("--weight", str, "COLUMN", "a column of row weights"),
+    option("--task", str, "classification|regression", "default: by the label"),
+    option("--nulls", str, "error|skip|impute", "what to do with rows that have NULLs"),
+    flag(
+        "--validation", type=as_table, metavar="TABLE", help="rows to measure on after each epoch"
+    ),
+    option("--validation-split", float, "SHARE", "or hold out this share of SOURCE"),
+    option("--seed", int, "N", "makes the result repeatable"),
+    REPLACE_MODEL,
+)
+_TRAINING = together(
+    _TABLE,
     flag(
         "--architecture",
         type=as_json_text,
@@ -37,15 +51,8 @@ _TRAINING = together(
     flag("--compile-params", metavar="TEXT", help="such as \"optimizer='adam', loss='mse'\""),
     flag("--epochs", type=int, default=10, metavar="N", help="passes over the data (10)"),
     flag("--batch-size", type=int, metavar="N", help="rows a step (32)"),
-    flag(
-        "--validation", type=as_table, metavar="TABLE", help="rows to measure on after each epoch"
-    ),
-    option("--validation-split", float, "SHARE", "or hold out this share of SOURCE"),
     option("--hidden-units", as_integers, "N,N", "widths of the default architecture"),
     option("--patience", int, "N", "stop after N epochs without improvement"),
-    option("--seed", int, "N", "makes the result repeatable"),
-    option("--nulls", str, "error|skip", "what to do with rows that have NULLs"),
-    REPLACE_MODEL,
 )
 _TRAINING_ARGUMENTS = (
     "features",
@@ -56,6 +63,25 @@ _TRAINING_ARGUMENTS = (
     "validation",
 )
 _TRIAL_COLUMNS = ("trial", "params", "state", "epochs", "val_loss", "val_metrics", "best", "error")
+
+
+@command(
+    "autofit",
+    "train on a table as it is, with madgpu's own choices",
+    example="loan_model loans --label defaulted",
+    flags=[
+        _TABLE,
+        option("--max-seconds", float, "N", "end the training after about this long"),
+        PLACEMENT,
+        ANY_OPTION,
+        CONNECTION,
+    ],
+)
+def autofit(arguments: Namespace) -> None:
+    flags = pick(arguments, "model", "source", "label", "features", "validation")
+    with connect(arguments) as client:
+        result = client.autofit(**flags, **options_for(arguments, madgpu.Client.autofit))
+    show(arguments, result, row_table(result))
 
 
 @command(

@@ -7,24 +7,30 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from madgpu import errors
-from madgpu.db.api import exchange, fit, hosts, inference, reports, tune
+from madgpu.db.api import exchange, fit, hosts, inference, reports, tune, understanding
 from madgpu.db.api.results import as_row
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
 
 # By the name of the SQL function, whose arguments each takes by name.
 _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
+    "autofit": fit.autofit,
+    "class_report": understanding.class_report,
     "configure_host": hosts.configure_host,
+    "confusion_matrix": understanding.confusion_matrix,
     "device_map": hosts.device_map,
     "devices_used": reports.devices_used,
     "doctor": hosts.doctor,
     "evaluate": inference.evaluate,
     "export_model": exchange.export_model,
+    "feature_importance": understanding.feature_importance,
+    "features": reports.features,
     "fit": fit.fit,
     "history": reports.history,
     "import_madlib_model": exchange.import_madlib_model,
     "import_model": exchange.import_model,
     "predict": inference.predict,
+    "thresholds": understanding.thresholds,
     "trials": reports.trials,
     "tune": tune.tune,
     "_gpus": hosts.gpus,

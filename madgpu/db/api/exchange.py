@@ -26,6 +26,7 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.notes import noted_features, notes_for
 from madgpu.model.options import parse_options
 from madgpu.model.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
 from madgpu.placement.options import Placement
@@ -62,11 +63,7 @@ def _check_file_size(size: int) -> None:
 async def export_model(session: Session, model: str | None) -> bytes:
     stored = await Stored.named(session, model)
     _check_file_size(stored.model.weights_bytes)
-    encoding = stored.model.encoding
-    notes = {
-        "features": [{"name": f.name, "categories": _values(f)} for f in encoding.features],
-        "labels": [{"name": f.name, "classes": _values(f)} for f in encoding.labels],
-    }
+    notes = notes_for(stored.model.encoding)
     _explain_differences(session, stored.model)
     _stand_in_for_unknown_features(stored.model)
     async with _cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
@@ -74,10 +71,6 @@ async def export_model(session: Session, model: str | None) -> bytes:
         await group.ask_one(worker, build, stored.state(weights_only=True))
         first = await group.ask_one(worker, requests.Export(notes))
         return b"".join([piece async for piece in group.download(worker, first)])
-
-
-def _values(encoder: Encoder) -> list[str | None] | None:
-    return encoder.values if isinstance(encoder, Categories) else None
 
 
 def _explain_differences(session: Session, model: Model) -> None:
@@ -91,6 +84,12 @@ def _explain_differences(session: Session, model: Model) -> None:
                 f'the digits in which column "{each.name}" varies; subtract a constant from that '
                 "column in a view, and train on the view"
             )
+    if encoded := [each.name for each in model.encoding.features if each.learns]:
+        session.notice(
+            f"the file takes {names.some_of(encoded)} encoded, "
+            "as its member madgpu.json describes; "
+            "see the manual's page on raw tables"
+        )
     heads = pairing.heads_of(model.architecture, len(labels))
     for label, head, loss in zip(labels, heads, model.compile["loss"]):
         if pairing.puts_out_scores(head, loss):
@@ -191,7 +190,7 @@ async def import_model(
                 await _as_the_type_writes(session, each, kind)
         divisor = [chosen["scale"]] if "scale" in chosen else None
         categories = importing.noted(reply.notes, "features", "categories", len(feature_names))
-        inputs: list[Encoder] = [
+        inputs: list[Encoder] = noted_features(reply.notes, feature_names) or [
             Categories(each, [], values=values) if values else Numbers(each, divisor=divisor)
             for each, values in zip(feature_names, categories)
         ]

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import math
+from typing import Any
 
 from madgpu import errors
 from madgpu.db.api.results import timestamp
@@ -12,6 +15,8 @@ from madgpu.db.runtime.call import storable
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import MadgpuError
+from madgpu.model.description import Model
+from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.names import parse_name, quote
 
@@ -26,6 +31,48 @@ async def devices_used(session: Session, model: str | None) -> list[Row]:
 
 async def trials(session: Session, model: str | None) -> list[Row]:
     return (await Stored.named(session, model)).model.trials
+
+
+def _explained(encoder: Encoder, leaks: list[str]) -> str:
+    text = encoder.describe() + "; a flag marks a missing value" * encoder.flag
+    text += "; it gives the label away" * (encoder.name in leaks)
+    return (
+        text if encoder.key is None else f"{json.dumps(encoder.key, ensure_ascii=False)} ({text})"
+    )
+
+
+async def features(session: Session, model: str | None) -> list[Row]:
+    stored = (await Stored.named(session, model)).model
+    used = [
+        {
+            "feature": name,
+            "type": own[0].declared or own[0].family,
+            "encoding": own[0].choice if own[0].key is None else "keys",
+            "detail": ", ".join(_explained(each, stored.leaks) for each in own),
+        }
+        for name, own in stored.encoding.by_column().items()
+    ]
+    return [*used, *({**each, "encoding": "left out"} for each in stored.left_out)]
+
+
+def _kept_epoch(model: Model) -> Row:
+    """Nothing for a model that was imported, or stored by release 0.1.0."""
+    epoch = model.best_epoch
+    if type(epoch) is not int or not 0 < epoch <= len(model.history):
+        return {}
+    record = dict(model.history[epoch - 1])
+
+    def number(value: Any) -> float | None:
+        return float(value) if value is not None and math.isfinite(value) else None
+
+    metrics = record.get("val_metrics")
+    return {
+        "best_epoch": epoch,
+        "val_loss": number(record.get("val_loss")),
+        "val_metrics": None
+        if metrics is None
+        else {_text(k): number(v) for k, v in dict(metrics).items()},
+    }
 
 
 def _text(value: object) -> str | None:
@@ -43,11 +90,13 @@ def _summary(stored: Stored) -> Row:
         "label": _text(", ".join(n if parse_name(n) == n else quote(n) for n in labels))
         if len(labels) > 1
         else _text(labels[0]),
-        "features": [_text(feature.name) for feature in model.encoding.features],
+        "features": list(map(_text, model.encoding.by_column())),
         "classes": classes and [_text(value) for value in classes],
         "epochs": len(model.history),
         "created_at": timestamp(model.created_at),
         "tag": _text(model.tag),
+        "source": _text(model.source),
+        **_kept_epoch(model),
     }
 
 

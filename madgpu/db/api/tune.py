@@ -90,5 +90,6 @@ async def tune(
             if worker in best.seconds
         ]
         chosen = replace(best.model, history=best.loop.history, devices=devices, trials=rows)
+        chosen.best_epoch = best.loop.kept["epoch"]
         await slot.write(chosen, group.fetch(best.final_state))
     return rows

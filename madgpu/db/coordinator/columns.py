@@ -1,4 +1,4 @@
-"""Works out a new model's encoding from a source's columns and values."""
+"""Works out a new model's task and labels, and completes its encoding."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from madgpu import errors
+from madgpu.db.coordinator.features import Features, shape_of
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.vocabulary import learn_values
 from madgpu.errors import MadgpuError
@@ -16,29 +17,12 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.encoders.reading import as_numbers
 from madgpu.model.names import quote
 
 # More numbers than this are seldom classes; nor are half as many, if they have gaps or fractions.
 _USUAL_CLASSES = 20
-_NAMED_IN_A_NOTICE = 12
-
-
-def feature_columns(source: Source, features: str | None, labels: list[Column]) -> list[Column]:
-    if features is not None:
-        columns = source.listed(features, "features")
-        for column in set(columns) & set(labels):
-            raise MadgpuError(f"{quote(column.name)} is the label; leave it out of features")
-        return columns
-    key = [column for column in source.key() if column not in labels]
-    columns = [column for column in source.columns.values() if column not in (*labels, *key)]
-    if not columns:
-        raise MadgpuError(f"{source.table.sql} has only the label and a key; name the features")
-    names = ", ".join(column.name for column in columns[:_NAMED_IN_A_NOTICE])
-    if len(columns) > _NAMED_IN_A_NOTICE:
-        names += f" and {len(columns) - _NAMED_IN_A_NOTICE} more"
-    left_out = f" (not the key: {', '.join(column.name for column in key)})" if key else ""
-    source.session.notice(f"features: {names}{left_out}")
-    return columns
+_SAMPLE_ROWS = 10_000
 
 
 def is_regression(label: Column, loss: dict[str, Any] | None, task: str | None) -> bool:
@@ -52,6 +36,36 @@ def is_regression(label: Column, loss: dict[str, Any] | None, task: str | None) 
     return regression
 
 
+def _is_a_run(count: int, span: float) -> bool:
+    return count - 1 <= span <= 2 * count
+
+
+async def looks_like_a_quantity(source: Source, label: Column) -> bool:
+    """For autofit, which goes by a label's values and not by its type alone."""
+    if label.type.element or label.type.is_vector:
+        return label.type.scalar_name != "bool"
+    if label.type.builtin_name not in (*INTEGERS, *FLOATS):
+        return False
+    number = f"{label.sql}::float8"
+    for rows in (source.sample(_SAMPLE_ROWS), source):
+        found = await source.session.scan(
+            f"SELECT DISTINCT {number} AS x FROM {rows.sql}"
+            f" WHERE pg_catalog.abs({number}) < 'Infinity'::float8 LIMIT {_USUAL_CLASSES + 1}"
+        )
+        if len(found) > _USUAL_CLASSES:
+            return True
+    values = [row["x"] for row in found]
+    if len(values) <= 2:
+        return len(values) < 2
+    if any(value != int(value) for value in values) or await source.count_up_to(
+        3 * len(values)
+    ) < 3 * len(values):
+        return True
+    return len(values) > _USUAL_CLASSES // 2 and not _is_a_run(
+        len(values), max(values) - min(values)
+    )
+
+
 async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> None:
     """For a label whose task the user has not named. A loss or a network may still imply it."""
     kind = source.column(label.name).type.scalar_name
@@ -59,7 +73,7 @@ async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> 
         return
     values = [value for value in label.values if value is not None]
     count, span = len(values), float(values[-1]) - float(values[0])
-    if not count - 1 <= span <= 2 * count or any("." in value for value in values):
+    if not _is_a_run(count, span) or any("." in value for value in values):
         most = _USUAL_CLASSES // 2
     else:
         most = _USUAL_CLASSES if by_type_alone else limits.CLASSES
@@ -75,42 +89,17 @@ async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> 
     source.session.notice(doubt)
 
 
-def _is_category(column: Column) -> bool:
-    return column.type.is_text or column.type.is_enum
-
-
-async def _shape(source: Source, column: Column) -> list[int]:
-    shape = await source.shape_of(column)
-    if shape is None:
-        raise MadgpuError(
-            f"column {quote(column.name)} of {source.table.sql} has only NULL or empty arrays",
-            errors.BAD_DATA,
-        )
-    return shape
-
-
-async def _feature(source: Source, column: Column) -> Encoder:
-    if _is_category(column):
-        return Categories(column.name, [], column.type.family)
-    if not column.type.is_numeric:
-        raise MadgpuError(
-            f"column {quote(column.name)} is {column.declared}, but a feature must be a number, a "
-            "boolean, text, an enum or an array of numbers; convert it in a view, or list the "
-            "other columns in features"
-        )
-    return Numbers(column.name, await _shape(source, column), column.type.family)
-
-
 async def _label(
     source: Source, column: Column, loss: dict[str, Any] | None, regression: bool
 ) -> Encoder:
+    column = as_numbers(column, None)
     kind = column.type
     if (regression or kind.element) and not kind.is_numeric:
         raise MadgpuError(
             f"label {quote(column.name)} is {column.declared}, but a regression loss or an array "
             "label needs numbers; for classes, use one value a row and a cross-entropy loss"
         )
-    described = column.name, await _shape(source, column), kind.family, kind.schema, kind.name
+    described = column.name, await shape_of(source, column), kind.family, kind.schema, kind.name
     if not regression and not kind.element:
         return Categories(*described)
     label = Numbers(*described)
@@ -122,7 +111,7 @@ async def _label(
 
 async def describe(
     source: Source,
-    features: list[Column],
+    features: Features,
     labels: list[Column],
     losses: Sequence[dict[str, Any] | None],
     regressions: Sequence[bool],
@@ -130,11 +119,11 @@ async def describe(
     if not await source.count_up_to(1):
         raise MadgpuError(f"{source.table.sql} has no rows", errors.BAD_DATA)
     encoding = Encoding(
-        [await _feature(source, column) for column in features],
+        await features.encoders(),
         [await _label(source, *each) for each in zip(labels, losses, regressions)],
     )
     for field in await learn_values(source, encoding):
-        if not field.values:
+        if not field.values and not field.imputes:
             raise MadgpuError(f"column {quote(field.name)} has only NULLs", errors.BAD_DATA)
         if field in encoding.labels and len(field.values) == 1:
             raise MadgpuError(

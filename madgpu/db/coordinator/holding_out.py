@@ -10,7 +10,8 @@ from madgpu.model import holdout
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.learning import Findings, some_of
+from madgpu.model.learning import Findings
+from madgpu.model.names import some_of
 from madgpu.protocol import requests
 
 _EVERY_KEY = 2**holdout.KEY_BITS

@@ -1,4 +1,4 @@
-"""What fit and tune share: from a request to checked columns, loaded workers and a model."""
+"""What all training shares: from a request to checked columns, loaded workers and a model."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from madgpu.db.coordinator import columns, holding_out, store, warm_start
+from madgpu.db.coordinator import columns, holding_out, store, warm_start, weights
 from madgpu.db.coordinator.cluster import Cluster
+from madgpu.db.coordinator.features import Features
 from madgpu.db.coordinator.opening import open_source
 from madgpu.db.coordinator.row_loader import RowLoader
 from madgpu.db.coordinator.source import Source
@@ -17,9 +18,11 @@ from madgpu.model import assembly, learning
 from madgpu.model.architecture.frozen import unlearnable_layers
 from madgpu.model.architecture.network import input_shapes, parse_architecture
 from madgpu.model.architecture.perceptron import HIDDEN_UNITS
+from madgpu.model.columns import Column
 from madgpu.model.compile.outputs import by_position
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.description import Json, Model
+from madgpu.model.encoders.choosing import Style
 from madgpu.model.training_options import check_batch_size, check_epochs
 from madgpu.protocol import requests
 
@@ -59,6 +62,7 @@ class Preparation:
             raise MadgpuError("give either a validation table or validation_split, not both")
         self._said: set[str] = set()
         self._holdout: Json | None = None
+        self._left_out = previous.left_out if previous else []
         # By worker, once the rows are loaded.
         self.rows: dict[int, int] = {}
         self.validation_rows: dict[int, int] = {}
@@ -78,29 +82,66 @@ class Preparation:
         named = [] if previous else options.get("frozen_weights", [])
         donors = [await store.lock_model(session, name) for name in named]
         self._source = source = await open_source(session, arguments.source, "source")
+        self._source_name = await store.display_name(session, source.table)
         held_out = None
         if arguments.validation is not None:
             held_out = await open_source(session, arguments.validation, "validation")
             if held_out.table == source.table:
                 self._say("validation is the source itself, so its figures flatter the model")
         self._donors = [await store.Stored.read(session, table) for table in donors]
-        await self._describe(source, arguments.label)
-        if "positive" in options:
-            assembly.choose_positive(self.encoding, options["positive"])
         given_network = self.architecture or searches_architectures
         default_scale = source.packed_scale or ("none" if given_network else "standard")
         self._scale = "none" if previous else options.get("scale", default_scale)
-        self._assembler.scales_labels = self._scale == "standard"
+        await self._describe(source, arguments.label)
+        if "positive" in options:
+            assembly.choose_positive(self.encoding, options["positive"])
+        self._assembler.scales_labels = self._scale in ("standard", "robust")
         self.class_weights = learning.given_class_weights(
             self.encoding, options.get("class_weight")
         )
 
-        nulls = options.get("nulls", "error")
-        self.training = await RowLoader.of(cluster, source, self.encoding, "train", nulls)
-        self._validation = held_out and await RowLoader.of(
-            cluster, held_out, self.encoding, "evaluate", nulls
-        )
-        self.validates = bool(self._validation or options.get("validation_split"))
+        self.weight = weight = self._weight_column()
+        nulls = options.get("nulls")
+        self.training = await RowLoader.of(cluster, source, self.encoding, "train", nulls, weight)
+        self._validation = None
+        if held_out:
+            if weight and not (weight := held_out.columns.get(weight.name)):
+                self._say(f"{held_out.table.sql} has no column of weights, so its rows count alike")
+            self._validation = await RowLoader.of(
+                cluster, held_out, self.encoding, "evaluate", nulls, weight
+            )
+
+    @property
+    def validates(self) -> bool:
+        return bool(self._validation or self.options.get("validation_split"))
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the size of the network's input is known."""
+        return self._assembler.sized
+
+    def _weight_column(self) -> Column | None:
+        name = self.options.get("weight", self.previous and self.previous.weight)
+        if name is None:
+            return None
+        if "weight" not in self.options and name not in self._source.columns:
+            self._say(
+                f'the source lacks the weights "{name}" of the last fit, so its rows count alike'
+            )
+            return None
+        weights.require_apart(column := self._source.named(name), self.encoding)
+        return column
+
+    def _features(self, labels: list[Column]) -> Features:
+        style = Style(self.options.get("nulls") == "impute", self._scale == "robust")
+        return Features(self._source, self._arguments.features, labels, self.options, style)
+
+    async def _is_regression(self, label: Column, loss: Json | None) -> bool:
+        return columns.is_regression(label, loss, self.options.get("task"))
+
+    async def _doubt_labels(self, losses: Sequence[Json | None]) -> None:
+        for encoder, loss in zip(self.encoding.labels, losses):
+            await columns.doubt_classes(self._source, encoder, not (loss or self.architecture))
 
     async def _describe(self, source: Source, label: str) -> None:
         """Settles the columns and their encoders."""
@@ -117,20 +158,21 @@ class Preparation:
             self.architecture, self.encoding = previous.architecture, previous.encoding
             self._assembler = assembly.Assembler(self.encoding, [], self._say, previous)
             return
-        features = columns.feature_columns(source, listed, labels)
+        chosen = self._features(labels)
         if self.architecture:
-            given = [column.name for column in features]
+            given = [column.name for column in chosen.columns]
             for text in assembly.explain_ends(self.architecture, given, names):
                 self._say(text)
         labels = [labels[index] for index in assembly.label_order(self.architecture, names)]
         outputs = assembly.output_names(self.architecture, [column.name for column in labels])
         losses = by_position(self.compile, outputs)["loss"] or [None] * len(labels)
-        regressions = [columns.is_regression(*pair, task) for pair in zip(labels, losses)]
-        self.encoding = await columns.describe(source, features, labels, losses, regressions)
-        for encoder, loss in zip(self.encoding.labels, losses):
-            if not task:
-                await columns.doubt_classes(source, encoder, not (loss or self.architecture))
+        regressions = [await self._is_regression(*pair) for pair in zip(labels, losses)]
+        self.encoding = await columns.describe(source, chosen, labels, losses, regressions)
+        self._left_out = chosen.left_out
+        if not task:
+            await self._doubt_labels(losses)
         self._assembler = assembly.Assembler(self.encoding, regressions, self._say)
+        self._assembler.sized = not any(each.learns for each in self.encoding.features)
 
     def model(
         self,
@@ -145,12 +187,19 @@ class Preparation:
         model = self._assembler.model(architecture, compiled or self.compile, hidden_units)
         if not self.previous:
             model.fixed = {"scale": self._scale}
+            model.fixed.update(
+                {k: self.options[k] for k in ("exclude", "encode") if k in self.options}
+            )
             if architecture:
                 self._warn_of_lost_state(architecture)
-            else:
+            elif not self._assembler.ensemble:
                 model.fixed["hidden_units"] = hidden_units
         tag = self.options.get("tag", model.tag)
-        return replace(model, seed=self.seed, tag=tag, holdout=self._holdout)
+        model = replace(
+            model, seed=self.seed, tag=tag, holdout=self._holdout, left_out=self._left_out
+        )
+        weight = self.weight.name if self.weight else None
+        return replace(model, source=self._source_name, weight=weight)
 
     def _warn_of_lost_state(self, architecture: Json) -> None:
         names = [] if self._donors else list(unlearnable_layers(architecture))
@@ -179,13 +228,17 @@ class Preparation:
                 group, workers, self.encoding, share, self.seed, self.previous
             )
         balanced = self.options.get("class_weight") == "balanced"
-        measured = learning.columns_to_measure(self.encoding, self._source.columns, self._scale)
+        read = {each.name: self._source.read_by(each) for each in self.encoding.features}
+        measured = learning.columns_to_measure(self.encoding, read, self._scale, not self.previous)
         request = requests.Describe(measured, self._holdout and self._holdout["rule"])
         shards = await group.ask(request, workers)
         self.rows = {worker: each.rows for worker, each in shards.items()}
         self.validation_rows = {worker: each.held_out for worker, each in shards.items()}
-        found = learning.Findings([each.columns for each in shards.values() if each.rows])
-        for text in found.fit_features(self.encoding, self._source.columns, self._scale):
+        self._found = found = learning.Findings([e.columns for e in shards.values() if e.rows])
+        if not self.is_sized:
+            found.teach(self.encoding)
+            self._assembler.sized = True
+        for text in found.fit_features(self.encoding, read, self._scale):
             self._say(text)
         self._assembler.summaries = found.label_summaries(self.encoding, self._say)
         if balanced:

@@ -10,12 +10,16 @@ from madgpu.db.coordinator.cluster import SECRET, Cluster, Scan, Splits
 from madgpu.db.coordinator.row_sql import RowSql, joined
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.vocabulary import other_spellings
+from madgpu.db.coordinator.weights import weights_in
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import BAD_DATA, LOCK_NOT_AVAILABLE, MadgpuError
+from madgpu.model.columns import Column
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.frequent import FrequentCategories
+from madgpu.model.encoders.tags import Tags
 from madgpu.placement import routing
 from madgpu.protocol import requests
 from madgpu.protocol.replies import RowCounts
@@ -24,6 +28,8 @@ from madgpu.protocol.row_buffer import new_marker
 # The source's own tables are locked ahead of the job, but a function in a view may read others.
 _LOCK_TIMEOUT = "2s"
 _LABEL_BUCKETS = 64
+# Their bucket is there for rare categories, but more than this share may be a changed spelling.
+_MANY_UNSEEN = 0.2
 
 
 @dataclass
@@ -45,10 +51,10 @@ async def survey(cluster: Cluster, source: Source, label: Encoder | None = None)
         return Survey(set(contents[rows:]), empty=not rows)
     bucket, number = "0", "NULL::float8"
     if isinstance(label, Categories):
-        text = label.sql(source.column(label.name))
+        text = label.sql(source.read_by(label))
         bucket = f"pg_catalog.hashtext({text}) & {_LABEL_BUCKETS - 1}"
     elif label and not label.shape:
-        value = f"{label.sql(source.column(label.name))}::float8"
+        value = f"{label.sql(source.read_by(label))}::float8"
         number = f"CASE WHEN pg_catalog.abs({value}) < 1e38::float8 THEN {value} END"
     groups = await source.session.scan(
         "SELECT id, bucket, pg_catalog.count(*), pg_catalog.avg(x), pg_catalog.var_pop(x) FROM"
@@ -68,6 +74,23 @@ async def survey(cluster: Cluster, source: Source, label: Encoder | None = None)
     )
 
 
+def _missing_values(
+    encoding: Encoding, purpose: requests.Purpose, nulls: str | None
+) -> tuple[requests.Nulls, list[str]]:
+    """What becomes of an incomplete row, and the features that a complete one may lack."""
+    if nulls == "impute" and not encoding.imputes:
+        raise MadgpuError(
+            'this model has no stand-ins for missing values; train a new one with {"nulls": '
+            '"impute"} or with autofit, or give {"nulls": "skip"}'
+        )
+    if nulls in ("error", "skip"):
+        keys = [each.name for each in encoding.features if each.key is not None]
+        return "error" if nulls == "error" else "skip", keys
+    imputed = [each.name for each in encoding.features if each.imputes]
+    # Nothing stands in for a label.
+    return "keep" if purpose == "predict" else "skip" if encoding.imputes else "error", imputed
+
+
 @dataclass
 class RowLoader:
     """One source on its way to the workers."""
@@ -79,6 +102,12 @@ class RowLoader:
     _nulls: requests.Nulls
     _row: RowSql
     _spellings: dict[str, dict[str, int]]
+    # The features in which a value may be missing.
+    _optional: list[str]
+    # Whether each worker must get a random sample of the rows.
+    mixes: bool = False
+    # See `requests.Open`.
+    names_unseen: str | None = None
 
     @classmethod
     async def of(
@@ -87,24 +116,32 @@ class RowLoader:
         source: Source,
         encoding: Encoding,
         purpose: requests.Purpose,
-        nulls: requests.Nulls,
+        nulls: str | None,
+        weight: Column | None = None,
     ) -> RowLoader:
-        labelled = purpose != "predict"
-        columns = encoding.columns(labelled)
-        row = RowSql(source, columns, await source.check_fits(encoding, labelled))
+        """`nulls` is the user's option."""
+        columns = encoding.columns(labelled=purpose != "predict")
+        if weight:
+            columns.append(await weights_in(source, weight))
+        row = RowSql(source, columns, await source.check_fits(columns))
+        mode, optional = _missing_values(encoding, purpose, nulls)
         found = await survey(cluster, source, encoding.labels[0] if purpose == "train" else None)
         if found.empty and purpose != "predict":
             raise MadgpuError(f"{source.table.sql} has no rows", BAD_DATA)
-        return cls(
-            source, found, encoding, purpose, nulls, row, await other_spellings(source, columns)
-        )
+        spellings = await other_spellings(source, columns)
+        return cls(source, found, encoding, purpose, mode, row, spellings, optional)
+
+    def use_at_most(self, cluster: Cluster, workers: int) -> None:
+        """The other segments send their rows to these."""
+        having = [each.content for each in cluster.segments if each.content not in self.survey.idle]
+        self.survey.idle.update(having[workers:])
 
     async def start(self, group: WorkerGroup) -> None:
         await group.start(self.survey.idle, may_receive=self.survey.rows is not None)
 
     def _splits(self, group: WorkerGroup, workers: list[int]) -> Splits:
         rows, name = self.survey.rows, self.source.table.sql
-        if rows is None:
+        if rows is None or self.mixes:
             return [{"among": len(workers)}]
         training = self._purpose == "train" and len(workers) > 1
         lasting = "for this job; to save that step, distribute it randomly or by a unique key"
@@ -147,6 +184,8 @@ class RowLoader:
             marker.hex(),
             shapes,
             self._spellings,
+            self._optional,
+            self.names_unseen,
         )
         await group.ask(opening, workers)
         try:
@@ -161,7 +200,9 @@ class RowLoader:
                 ) from None
             if error.sqlstate != BAD_DATA:
                 raise
-            raise await self._row.diagnose(self._nulls != "error") or error from None
+            optional = self._optional if self._nulls == "error" else list(self._row.layout.wires)
+            may_impute = self._purpose == "train" and not self._encoding.imputes
+            raise await self._row.diagnose(optional, may_impute) or error from None
         self._report(group, list(counts.values()))
         return counts
 
@@ -179,7 +220,8 @@ class RowLoader:
         if any(each.gpu for each in group.workers.values()):
             group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
         row, splits = joined("byteacat", fields), self._splits(group, workers)
-        row_bytes = None if keep else 4 * self._row.layout.width
+        unbounded = keep or any(isinstance(each, Tags) for each in self._encoding.features)
+        row_bytes = None if unbounded else 4 * self._row.layout.width
         await group.cluster.feed(Scan(stream, row, self.source, splits, row_bytes))
 
     def _report(self, group: WorkerGroup, counts: Sequence[RowCounts]) -> None:
@@ -189,12 +231,21 @@ class RowLoader:
         if incomplete and self._nulls == "keep":
             notice(f"{incomplete} rows have a NULL, NaN or infinite feature, and no prediction")
         elif incomplete:
-            notice(f"skipped {incomplete} rows of {name} with a NULL, NaN or infinite value")
+            what = (
+                "label or weight"
+                if len(self._optional) == len(self._encoding.features)
+                else "value"
+            )
+            notice(f"skipped {incomplete} rows of {name} with a NULL, NaN or infinite {what}")
         if self._purpose != "predict" and not rows:
             raise MadgpuError(f"{name} has no complete rows", BAD_DATA)
+        bucketed = {f.name for f in self._encoding.features if isinstance(f, FrequentCategories)}
         for column, unseen in sum((Counter(each.unseen) for each in counts), Counter()).items():
             found = f"{unseen} rows of {name} have a"
-            if all(column != label.name for label in self._encoding.labels):
+            if column in bucketed:
+                if self._purpose != "train" and unseen > _MANY_UNSEEN * rows:
+                    notice(f'{found} rare or unseen category in column "{column}"')
+            elif all(column != label.name for label in self._encoding.labels):
                 notice(
                     f'{found} category in column "{column}" that the model never saw'
                     f"{', which is every row' * (unseen == rows)}: it counts as none of the others"

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from madgpu.db.coordinator.source import Source, parse_dims
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
-from madgpu.model.names import quote
+from madgpu.model.encoders.tags import Tags
+from madgpu.model.names import ALL_NAMED, quote, some_of
 from madgpu.protocol.row_buffer import ARRAY_WIRES, NULL_TEXT, RowLayout
 
 _LARGEST = "3.4e38::float8"
@@ -34,10 +35,15 @@ class RowSql:
         self.source = source
         self._encoders = encoders
         self._shapes = shapes
-        self._values = {each.name: each.sql(source.columns[each.name]) for each in encoders}
+        self._columns = columns = {each.name: source.read_by(each) for each in encoders}
+        self._values = {each.name: each.sql(columns[each.name]) for each in encoders}
+        self._imputed = {each.name for each in encoders if each.imputes}
         self.layout = RowLayout(
-            (each.name, each.wire(source.columns[each.name]), each.size) for each in encoders
+            (each.name, each.wire(columns[each.name]), each.size) for each in encoders
         )
+
+    def _travels_as_it_is(self, names: Sequence[str]) -> bool:
+        return len(names) == 1 and bool(self._shapes[names[0]]) and names[0] not in self._imputed
 
     @property
     def array_shapes(self) -> dict[str, list[int]]:
@@ -46,7 +52,7 @@ class RowSql:
         for wire in _ELEMENTS:
             own = [self._shapes[name] for name in self.layout.names(wire)]
             total = [sum(map(math.prod, own))] if own else []
-            shapes[wire] = own[0] if len(own) == 1 and own[0] else total
+            shapes[wire] = own[0] if self._travels_as_it_is(self.layout.names(wire)) else total
         return shapes
 
     def fields(self, marker: bytes, keep: Sequence[str] | None, in_utf8: bool) -> list[str]:
@@ -79,7 +85,7 @@ class RowSql:
 
     def _array(self, wire: str) -> str:
         names = self.layout.names(wire)
-        if len(names) == 1 and self._shapes[names[0]]:
+        if self._travels_as_it_is(names):
             return self._values[names[0]]
         parts: list[str] = []
         for is_array, group in itertools.groupby(names, lambda name: bool(self._shapes[name])):
@@ -96,26 +102,33 @@ class RowSql:
             values = f"ARRAY(SELECT pg_catalog.unnest({values}))"
         missing = f"pg_catalog.array_fill('NaN'::{element}, ARRAY[{math.prod(shape)}])"
         return (
-            f"CASE WHEN s.{quote(name)} IS NULL THEN {missing}"
+            f"CASE WHEN {self._is_null(name)} THEN {missing}"
             f" WHEN {self._has_shape(name)} THEN {values} ELSE '{{}}' END"
         )
 
+    def _is_null(self, name: str) -> str:
+        value = self._columns[name].sql
+        empty_too = self._shapes[name] and name in self._imputed
+        return f"pg_catalog.array_dims({value}) IS NULL" if empty_too else f"{value} IS NULL"
+
     def _has_shape(self, name: str) -> str:
-        array, shape = f"s.{quote(name)}", self._shapes[name]
+        array, shape = self._columns[name].sql, self._shapes[name]
         lengths = [f"pg_catalog.array_length({array}, {i + 1}) = {n}" for i, n in enumerate(shape)]
         return f"({' AND '.join([f'pg_catalog.array_ndims({array}) = {len(shape)}', *lengths])})"
 
     def _faults(self, field: Encoder, incomplete_allowed: bool) -> list[tuple[str, str]]:
         """Conditions, each with an expression that says what is wrong."""
-        column, value = self.source.columns[field.name], f"s.{quote(field.name)}"
-        faults = []
+        column = self._columns[field.name]
+        value, faults = column.sql, []
         if self._shapes.get(field.name):
-            ragged = f"{value} IS NOT NULL AND {self._has_shape(field.name)} IS NOT TRUE"
+            ragged = (
+                f"NOT {self._is_null(field.name)} AND {self._has_shape(field.name)} IS NOT TRUE"
+            )
             faults.append((ragged, f"COALESCE(pg_catalog.array_dims({value}), '[1:0]')"))
         if incomplete_allowed or (isinstance(field, Categories) and field.values[:1] == [None]):
             return faults
         faults.append((f"{value} IS NULL", "'is NULL'"))
-        if column.type.is_numeric:
+        if column.type.is_numeric and not isinstance(field, Tags):
             numbers = f"{value}::int4" if column.type.scalar_name == "bool" else value
             each = f"{numbers}::float8"
             if column.type.element:
@@ -125,13 +138,27 @@ class RowSql:
             faults.append((f"NOT {finite}", "'has a NaN, an infinity or a number beyond 3.4e38'"))
         return faults
 
-    async def diagnose(self, incomplete_allowed: bool) -> MadgpuError | None:
-        """Looks for a bad row. It takes a second scan, so that good tables pay nothing for it."""
+    async def faulty_columns(self, optional: Collection[str]) -> list[str]:
+        """Those with a bad value in any row. A value may be missing in `optional`."""
+        found = {}
+        for field in self._encoders:
+            if faults := self._faults(field, field.name in optional):
+                found[field.column_name] = " OR ".join(condition for condition, _ in faults)
+        tests = ", ".join(f"pg_catalog.bool_or({each})" for each in found.values())
+        if not tests:
+            return []
+        (row,) = await self.source.session.scan(
+            f"SELECT ARRAY[{tests}] AS bad FROM {self.source.sql}"
+        )
+        return list(itertools.compress(found, row["bad"]))
+
+    async def diagnose(self, optional: Collection[str], may_impute: bool) -> MadgpuError | None:
+        """Looks for a bad row. It takes more scans, so that good tables pay nothing for it."""
         source = self.source
         cases = [
             f"WHEN {condition} THEN ARRAY['{index}', {fault}]"
             for index, field in enumerate(self._encoders)
-            for condition, fault in self._faults(field, incomplete_allowed)
+            for condition, fault in self._faults(field, field.name in optional)
         ]
         naming = source.key() or list(source.columns.values())[:_NAMING_COLUMNS]
         naming = [column for column in naming if column.readable]
@@ -144,13 +171,21 @@ class RowSql:
         if not rows:
             return None
         (index, fault), values = rows[0]["fault"], rows[0]["shown"]
-        name = self._encoders[int(index)].name
+        field = self._encoders[int(index)]
         row = ", ".join(f"{c.name} = {'NULL' if v is None else v}" for c, v in zip(naming, values))
         remedy = 'fix or filter such rows, or give the option {"nulls": "skip"}'
+        remedy += ' or {"nulls": "impute"}, or use autofit' * may_impute
         if fault.startswith("["):
-            fault = f"has shape {parse_dims(fault)}, where another row's is {self._shapes[name]},"
+            fault = (
+                f"has shape {parse_dims(fault)}, where another row's is {self._shapes[field.name]},"
+            )
             remedy = "the arrays of a column must all have one shape"
+        others = [each for each in await self.faulty_columns(optional) if each != field.column_name]
+        also = f", and there are missing or bad values in {some_of(others, ALL_NAMED)} too" * bool(
+            others
+        )
         return MadgpuError(
-            f"column {quote(name)} of {source.table.sql} {fault} in the row with {row}; {remedy}",
+            f"column {quote(field.column_name)} of {source.table.sql} {fault} in the row with {row}"
+            f"{also}; {remedy}",
             BAD_DATA,
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from madgpu import errors
 from madgpu.db.runtime import catalog
@@ -14,7 +15,6 @@ from madgpu.errors import MadgpuError, suggestion
 from madgpu.model import names
 from madgpu.model.columns import Column
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.names import quote
 
 
@@ -52,6 +52,20 @@ class Source:
             )
         return self.columns[name]
 
+    def read_by(self, encoder: Encoder) -> Column:
+        return encoder.read(self.column(encoder.column_name))
+
+    def named(self, text: str) -> Column:
+        """One column, written exactly or by SQL's rules."""
+        return self.column(text if text in self.columns else names.parse_name(text) or text)
+
+    def sample(self, rows: int) -> Source:
+        """Its first rows."""
+        readable = ", ".join(quote(each.name) for each in self.columns.values() if each.readable)
+        return replace(
+            self, relation=f"(SELECT {readable} FROM {self.sql} LIMIT {rows})", spread=False
+        )
+
     def listed(self, text: str, what: str) -> list[Column]:
         """The columns of a comma-separated list. A name may also be written exactly, unquoted."""
         if names.parse_name(text) not in self.columns and text in self.columns:
@@ -83,28 +97,27 @@ class Source:
         """The shape of the first array that has elements; None if there is no such array."""
         if column.type.element is None:
             return []
-        dims = f"pg_catalog.array_dims(s.{quote(column.name)})"
+        dims = f"pg_catalog.array_dims({column.sql})"
         sql = f"SELECT {dims} FROM {self.sql} WHERE {dims} IS NOT NULL LIMIT 1"
         rows = await self.session.scan(sql)
         return parse_dims(rows[0]["array_dims"]) if rows else None
 
-    async def check_fits(self, encoding: Encoding, labelled: bool) -> dict[str, list[int]]:
+    async def check_fits(self, encoders: Sequence[Encoder]) -> dict[str, list[int]]:
         """Each column's shape here. Those of an imported model learn theirs."""
         shapes = {}
-        for each in encoding.columns(labelled):
-            column = self.column(each.name)
-            each.check(column)
-            shape = await self.shape_of(column)
+        for each in encoders:
+            column = self.read_by(each)
+            shape = [] if each.wire(column) == "codes" else await self.shape_of(column)
             shapes[each.name] = shape = shape if shape is not None else each.shape or [1]
             if each.shape is None:
                 each.shape = shape
-            if math.prod(shape) != each.size:
+            if math.prod(shape) != math.prod(each.shape):
                 raise MadgpuError(
                     f"column {quote(column.name)} of {self.table.sql} has {math.prod(shape)} "
                     f"values a row, but the model takes {each.size}",
                     errors.BAD_DATA,
                 )
-            self._notice_changes(each, column, shape)
+            self._notice_changes(each, self.column(each.column_name), shape)
         return shapes
 
     def _notice_changes(self, encoder: Encoder, column: Column, shape: list[int]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from madgpu.db.coordinator import transfers
@@ -30,11 +30,11 @@ class Strategy(abc.ABC):
         pending, self._pending_weights = self._pending_weights, None
         return pending
 
-    async def train_epoch(self, request: requests.Train) -> list[Tally]:
+    async def train_epoch(self, rounds: Iterable[requests.Train]) -> list[Tally]:
         self.trained, self.epoch_work = defaultdict(int), 0.0
         tallies = []
-        for part in range(request.parts):
-            finished = await self._round(replace(request, part=part))
+        for request in rounds:
+            finished = await self._round(request)
             self.epoch_work += self._waited([reply.seconds for reply in finished.values()])
             for worker, reply in finished.items():
                 self.trained[worker] += reply.rows
@@ -42,8 +42,7 @@ class Strategy(abc.ABC):
                 tallies.append(reply.tally)
         return tallies
 
-    async def evaluate(self) -> list[Tally]:
-        request = requests.Evaluate("validation")
+    async def evaluate(self, request: requests.Evaluate) -> list[Tally]:
         replies = await self._group.ask(request, payload=self._take_pending_weights())
         return [reply.tally for reply in replies.values()]
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from madgpu.db.coordinator.epochs import EpochLoop, Trainee, duration, in_words
 from madgpu.db.coordinator.phases import Phases
 from madgpu.db.coordinator.preparation import Preparation
-from madgpu.db.coordinator.store import Stored
+from madgpu.db.coordinator.store import Slot, Stored
 from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
 from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
 from madgpu.model.description import Json, Model
@@ -21,29 +22,27 @@ class Training(Trainee):
     model: Model
     strategy: Strategy
 
-    def __init__(
-        self, group: WorkerGroup, preparation: Preparation, draft: Model, phases: Phases
-    ) -> None:
+    def __init__(self, group: WorkerGroup, preparation: Preparation, phases: Phases) -> None:
         self._group, self._preparation, self._phases = group, preparation, phases
-        self._draft = draft
-        patience = preparation.options.get("patience")
-        self._loop = EpochLoop(list(draft.history), preparation.epochs, patience)
 
-    async def start(self, stored: Stored | None) -> None:
+    async def start(self, draft: Model | None = None, stored: Stored | None = None) -> None:
         """Leaves every worker with its rows and the model. `stored` is that of a warm start."""
         group, preparation, phases = self._group, self._preparation, self._phases
         await preparation.training.start(group)
-        averages = len(group.workers) > 1 and preparation.options.get("strategy") != "hop"
-        # Built and traced during the scan, which a faulty architecture then ends early.
-        weighted = "class_weight" in preparation.options
-        build = requests.Build(self._draft.recipe(), "weighted" if weighted else "plain")
-        await group.ask(requests.Post.of(build))
+        if draft and preparation.is_sized:
+            # Built and traced during the scan, which a faulty architecture then ends early.
+            weighted = "class_weight" in preparation.options or preparation.weight
+            build = requests.Build(draft.recipe(), "weighted" if weighted else "plain")
+            await group.ask(requests.Post.of(build))
         phases.lap("start")
         await preparation.load(group)
         phases.lap("load")
         await group.confirm_devices()
         await preparation.donate(group)
-        self.model = replace(preparation.model(), history=self._loop.history)
+        model, options = preparation.model(), preparation.options
+        self._loop = EpochLoop(list(model.history), preparation.epochs, options.get("patience"))
+        self.model = replace(model, history=self._loop.history)
+        averages = len(group.workers) > 1 and options.get("strategy") != "hop"
         self.strategy = await self._build(averages, stored)
         self._warn_of_mixed_devices()
         phases.lap("start")
@@ -94,11 +93,18 @@ class Training(Trainee):
     async def _scores(self, tallies: list[Tally]) -> Scores:
         return await self._group.ask_one(min(self._group.workers), requests.Score(tallies))
 
-    async def train(self, epoch: int) -> Scores:
+    def _rounds(self, epoch: int) -> Iterator[requests.Train]:
         preparation = self._preparation
         parts = preparation.options.get("syncs_per_epoch", 1) if len(self._group.workers) > 1 else 1
-        request = replace(preparation.train_request(epoch), parts=parts)
-        scores = await self._scores(await self.strategy.train_epoch(request))
+        return (
+            replace(preparation.train_request(epoch), part=n, parts=parts) for n in range(parts)
+        )
+
+    def _validation(self) -> requests.Evaluate:
+        return requests.Evaluate("validation")
+
+    async def train(self, epoch: int) -> Scores:
+        scores = await self._scores(await self.strategy.train_epoch(self._rounds(epoch)))
         self._phases.lap("merge")
         self._phases.move(self.strategy.epoch_work, "merge", "train")
         return scores
@@ -106,7 +112,7 @@ class Training(Trainee):
     async def validate(self) -> Scores | None:
         if not self._preparation.validates:
             return None
-        scores = await self._scores(await self.strategy.evaluate())
+        scores = await self._scores(await self.strategy.evaluate(self._validation()))
         self._phases.lap("validate")
         return scores
 
@@ -125,8 +131,8 @@ class Training(Trainee):
     async def remember(self) -> None:
         await self.strategy.remember()
 
-    async def run(self) -> Json:
-        """Trains, and returns the record of the epoch whose weights are kept."""
+    async def run(self, slot: Slot) -> Json:
+        """Trains and stores the model, and returns most of fit's row."""
         group, loop = self._group, self._loop
         await loop.run(self)
         if loop.kept is not loop.history[-1]:
@@ -137,4 +143,12 @@ class Training(Trainee):
             {**device, "rows": trained.get(worker, 0), "seconds": seconds[worker]}
             for worker, device in group.devices.items()
         ]
-        return loop.kept
+        self.model.best_epoch = loop.kept["epoch"]
+        await slot.write(self.model, group.fetch(await self.strategy.final_state()))
+        return {
+            **loop.kept,
+            "epochs": len(loop.history),
+            "rows": sum(trained.values()),
+            "gpu_workers": group.count("gpu"),
+            "cpu_workers": group.count("cpu"),
+        }

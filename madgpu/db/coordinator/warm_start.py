@@ -8,7 +8,7 @@ from madgpu.errors import MadgpuError
 from madgpu.model.architecture.ends import without_keys
 from madgpu.model.description import Json, Model
 
-_FIXED_OPTIONS = ("hidden_units", "scale", "task")
+_FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode")
 
 
 def check_unchanged(
@@ -27,7 +27,7 @@ def check_unchanged(
     }
     stored: dict[str, Any] = {
         "label": [label.name for label in encoding.labels],
-        "features": [feature.name for feature in encoding.features],
+        "features": list(encoding.by_column()),
         "architecture": without_keys(previous.architecture),
         "task": previous.task,
         **previous.fixed,

@@ -10,6 +10,9 @@ from madgpu.model.architecture.network import MODELS
 # These leave the range of the values as it is, but not their shape.
 _RESHAPING = ("Flatten", "Reshape", "GlobalMaxPooling", "GlobalAveragePooling", "Cropping")
 
+# An output layer whose name starts so averages the answers of an ensemble's members.
+ENSEMBLE_MEAN = "madgpu_ensemble_mean"
+
 
 class OutputHead(NamedTuple):
     """None where the JSON does not show it."""
@@ -36,7 +39,15 @@ def output_heads(architecture: dict[str, Any]) -> list[OutputHead]:
     for name, call in graph.call_order(config):
         source = next(graph.sources(layers[name]["inbound_nodes"][call : call + 1]), None)
         results[name, call] = _heads_after(layers[name], head(*source) if source else OutputHead())
+        if source and name.startswith(ENSEMBLE_MEAN):
+            results[name, call] = [_members_head(layers[source[0]]["config"])]
     return [head(*output) for output in graph.outputs(config)]
+
+
+def _members_head(config: dict[str, Any]) -> OutputHead:
+    shape, activation = config.get("output_shape"), config.get("activation")
+    known = isinstance(shape, list) and len(shape) == 2 and isinstance(activation, str)
+    return OutputHead(config["output_shape"][-1], activation) if known else OutputHead()
 
 
 def _heads_after(layer: dict[str, Any], before: OutputHead) -> list[OutputHead]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from madgpu.errors import MadgpuError
-from madgpu.model.columns import FLOATS, INTEGERS, Column
-from madgpu.model.encoders.base import Array, Encoder, Scaling, Wire
+from madgpu.model.columns import CODES, FLOATS, INTEGERS, Column
+from madgpu.model.encoders.base import Array, Encoder, Scaling, Statistic, Wire
 
 # `sql` gives equal values of these types the same text, under any settings of the caller's.
-_ONE_SPELLING = (*INTEGERS, *FLOATS, "bool", "text", "varchar", "bpchar", "name", "uuid", "date")
+_ONE_SPELLING = (*INTEGERS, *FLOATS, "bool", "text", "varchar", "bpchar", "name", "date", *CODES)
 
 
 def has_one_spelling(column: Column) -> bool:
@@ -21,7 +21,7 @@ def has_one_spelling(column: Column) -> bool:
 @dataclass
 class Categories(Encoder):
     kind = "categories"
-    statistic = "counts"
+    choice = "category"
 
     # A MADlib model may have None among its classes.
     values: list[str | None] = field(default_factory=list)
@@ -31,16 +31,21 @@ class Categories(Encoder):
     positive: str | None = None
 
     @property
-    def encoded_shape(self) -> list[int]:
+    def expanded_shape(self) -> list[int]:
         return [len(self.values)]
 
     @property
     def scaling(self) -> Scaling:
         return ([0.0], [0.0]) if self.constant else None
 
-    def check(self, column: Column) -> None:
+    @property
+    def statistic(self) -> Statistic:
+        return "counts"
+
+    def _convert(self, column: Column) -> Column:
         if column.type.element:
             raise MadgpuError(f"the model takes one value, not an array, in {column.name}")
+        return column
 
     def wire(self, column: Column) -> Wire:
         return "codes"
@@ -49,7 +54,9 @@ class Categories(Encoder):
         """NaN and infinity count as NULL."""
         value, name = column.sql, column.type.scalar_name
         if name not in FLOATS:
-            plain = column.type.is_text or column.type.is_enum or name in (*INTEGERS, "bool")
+            plain = (
+                column.type.is_text or column.type.is_enum or name in (*INTEGERS, "bool", *CODES)
+            )
             text = f"{value}::text" if plain else f"madgpu._exact_text({value})"
             # Or a query of distinct texts would take different ones for one.
             return f'{text} COLLATE "C"' if column.collation else text
@@ -64,6 +71,11 @@ class Categories(Encoder):
     def expand(self, values: Array) -> Array:
         """One-hot. An unseen value gets all zeros."""
         return (values == range(len(self.values))).astype("float32")
+
+    def describe(self) -> str:
+        if self.constant:
+            return "constant in training, so it has no effect"
+        return f"one-hot over {len(self.values)} values; an unseen one is all zeros"
 
     def check_stored(self) -> None:
         super().check_stored()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from madgpu.errors import MadgpuError
@@ -11,9 +11,24 @@ from madgpu.model.architecture import ends
 from madgpu.model.architecture.network import input_shapes
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.frequent import EmbeddedCategories, FrequentCategories
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.encoders.quantities import Quantities
+from madgpu.model.encoders.tags import Tags
+from madgpu.model.encoders.times import Times
 
-_KINDS: dict[str, type[Encoder]] = {kind.kind: kind for kind in (Numbers, Categories)}
+_KINDS: dict[str, type[Encoder]] = {
+    kind.kind: kind
+    for kind in (
+        Numbers,
+        Quantities,
+        Times,
+        Categories,
+        FrequentCategories,
+        EmbeddedCategories,
+        Tags,
+    )
+}
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
@@ -24,9 +39,13 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     return {**kept, "kind": Categories.kind, "values": values, "rounded": True}
 
 
-def _encoder(stored: dict[str, Any]) -> Encoder:
-    fields = dict(stored) if "kind" in stored else _from_format_1(dict(stored))
-    encoder = _KINDS[fields.pop("kind")](**fields)
+def stored_form(encoder: Encoder) -> dict[str, Any]:
+    return {"kind": encoder.kind, **{f.name: getattr(encoder, f.name) for f in fields(encoder)}}
+
+
+def encoder_from(stored: dict[str, Any]) -> Encoder:
+    given = dict(stored) if "kind" in stored else _from_format_1(dict(stored))
+    encoder = _KINDS[given.pop("kind")](**given)
     encoder.check_stored()
     return encoder
 
@@ -41,15 +60,15 @@ class Encoding:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "features": [{"kind": each.kind, **asdict(each)} for each in self.features],
-            "labels": [{"kind": each.kind, **asdict(each)} for each in self.labels],
+            "features": list(map(stored_form, self.features)),
+            "labels": list(map(stored_form, self.labels)),
             "first_format": self.first_format,
         }
 
     @classmethod
     def from_json(cls, data: Any) -> Encoding:
         """Raises KeyError, TypeError or ValueError for what madgpu could not have written."""
-        features, labels = (list(map(_encoder, data[key])) for key in ("features", "labels"))
+        features, labels = (list(map(encoder_from, data[key])) for key in ("features", "labels"))
         for feature in features if "first_format" not in data else ():
             # Format 1 kept no types, and its only categories were text.
             feature.family = "text" if isinstance(feature, Categories) else None
@@ -59,6 +78,17 @@ class Encoding:
 
     def columns(self, labelled: bool) -> list[Encoder]:
         return [*self.features, *(self.labels if labelled else [])]
+
+    def by_column(self) -> dict[str, list[Encoder]]:
+        """The features. A JSON column has one for each key."""
+        columns: dict[str, list[Encoder]] = {}
+        for each in self.features:
+            columns.setdefault(each.column_name, []).append(each)
+        return columns
+
+    @property
+    def imputes(self) -> bool:
+        return all(each.imputes for each in self.features)
 
     @property
     def input_size(self) -> int:

@@ -5,12 +5,23 @@ from __future__ import annotations
 import array
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from madgpu.errors import MadgpuError
 from madgpu.model.columns import Column
-from madgpu.model.encoders.base import Array, Encoder, Scaling, Wire
+from madgpu.model.encoders.base import (
+    Array,
+    Encoder,
+    Measured,
+    Scaling,
+    Statistic,
+    Wire,
+    are_finite,
+    numpy,
+)
+from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.reading import as_numbers
 from madgpu.model.names import quote
 
 # Larger arrays, and those of several axes, are images or signals. Scaling their elements apart
@@ -56,6 +67,14 @@ class Summary:
             means, deviations, low, high, max(shards, key=lambda s: s["rows"])["percentiles"]
         )
 
+    @classmethod
+    def with_gaps(cls, shards: Measured) -> Summary:
+        elements = Distribution.by_element(shards)
+        means, deviations = map(list, zip(*(each.moments() for each in elements)))
+        low, high = min(each.low for each in elements), max(each.high for each in elements)
+        percentiles = [[each.quantile(p / 100) for p in PERCENTILES] for each in elements]
+        return cls(means, deviations, low, high, percentiles)
+
     @property
     def is_far_above_zero(self) -> bool:
         return all(m > FAR_FROM_ZERO * d for m, d in zip(self.mean, self.deviation))
@@ -75,32 +94,24 @@ class Summary:
 
 
 @dataclass
-class Numbers(Encoder):
-    kind = "numbers"
-    statistic = "moments"
+class Numeric(Encoder):
+    """What the encoders of numbers share."""
 
-    mean: list[float] | None = None
-    divisor: list[float] | None = None
-
-    @property
-    def encoded_shape(self) -> list[int]:
-        return self.shape or [1]
-
-    @property
-    def scaling(self) -> Scaling:
-        return None if self.divisor is None else (self.mean or [0.0], self.divisor)
+    choice = "number"
 
     @property
     def is_pooled(self) -> bool:
         """Whether its elements share their statistics."""
         return len(self.shape or []) > 1 or self.size > _LARGEST_SCALED_BY_ELEMENT
 
-    def check(self, column: Column) -> None:
+    def _convert(self, column: Column) -> Column:
+        column = as_numbers(column, self.family)
         if not column.type.is_numeric:
             raise MadgpuError(
                 f"column {quote(column.name)} is {column.declared}, but the model takes "
                 "numbers there; cast it in a view"
             )
+        return column
 
     def wire(self, column: Column) -> Wire:
         """Whatever float32 cannot hold travels whole, to be centred first."""
@@ -113,9 +124,70 @@ class Numbers(Encoder):
         brackets = "[]" * bool(column.type.element)
         through = f"::int4{brackets}" * (column.type.scalar_name == "bool")
         target = "float4" if self.wire(column) == "singles" else "float8"
-        return f"{column.sql}{through}::{target}{brackets}"
+        value, nan = f"{column.sql}{through}::{target}{brackets}", f"'NaN'::{target}"
+        if not self.imputes:
+            return value
+        # A row's numbers travel in one array, where a NULL makes them all missing.
+        if brackets:
+            return f"pg_catalog.array_replace({value}, NULL::{target}, {nan})"
+        return f"COALESCE({value}, {nan})"
+
+    def learn(self, shards: Measured) -> None:
+        super().learn(shards)
+        # An image must keep its shape.
+        self.flag &= not self.is_pooled
+
+    def indicators(self, values: Array) -> Array:
+        """Inputs that need no statistics. A worker reports the range of each."""
+        return values[:, :0]
+
+    def _check_by_element(self, *lists: list[float] | None) -> None:
+        for values in filter(None, lists):
+            if not are_finite(values) or (
+                self.shape is not None and len(values) not in (1, self.size)
+            ):
+                raise ValueError(f"bad scaling of column {self.name!r}")
+
+
+def in_words(values: Sequence[float]) -> str:
+    return f"{values[0]:.6g}" if len(values) == 1 else "each element's own"
+
+
+@dataclass
+class Numbers(Numeric):
+    kind = "numbers"
+
+    mean: list[float] | None = None
+    divisor: list[float] | None = None
+    # The median, if it imputes.
+    stand_in: list[float] | None = None
+
+    @property
+    def expanded_shape(self) -> list[int]:
+        return self.shape or [1]
+
+    @property
+    def scaling(self) -> Scaling:
+        if self.divisor is None:
+            return None
+        mean, divisor = self.mean or [0.0], self.divisor
+        if self.flag:
+            mean, divisor = (each * (self.size // len(each)) for each in (mean, divisor))
+            return [*mean, 0.0], [*divisor, 1.0]
+        return mean, divisor
+
+    @property
+    def statistic(self) -> Statistic:
+        return "quantiles" if self.imputes else "moments"
+
+    def learn(self, shards: Measured) -> None:
+        super().learn(shards)
+        self.stand_in = [each.median for each in Distribution.by_element(shards)]
 
     def expand(self, values: Array) -> Array:
+        if self.stand_in:
+            np = numpy()
+            values = np.where(np.isnan(values), np.array(self.stand_in, values.dtype), values)
         return values.astype("float32", copy=False) if self.rounded else values
 
     def standardize(self, summary: Summary, column: Column) -> None:
@@ -126,7 +198,24 @@ class Numbers(Encoder):
                 array.array("f", each).tolist() for each in (self.mean, self.divisor)
             )
 
+    def describe(self) -> str:
+        if self.divisor is None:
+            text = "not scaled"
+        elif not any(self.divisor):
+            text = "constant in training, so it has no effect"
+        elif self.mean is None:
+            text = f"divided by {in_words(self.divisor)}"
+        else:
+            text = (
+                f"scaled by mean ({in_words(self.mean)}) and deviation ({in_words(self.divisor)})"
+            )
+        return text + (
+            f"; missing: the median ({in_words(self.stand_in)})" if self.stand_in else ""
+        )
+
+    def exported(self) -> Encoder:
+        return replace(self, mean=None, divisor=None)
+
     def check_stored(self) -> None:
         super().check_stored()
-        if not all(map(math.isfinite, [*(self.mean or []), *(self.divisor or [])])):
-            raise ValueError(f"bad scaling of column {self.name!r}")
+        self._check_by_element(self.mean, self.divisor, self.stand_in)

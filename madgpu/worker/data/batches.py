@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +16,9 @@ from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.weights import WEIGHTS
 from madgpu.protocol import Header
-from madgpu.protocol.row_buffer import UNSEEN_CODE, RowLayout
+from madgpu.protocol.row_buffer import RowLayout
 from madgpu.worker.answers import Answer
 from madgpu.worker.data.shard import Rows, values_of
 
@@ -50,9 +52,12 @@ class Truths(NamedTuple):
     labels: list[NDArray[Any]]
     # The rows whose classes the model has.
     known: NDArray[np.bool_]
+    # What each row counts for in the loss: 1, unless the table has weights.
+    weights: NDArray[np.float64]
 
     def select(self, rows: NDArray[Any]) -> Truths:
-        return Truths([each.take(rows, axis=0) for each in self.labels], self.known[rows])
+        labels = [each.take(rows, axis=0) for each in self.labels]
+        return Truths(labels, self.known[rows], self.weights[rows])
 
 
 class Chunk(NamedTuple):
@@ -116,6 +121,7 @@ class Batcher:
         """Whole batches, so that only a shard's very last batch is short."""
         return max(1, _CHUNK_BYTES // ((row_bytes or self.row_bytes) * batch_size)) * batch_size
 
+    @functools.cached_property
     def identity(self) -> str:
         """Two batchers that agree in this make the same chunks."""
         ids = [[each.tolist() for each in own] for own in self._ids]
@@ -180,11 +186,15 @@ class Batcher:
             # A copy, which lets go of the rows.
             truths.append(truth := values_of(rows, layout, answer.label.name).copy())
             if isinstance(answer.label, Categories):
-                known &= truth[:, 0] != UNSEEN_CODE
+                known &= truth[:, 0] >= 0
                 truth = truth.clip(0)
             targets.append(answer.target(truth))
         weights = None if class_weights is None else class_weights[truths[0][:, 0].astype(int)]
-        return Chunk(Examples(inputs, targets, weights), Truths(truths, known))
+        own = np.ones(len(rows))
+        if WEIGHTS in layout.slices:
+            own = values_of(rows, layout, WEIGHTS)[:, 0].copy()
+            weights = (own if weights is None else own * weights).astype(np.float32)
+        return Chunk(Examples(inputs, targets, weights), Truths(truths, known, own))
 
     def no_examples(self, weighted: bool) -> Examples:
         def empty(shape: list[int]) -> Rows:
@@ -200,8 +210,8 @@ def _blocks(rows: Rows, layout: RowLayout, features: list[Encoder]) -> Iterator[
 
     def block_of(each: Encoder) -> object:
         wire = layout.wires[each.name]
-        return each.name if wire == "codes" else (wire, each.kind, each.rounded)
+        return each.name if wire == "codes" or each.learns else (wire, each.kind, each.rounded)
 
     for _, grouped in itertools.groupby(features, block_of):
         run = list(grouped)
-        yield run[0].expand(values_of(rows, layout, run[0].name, run[-1].name))
+        yield run[0].encode(values_of(rows, layout, run[0].name, run[-1].name))

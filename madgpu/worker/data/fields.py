@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import struct
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, WORKER_FAILED, MadgpuError
+from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
+from madgpu.model import limits
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.tags import Tags
 from madgpu.protocol import requests
 from madgpu.protocol.row_buffer import ARRAY_WIRES, NULL_TEXT, UNSEEN_CODE, RowLayout
 from madgpu.worker.data.shard import Rows
@@ -48,7 +51,11 @@ class _Column(NamedTuple):
 
 
 class _Codes(dict[bytes, float]):
-    def __init__(self, values: list[str | None], spellings: dict[str, int]) -> None:
+    def __init__(
+        self, values: list[str | None], spellings: dict[str, int], unseen: list[str] | None
+    ) -> None:
+        """`unseen` is filled with the texts that the model lacks: see `requests.Open`."""
+        self._unseen = unseen
         texts = {value: code for code, value in enumerate(values) if value is not None}
         texts.update(spellings)
         super().__init__({text.encode(errors="surrogatepass"): n for text, n in texts.items()})
@@ -56,7 +63,17 @@ class _Codes(dict[bytes, float]):
         self[NULL_TEXT] = 0 if values[:1] == [None] else math.nan
 
     def __missing__(self, text: bytes) -> float:
-        return UNSEEN_CODE
+        if self._unseen is None:
+            return UNSEEN_CODE
+        if len(self._unseen) == limits.CLASSES:
+            raise MadgpuError(
+                f"the label has over {limits.CLASSES} classes that the model does not; check that "
+                "this is the right column",
+                LIMIT_EXCEEDED,
+            )
+        self._unseen.append(text.decode())
+        self[text] = UNSEEN_CODE - len(self._unseen)
+        return self[text]
 
     def words(self, column: _Column) -> NDArray[np.uint32]:
         lengths, spread = column.ends - column.starts, None
@@ -71,6 +88,25 @@ class _Codes(dict[bytes, float]):
             texts = column.values()
         codes = np.fromiter(map(self.__getitem__, texts), np.float32, len(texts))
         return (codes if spread is None else codes[spread]).view(np.uint32)[:, None]
+
+
+class _Marks:
+    """See `Tags`."""
+
+    def __init__(self, values: list[str | None]) -> None:
+        self._codes = {value: code for code, value in enumerate(values)}
+
+    def words(self, column: _Column) -> NDArray[np.uint32]:
+        codes = self._codes
+        marks = np.zeros((len(column.starts), len(codes) + 1), np.float32)
+        for row, text in zip(marks, column.values()):
+            if text == NULL_TEXT:
+                row[:] = math.nan
+                continue
+            elements = json.loads(text)
+            row[[codes[each] for each in elements if each in codes]] = 1
+            row[-1] = len(elements)
+        return marks.view(np.uint32)
 
 
 class _StoredArrays:
@@ -120,11 +156,14 @@ class FieldReader:
             for wire in ARRAY_WIRES
             if layout.names(wire)
         ]
-        self._readers += [
-            (layout.slices[each.name], _Codes(each.values, request.spellings.get(each.name, {})))
-            for each in encoding.columns(labelled=not self._keeps)
-            if isinstance(each, Categories)
-        ]
+        self.unseen: list[str] = []
+        for each in encoding.columns(labelled=not self._keeps):
+            if isinstance(each, Tags):
+                self._readers.append((layout.slices[each.name], _Marks(each.values)))
+            elif isinstance(each, Categories):
+                unseen = self.unseen if each.name == request.names_unseen else None
+                codes = _Codes(each.values, request.spellings.get(each.name, {}), unseen)
+                self._readers.append((layout.slices[each.name], codes))
 
     def read(self, batch: bytes) -> tuple[Rows, list[bytes]]:
         """The rows, and their kept texts if they have any."""

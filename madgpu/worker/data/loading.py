@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from madgpu.model.encoders.encoding import Encoding
 from madgpu.protocol import replies, requests
 from madgpu.protocol.replies import Done
 from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer, RowLayout
-from madgpu.worker.data import statistics
+from madgpu.worker.data import leaks, statistics
 from madgpu.worker.data.fields import FieldReader
 from madgpu.worker.data.shard import Rows, Shard, complete_rows, values_of
 from madgpu.worker.data.spill_file import Cache, SpillFile
@@ -44,7 +45,7 @@ class _Scan:
         self.buffer_file = cache.in_memory()
         self.buffer_file.truncate(RowBuffer.FILE_SIZE)
         self._buffer = RowBuffer(self.buffer_file.fileno())
-        self._reader = FieldReader(request, self.encoding, self.layout)
+        self.reader = FieldReader(request, self.encoding, self.layout)
         self._thread = ThreadPoolExecutor(1)
         self._cache = cache
         # Each batch that is not yet stored, with its size.
@@ -66,7 +67,7 @@ class _Scan:
         self._thread.shutdown(cancel_futures=True)
 
     def _store(self, batch: bytes) -> None:
-        rows, kept = self._reader.read(batch)
+        rows, kept = self.reader.read(batch)
         self._received += len(rows)
         if self._received >= 2**32:
             raise MadgpuError("a worker can take 4 billion rows; use more", LIMIT_EXCEEDED)
@@ -74,15 +75,15 @@ class _Scan:
         if not usable.all():
             rows, kept = rows[usable], list(itertools.compress(kept, usable))
         for name in self.layout.names("codes"):
-            self.unseen[name] += int((values_of(rows, self.layout, name) == UNSEEN_CODE).sum())
+            self.unseen[name] += int((values_of(rows, self.layout, name) <= UNSEEN_CODE).sum())
         if self.text:
             self.text.append(b"\0".join([*kept, b""]))
-        if self.request.purpose == "train":
+        if self.labelled:
             self.fingerprints += np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data
         self.storage.append(rows.reshape(-1).view(np.uint8).data)
 
     def _usable(self, rows: Rows) -> NDArray[np.bool_]:
-        complete = complete_rows(rows, self.layout)
+        complete = complete_rows(rows, self.layout, self.request.optional)
         self.incomplete += len(rows) - int(complete.sum())
         if self.request.nulls == "keep":
             return np.ones(len(rows), bool)
@@ -125,7 +126,8 @@ class Datasets:
         scan.stop()
         del self._scan
         scan.buffer_file.close()
-        shard = self.shards[scan.request.dataset] = Shard.over(scan.storage, scan.layout, scan.text)
+        shard = replace(Shard.over(scan.storage, scan.layout, scan.text), unseen=scan.reader.unseen)
+        self.shards[scan.request.dataset] = shard
         self._encoding = scan.encoding
         if request.shuffle:
             # Rows arrive in no fixed order. Ordered by their content, a seed gives one result.
@@ -157,6 +159,9 @@ class Datasets:
             classes = [each for each in self._encoding.labels if isinstance(each, Categories)]
             held_out = statistics.describe(self.shards["validation"], classes)
         return replies.Statistics(left, rows - left, statistics.describe(shard, columns), held_out)
+
+    def find_leaks(self, request: requests.FindLeaks) -> replies.Leaks:
+        return replies.Leaks(leaks.find(self.shards["train"], self._encoding))
 
     def lend(self, request: requests.Lend) -> replies.LentShard:
         """Hands a shard to another worker on this host, which then reads the same pages."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from madgpu.model.encoders.base import LARGEST
 from madgpu.protocol.row_buffer import RowLayout
 from madgpu.worker.data.spill_file import SpillFile
 
@@ -26,14 +27,21 @@ def values_of(rows: Rows, layout: RowLayout, first: str, last: str | None = None
     return words.view(np.float64) if layout.wires[first] == "doubles" else words
 
 
-def complete_rows(rows: Rows, layout: RowLayout) -> NDArray[np.bool_]:
-    """Those without a NULL, a NaN or a number that float32 could not hold."""
+def complete_rows(
+    rows: Rows, layout: RowLayout, optional: Collection[str] = ()
+) -> NDArray[np.bool_]:
+    """Those without a NULL, a NaN or a number that float32 could not hold, but in `optional`."""
+    if optional:
+        whole = np.ones(len(rows), bool)
+        for name in layout.slices.keys() - set(optional):
+            whole &= (np.abs(values_of(rows, layout, name)) < LARGEST).all(axis=1)
+        return whole
     split = layout.sections["doubles"].stop
     finite = np.isfinite(rows[:, split:])
     # Reducing short rows one by one is slow, and most tables have no gaps.
     complete = np.ones(len(rows), bool) if finite.all() else finite.all(axis=1)
     if split:
-        complete &= (np.abs(rows[:, :split].view(np.float64)) < 3.4e38).all(axis=1)
+        complete &= (np.abs(rows[:, :split].view(np.float64)) < LARGEST).all(axis=1)
     return np.asarray(complete)
 
 
@@ -47,6 +55,11 @@ class Shard:
     positions: Positions
     # For predict: each row's kept columns, ended by a zero byte.
     text: SpillFile | None = None
+    # The classes with the codes -2, -3 and so on: see `requests.Open`.
+    unseen: Sequence[str] = ()
+    # Columns whose values come from other rows, and that other row for each of the file's.
+    shuffled: Sequence[str] = ()
+    donors: Positions | None = None
 
     @classmethod
     def over(cls, storage: SpillFile, layout: RowLayout, text: SpillFile | None = None) -> Shard:
@@ -57,7 +70,20 @@ class Shard:
     def select(self, positions: Positions) -> Shard:
         return replace(self, positions=positions)
 
+    def shuffling(self, names: Sequence[str], seed: Sequence[int]) -> Shard:
+        donors = np.zeros(len(self.rows), np.uint32)
+        donors[self.positions] = np.random.default_rng(seed).permutation(self.positions)
+        return replace(self, shuffled=names, donors=donors)
+
     def take(self, positions: Positions) -> Rows:
+        rows = self._take(positions)
+        if self.donors is not None:
+            others = self._take(self.donors[positions])
+            for name in self.shuffled:
+                rows[:, self.layout.slices[name]] = others[:, self.layout.slices[name]]
+        return rows
+
+    def _take(self, positions: Positions) -> Rows:
         if not self.storage.spilled or self.mapping is None:
             return self.rows.take(positions, axis=0)
         # Front to back, a window at a time: the disk reads in order, and few pages stay mapped.

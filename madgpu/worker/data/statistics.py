@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.numbers import PERCENTILES, Numbers
 from madgpu.protocol import Header
+from madgpu.worker.data import gaps
 from madgpu.worker.data.shard import Shard, values_of
 
 _SAMPLE_ROWS = 4096
@@ -50,27 +51,31 @@ class _Moments:
 
 
 def describe(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
-    """By column: the `counts` of its values, or the fields of `numbers.Summary.of`."""
+    """By column, as its encoder's `statistic` asks."""
+    complete = [each for each in columns if each.statistic == "moments"]
+    others = [each for each in columns if each.statistic != "moments"]
+    return {**_moments(shard, complete), **gaps.describe(shard, others)}
+
+
+def _moments(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
+    """The fields of `numbers.Summary.of`."""
     layout, rows = shard.layout, len(shard.positions)
     if not columns or not rows:
         return {}
-    counts = {c.name: np.zeros(c.encoded_size, int) for c in columns if c.statistic == "counts"}
     runs: dict[str, list[str]] = {}
     for column in columns:
-        if column.statistic == "moments":
-            runs.setdefault(layout.wires[column.name], []).append(column.name)
+        runs.setdefault(layout.wires[column.name], []).append(column.name)
     sampled = max(1, min(_SAMPLE_ROWS, _SAMPLE_VALUES // layout.width))
     sample = shard.take(shard.positions[:: -(-rows // sampled)])
     moments = {
         wire: _Moments(values_of(sample, layout, run[0], run[-1])[0]) for wire, run in runs.items()
     }
     for chunk in shard.chunks_in_any_order(max(1, 2**17 // layout.width)):
-        for name, tally in counts.items():
-            codes = values_of(chunk, layout, name)[:, 0].astype(int)
-            tally += np.bincount(codes, minlength=len(tally))
-        for wire, run in runs.items():
-            moments[wire].add(values_of(chunk, layout, run[0], run[-1]))
-    found: dict[str, Header] = {name: {"counts": tally.tolist()} for name, tally in counts.items()}
+        # A run may span a column that is not measured here, and that has gaps.
+        with np.errstate(all="ignore"):
+            for wire, run in runs.items():
+                moments[wire].add(values_of(chunk, layout, run[0], run[-1]))
+    found: dict[str, Header] = {}
     for column in columns:
         if isinstance(column, Numbers):
             wire, own = layout.wires[column.name], values_of(sample, layout, column.name)

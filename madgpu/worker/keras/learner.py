@@ -28,6 +28,10 @@ from madgpu.worker.keras.steps import Batches
 from madgpu.worker.metrics.scorer import Scorer
 
 
+def _as_array(class_weights: list[float] | None) -> Rows | None:
+    return np.array(class_weights, np.float32) if class_weights else None
+
+
 class Learner:
     network: Network
     batcher: Batcher
@@ -155,7 +159,9 @@ class Learner:
             batch_size * math.ceil(batches * part / request.parts)
             for part in (request.part, request.part + 1)
         )
-        weights = np.array(request.class_weights, np.float32) if request.class_weights else None
+        weights = _as_array(request.class_weights)
+        if request.learning_rate is not None:
+            network.set_learning_rate(request.learning_rate)
 
         def work() -> Tally:
             network.reseed(np.random.default_rng([*round_seed, request.part + 1]))
@@ -180,8 +186,15 @@ class Learner:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
         shard = self._shards[request.dataset]
-        order = np.arange(len(shard.positions), dtype=np.uint32)
-        tally = self._with_room(lambda: self._pass(shard, order, network.inference_batch))
+        if request.shuffled:
+            shard = shard.shuffling(request.shuffled, request.seed)
+        order, weights = (
+            np.arange(len(shard.positions), dtype=np.uint32),
+            _as_array(request.class_weights),
+        )
+        tally = self._with_room(
+            lambda: self._pass(shard, order, network.inference_batch, False, weights)
+        )
         seconds = time.monotonic() - started
         return self._passed(tally, seconds, request.earlier)
 

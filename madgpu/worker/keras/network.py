@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.errors import MadgpuError
+from madgpu.model.architecture.heads import ENSEMBLE_MEAN
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
@@ -33,6 +34,18 @@ def _build(architecture: Header, shapes: list[list[int]], seed: int) -> Any:
     # Keras draws its initializers' seeds from this generator.
     random.seed(seed)
     return building.build_model(architecture, shapes)
+
+
+def _with_members(model: Any) -> Any:
+    """For an ensemble: the same layers, which put out the members' answers too."""
+    outputs = keras.tree.flatten(model.outputs)
+    means = {
+        id(each.output): each.input for each in model.layers if each.name.startswith(ENSEMBLE_MEAN)
+    }
+    members = [means.get(id(output)) for output in outputs]
+    if any(each is None or len(each.shape) != 3 for each in members):
+        return model
+    return keras.Model(model.input, [*outputs, *members])
 
 
 def _sample(shape: Sequence[int | None]) -> NDArray[np.float32]:
@@ -66,9 +79,10 @@ class Network:
         if any(layer.compute_dtype == "float16" for layer in private.all_layers(self.model)):
             # Small gradients would round to zero.
             self._optimizer = keras.optimizers.LossScaleOptimizer(inner)
-        self._optimizer.build(self.model.trainable_variables)
+        self._trained = _with_members(self.model)
+        self._optimizer.build(self._trained.trainable_variables)
         self._losses, self._on_gpu = Losses(compiled, labels, self.output_shapes), on_gpu
-        self.steps = _BACKEND.STEPS(self.model, self._optimizer, self._losses, on_gpu)
+        self.steps = _BACKEND.STEPS(self._trained, self._optimizer, self._losses, on_gpu)
         self.weights = list(self.model.weights)
         rate = private.learning_rate_variable(inner)
         self.optimizer_state = [variable for variable in inner.variables if variable is not rate]
@@ -124,7 +138,7 @@ class Network:
         ):
             building.refresh_normalization(self.model)
             # That layer's statistics are constants in the traced graphs.
-            self.steps = _BACKEND.STEPS(self.model, self._optimizer, self._losses, self._on_gpu)
+            self.steps = _BACKEND.STEPS(self._trained, self._optimizer, self._losses, self._on_gpu)
 
 
 def network_for(

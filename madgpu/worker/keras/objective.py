@@ -79,15 +79,18 @@ def _slope(loss: Header, mean: Any, divisor: Any) -> Slope:
 
 
 def _following(slope: Slope) -> Callable[..., Any]:
-    def surrogate(target: Any, output: Any, sample_weight: None) -> Any:
+    def surrogate(target: Any, output: Any, sample_weight: Any) -> Any:
         output = ops.cast(output, "float32")
-        return ops.mean(ops.stop_gradient(slope(target, output)) * output)
+        terms = ops.stop_gradient(slope(target, output)) * output
+        return ops.mean(
+            terms if sample_weight is None else terms * ops.expand_dims(sample_weight, -1)
+        )
 
     return surrogate
 
 
 class Losses:
-    """See `steps.Objective`."""
+    """See `steps.Objective`. An ensemble's outputs are followed by their members' answers."""
 
     def __init__(
         self, compiled: Header, labels: list[Encoder], output_shapes: list[list[int]]
@@ -105,11 +108,33 @@ class Losses:
     def __call__(
         self, outputs: list[Any], targets: list[Any], row_weights: Any, penalties: list[Any]
     ) -> tuple[Any, Any]:
-        total = reported = sum(
-            (ops.sum(ops.cast(penalty, "float32")) for penalty in penalties), ops.zeros(())
-        )
+        penalty = sum((ops.sum(ops.cast(each, "float32")) for each in penalties), ops.zeros(()))
+        members = outputs[len(targets) :]
+        # An ensemble's penalty only steers it, so the reported loss is that of its predictions.
+        total = reported = ops.zeros(()) if members else penalty
         for index, (output, target) in enumerate(zip(outputs, targets)):
-            term = self._weights[index] * self._losses[index](target, output, row_weights)
-            total = total + term
+            term = self._term(index, target, output, row_weights)
             reported = reported if self._by_slope[index] else reported + term
+            if members:
+                term = self._members_term(index, target, members[index], row_weights, penalty)
+            total = total + term
         return total, reported
+
+    def _term(self, index: int, target: Any, output: Any, row_weights: Any) -> Any:
+        if row_weights is not None:
+            row_weights = ops.reshape(row_weights, [-1] + [1] * (len(output.shape) - 2))
+        return self._weights[index] * self._losses[index](target, output, row_weights)
+
+    def _members_term(
+        self, index: int, target: Any, answers: Any, row_weights: Any, penalty: Any
+    ) -> Any:
+        """Each member learns from its own error. Trained as one, they would err alike."""
+        members, units = answers.shape[1:]
+        answers, target = ops.reshape(answers, [-1, units]), ops.repeat(target, members, axis=0)
+        row_weights = None if row_weights is None else ops.repeat(row_weights, members)
+        term = error = self._term(index, target, answers, row_weights)
+        if self._by_slope[index]:
+            squares = ops.mean(ops.square(answers - target), axis=1)
+            error = ops.mean(squares if row_weights is None else squares * row_weights)
+        # In step with the noise that is left, so that a label without any is learnt exactly.
+        return term + penalty * ops.stop_gradient(ops.sqrt(ops.abs(error))) / len(self._losses)

@@ -58,12 +58,13 @@ def _value_fields(output: Rows, answer: Answer) -> _Fields:
 class Predictor:
     def __init__(self, network: Network, batcher: Batcher) -> None:
         self._network, self._batcher = network, batcher
+        self._imputed = [each.name for each in batcher.encoding.features if each.imputes]
         # See `replies.Unanswered`.
         self.bad_ids: dict[str, tuple[int, str]] = {}
         self.not_finite = 0
 
     def _literals(self, rows: Rows, layout: RowLayout) -> list[bytes]:
-        answered = complete_rows(rows, layout)
+        answered = complete_rows(rows, layout, self._imputed)
         rows[~answered] = 0
         inputs = self._batcher.inputs(rows, layout)
         for fault in self._batcher.replace_bad_ids(inputs, answered.copy()):

@@ -66,10 +66,10 @@ class Stager:
                 examples, truths = staged(shard.take(shard.positions[part]))
                 yield Staged(examples, np.arange(len(part), dtype=np.int32), truths)
 
-        if not (self.keeps_rows and len(order)):
+        if not (self.keeps_rows and len(order)) or shard.shuffled:
             return prefetched(streamed())
         weights = None if class_weights is None else class_weights.tolist()
-        identity = f"{batcher.identity()} {weights}"
+        identity = f"{batcher.identity} {weights}"
         whole = self._resident(
             shard, identity, batcher, map(staged, shard.chunks(batcher.chunk_rows(1)))
         )
@@ -90,7 +90,7 @@ class Stager:
         rows = len(shard.positions)
         device_bytes = rows * batcher.row_bytes
         # The truths stay on the host, in float64 at worst.
-        host_bytes = rows * 8 * sum(label.size for label in batcher.encoding.labels)
+        host_bytes = rows * 8 * (1 + sum(label.size for label in batcher.encoding.labels))
         host_bytes += device_bytes * self._shares_memory
         device_room = self._device_bytes - sum(each.device_bytes for each in self._residents)
         host_room = self._cache.room - sum(each.host_bytes for each in self._residents)
@@ -111,4 +111,5 @@ def _joined(chunks: list[Chunk]) -> Chunk:
     columns = zip(*(chunk.examples.arrays for chunk in chunks))
     examples = chunks[0].examples.like([keras.ops.concatenate(list(each)) for each in columns])
     labels = [np.concatenate(each) for each in zip(*(chunk.truths.labels for chunk in chunks))]
-    return Chunk(examples, Truths(labels, np.concatenate([c.truths.known for c in chunks])))
+    known, weights = (np.concatenate(each) for each in zip(*(c.truths[1:] for c in chunks)))
+    return Chunk(examples, Truths(labels, known, weights))

@@ -78,10 +78,14 @@ class Steps(abc.ABC):
 
     def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
         batches = [
-            self._forward([x[start : start + batch_size] for x in inputs])
+            self._answers(self._forward([x[start : start + batch_size] for x in inputs]))
             for start in range(0, len(inputs[0]), batch_size)
         ]
         return [np.concatenate(list(map(self._to_numpy, output))) for output in zip(*batches)]
+
+    def _answers(self, outputs: list[Any]) -> list[Any]:
+        """Any further outputs are for the objective alone."""
+        return outputs[: len(self._objective.output_shapes)]
 
     def weights_are_finite(self) -> bool:
         weights = [each.value for each in self._model.weights if "float" in each.dtype]

@@ -59,7 +59,8 @@ class Scorer:
         for (answer, truth, output), weight in zip(parts, self._loss_weights):
             answer.require_probabilities(output)
             if answer.label.scaling:
-                loss += weight * float(_in_label_units(answer, truth, output)[truths.known].sum())
+                losses = _in_label_units(answer, truth, output) * truths.weights
+                loss += weight * float(losses[truths.known].sum())
         scored = [Scored(*part) for part in parts]
         # Nothing can be said of outputs that are not numbers.
         finite = [np.isfinite(output).all() for output in outputs]
@@ -67,8 +68,8 @@ class Scorer:
             name: (metric.tally(scored[index]) * (1 if finite[index] else np.nan)).tolist()
             for name, (index, metric) in self._metrics.items()
         }
-        known = truths.known
-        return {"rows": len(known), "known": int(known.sum()), "loss": loss, "of": tallies}
+        known = float(truths.weights[truths.known].sum())
+        return {"rows": len(truths.known), "known": known, "loss": loss, "of": tallies}
 
     @np.errstate(all="ignore")
     def merge(self, tallies: Sequence[Tally]) -> Tally:

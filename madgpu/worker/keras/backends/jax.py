@@ -82,7 +82,10 @@ class JaxSteps(Steps):
             total, reported = self._objective(outputs, y, row_weights, penalties)
             with keras.StatelessScope(list(zip(self._optimizer.variables, slots))):
                 total = self._optimizer.scale_loss(total)
-            return total, (updated, Batches(reported, [o.astype("float32") for o in outputs]))
+            return total, (
+                updated,
+                Batches(reported, [o.astype("float32") for o in self._answers(outputs)]),
+            )
 
         if not training:
             return state, forward(weights)[1][1]

@@ -74,7 +74,7 @@ class TensorFlowSteps(Steps):
             total = self._optimizer.scale_loss(total)
         if training and (weights := model.trainable_weights):
             self._optimizer.apply(tape.gradient(total, weights), weights)
-        return [reported, *outputs]
+        return [reported, *self._answers(outputs)]
 
     def _loop(self, training: bool, layout: Examples, matrix: Any, *tensors: Any) -> list[Any]:
         import tensorflow as tf

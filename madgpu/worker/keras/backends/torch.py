@@ -94,7 +94,7 @@ class TorchSteps(Steps):
             gradients = torch.autograd.grad(total, values, allow_unused=True)
             with torch.no_grad():
                 self._optimizer.apply(list(gradients), weights)
-        return [each.detach() for each in (reported, *outputs)]
+        return [each.detach() for each in (reported, *self._answers(outputs))]
 
     def _replayed(self, batch: Examples, may_capture: bool) -> list[Any]:
         key = len(batch.inputs[0]), batch.weights is None

@@ -1,0 +1,209 @@
+"""Reports on how a model does on a source's rows. Each is exact over all segments."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
+from typing import Optional
+
+from madgpu.db.coordinator.scoring import Scoring, evaluated
+from madgpu.db.coordinator.transfers import State
+from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.db.runtime.session import Row, Session
+from madgpu.errors import BAD_DATA, MadgpuError, suggestion
+from madgpu.model import assembly, training_options
+from madgpu.model.encoders.categories import Categories
+from madgpu.model.names import quote, some_of
+from madgpu.model.options import Rule, parse_options
+from madgpu.placement.options import PLACEMENT_RULES
+from madgpu.protocol import requests
+
+# Finer near the ends, where the probabilities of a rare class and of a usual one lie.
+_THRESHOLDS = sorted([*(n / 100 for n in range(101)), 0.001, 0.002, 0.005, 0.995, 0.998, 0.999])
+_REPEATS = 5
+
+# Rows, by their actual and their predicted class.
+_Cells = Counter[tuple[Optional[str], Optional[str]]]
+
+
+async def _open(
+    session: Session,
+    model: str | None,
+    source: str | None,
+    options: str | None,
+    rules: Mapping[str, Rule],
+) -> Scoring:
+    return await Scoring.open(
+        session, model, source, parse_options(options, {**PLACEMENT_RULES, **rules})
+    )
+
+
+def _class_label(scoring: Scoring) -> tuple[int, Categories]:
+    """With the position of its output."""
+    labels = enumerate(scoring.stored.model.encoding.labels)
+    found = {label.name: (n, label) for n, label in labels if isinstance(label, Categories)}
+    if not found:
+        raise MadgpuError(
+            f"model {scoring.stored.table.sql} predicts no class; for its errors, "
+            "use evaluate with "
+            'the option "metrics"'
+        )
+    name = scoring.options.get("label")
+    if name is None and len(found) > 1:
+        raise MadgpuError(f'the model has the labels {some_of(list(found))}; choose with "label"')
+    if name is not None and name not in found:
+        raise MadgpuError(
+            f"the model has no label {quote(name)} of classes{suggestion(name, found)}"
+        )
+    return found[name or next(iter(found))]
+
+
+async def _confusion(
+    group: WorkerGroup, output: int, label: Categories
+) -> tuple[_Cells, list[int]]:
+    """With the workers that have a row of one of the model's classes."""
+    cells: _Cells = Counter()
+    known, having = set(label.values), []
+    for worker, reply in (await group.ask(requests.Classify(output))).items():
+        cells.update({(actual, label.values[best]): rows for actual, best, rows in reply.cells})
+        having += [worker] * any(actual in known for actual, _, _ in reply.cells)
+    return cells, having
+
+
+def _places(cells: _Cells, label: Categories) -> dict[str | None, int]:
+    """The model's classes in their order, and then any others."""
+    others = sorted({actual for actual, _ in cells} - set(label.values), key=str)
+    return {name: place for place, name in enumerate(dict.fromkeys([*label.values, *others]))}
+
+
+async def confusion_matrix(
+    session: Session, model: str | None, source: str | None, options: str | None
+) -> list[Row]:
+    scoring = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
+    (output, label), loader = _class_label(scoring), await scoring.loader("evaluate")
+    loader.names_unseen = label.name
+    async with scoring.loaded(loader) as group:
+        cells, _ = await _confusion(group, output, label)
+    place = _places(cells, label)
+    ordered = sorted(cells, key=lambda cell: (place[cell[0]], place[cell[1]]))
+    return [{"actual": a, "predicted": p, "rows": cells[a, p]} for a, p in ordered]
+
+
+async def class_report(
+    session: Session, model: str | None, source: str | None, options: str | None
+) -> list[Row]:
+    scoring = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
+    (output, label), loader = _class_label(scoring), await scoring.loader("evaluate")
+    loader.names_unseen = label.name
+    async with scoring.loaded(loader) as group:
+        cells, having = await _confusion(group, output, label)
+
+        async def probabilities() -> AsyncIterator[bytes]:
+            for worker in having:
+                async for piece in group.fetch(State([worker])):
+                    yield piece
+
+        ranks = (await group.ask(requests.Rank(output), payload=probabilities())).values()
+    wins = dict(zip(label.values, map(sum, zip(*(each.doubled for each in ranks)))))
+    actual: Counter[str | None] = Counter()
+    predicted: Counter[str | None] = Counter()
+    for (true, best), rows in cells.items():
+        actual[true] += rows
+        predicted[best] += rows
+    total, report = sum(cells.values()), []
+    for name in _places(cells, label):
+        hits, rows, pairs = cells[name, name], actual[name], actual[name] * (total - actual[name])
+        if rows or predicted[name]:
+            report.append(
+                {
+                    "class": name,
+                    "rows": rows,
+                    "precision": hits / max(1, predicted[name]),
+                    "recall": hits / max(1, rows),
+                    "f1": 2 * hits / (rows + predicted[name]),
+                    "auc": wins[name] / (2 * pairs) if pairs and name in wins else None,
+                }
+            )
+    return report
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+async def thresholds(
+    session: Session, model: str | None, source: str | None, options: str | None
+) -> list[Row]:
+    scoring = await _open(session, model, source, options, training_options.THRESHOLDS_RULES)
+    (output, label), given = _class_label(scoring), scoring.options
+    if "positive" in given:
+        assembly.choose_positive(
+            replace(scoring.stored.model.encoding, labels=[label]), given["positive"]
+        )
+    if label.positive is None and len(label.values) != 2:
+        raise MadgpuError(
+            f"label {quote(label.name)} has {len(label.values)} classes; "
+            'choose one with the option "positive"'
+        )
+    if label.positive is None:
+        session.notice(
+            f'for the class "{label.values[1]}"; the option "positive" chooses the class'
+        )
+    positive = 1 if label.positive is None else label.values.index(label.positive)
+    cuts = given.get("thresholds", _THRESHOLDS)
+    async with scoring.loaded(await scoring.loader("evaluate")) as group:
+        counted = (await group.ask(requests.CountFlagged(output, positive, cuts))).values()
+    positives, *hits = map(sum, zip(*(each.positives for each in counted)))
+    negatives, *alarms = map(sum, zip(*(each.negatives for each in counted)))
+    return [
+        {
+            "threshold": cut,
+            "precision": _share(right, right + wrong),
+            "recall": _share(right, positives),
+            "false_positive_rate": _share(wrong, negatives),
+            "flagged": right + wrong,
+        }
+        for cut, right, wrong in zip(cuts, hits, alarms)
+        if right + wrong or "thresholds" in given
+    ]
+
+
+async def _loss(group: WorkerGroup, request: requests.Evaluate) -> float:
+    loss = (await evaluated(group, request))[1].loss
+    if loss is None:
+        raise MadgpuError(
+            "the model has no finite loss on these rows; give rows of its classes, with features "
+            "like those of training",
+            BAD_DATA,
+        )
+    return loss
+
+
+async def feature_importance(
+    session: Session, model: str | None, source: str | None, options: str | None
+) -> list[Row]:
+    scoring = await _open(session, model, source, options, training_options.IMPORTANCE_RULES)
+    seed, repeats = scoring.options.get("seed", 0), scoring.options.get("repeats", _REPEATS)
+    scoring.stored.model.compile["metrics"] = []
+    loader = await scoring.loader("evaluate")
+    # Within a segment, a column that the table is distributed by might hardly vary.
+    loader.mixes = True
+    columns = scoring.stored.model.encoding.by_column()
+    report: list[Row] = []
+    async with scoring.loaded(loader) as group:
+        usual = await _loss(group, requests.Evaluate("evaluate"))
+        for name, encoders in columns.items():
+            request = requests.Evaluate("evaluate", shuffled=[each.name for each in encoders])
+            rises = [
+                await _loss(group, replace(request, seed=[seed, n])) - usual for n in range(repeats)
+            ]
+            report.append(
+                {
+                    "feature": name,
+                    "importance": statistics.fmean(rises),
+                    "deviation": statistics.pstdev(rises),
+                }
+            )
+    return sorted(report, key=lambda row: -row["importance"])

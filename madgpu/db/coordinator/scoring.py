@@ -1,0 +1,102 @@
+"""What the calls share that apply a stored model to a source."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from madgpu.db.coordinator import store, weights
+from madgpu.db.coordinator.cluster import Cluster, cluster_for
+from madgpu.db.coordinator.opening import open_source
+from madgpu.db.coordinator.row_loader import RowLoader
+from madgpu.db.coordinator.source import Source
+from madgpu.db.coordinator.store import Stored
+from madgpu.db.coordinator.worker_group import Threads, WorkerGroup, running_job
+from madgpu.db.runtime.session import Session
+from madgpu.model import pairing
+from madgpu.model.architecture.step_size import is_small_step
+from madgpu.model.columns import Column
+from madgpu.model.description import Json
+from madgpu.model.training_options import DEFAULT_BATCH_SIZE
+from madgpu.placement.options import Placement
+from madgpu.protocol import requests
+from madgpu.protocol.replies import Scores
+
+
+@dataclass
+class Scoring:
+    """A model and a source, as one snapshot has them."""
+
+    cluster: Cluster
+    placement: Placement
+    stored: Stored
+    source: Source
+    options: Json
+
+    @classmethod
+    async def open(
+        cls, session: Session, model: str | None, source: str | None, options: Json
+    ) -> Scoring:
+        placement = Placement.from_options(options)
+        cluster = await cluster_for(session, placement.workers)
+        table = await store.lock_model(session, model)
+        cluster.prepare_scans()
+        opened = await open_source(session, source, "source")
+        stored = await Stored.read(session, table)
+        labels, losses = stored.model.encoding.labels, stored.model.compile["loss"]
+        heads = pairing.heads_of(stored.model.architecture, len(labels))
+        # fit refuses such a model, but an earlier release or another program may have made one.
+        for fault in filter(None, map(pairing.activation_fault, labels, heads, losses)):
+            session.warning(f"this model's answers are not to be trusted: {fault}")
+        return cls(cluster, placement, stored, opened, options)
+
+    async def loader(self, purpose: requests.Purpose) -> RowLoader:
+        model, weight = self.stored.model, None
+        if "weight" in self.options:
+            weights.require_apart(
+                weight := self.source.named(self.options["weight"]), model.encoding
+            )
+        nulls = self.options.get("nulls")
+        loader = await RowLoader.of(
+            self.cluster, self.source, model.encoding, purpose, nulls, weight
+        )
+        model.encoding.shapes_for(model.architecture)
+        return loader
+
+    def kept_columns(self, keep: str | None) -> list[Column]:
+        if keep is not None:
+            return self.source.listed(keep, "keep") if keep.strip() else []
+        features = self.stored.model.encoding.by_column()
+        return [column for column in self.source.columns.values() if column.name not in features]
+
+    @contextlib.asynccontextmanager
+    async def job(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:
+        model = self.stored.model
+        name = await store.display_name(self.cluster.session, self.stored.table)
+        # The scan sets a small model's pace, so the worker that trained it will do as it is.
+        small = is_small_step(model.architecture, model.encoding.input_size, DEFAULT_BATCH_SIZE)
+        threads: Threads = "either" if small else "share"
+        async with running_job(self.cluster, self.placement, name, threads=threads) as group:
+            await loader.start(group)
+            yield group
+
+    async def load_model(self, group: WorkerGroup) -> None:
+        await group.confirm_devices()
+        build = requests.Build(self.stored.model.recipe())
+        await group.ask(build, payload=self.stored.state(weights_only=True))
+
+    @contextlib.asynccontextmanager
+    async def loaded(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:
+        """Workers that have the model, and the labelled rows as their dataset "evaluate"."""
+        async with self.job(loader) as group:
+            await loader.run(group, "evaluate", seal=requests.Seal(shuffle=loader.mixes))
+            await self.load_model(group)
+            yield group
+
+
+async def evaluated(group: WorkerGroup, request: requests.Evaluate) -> tuple[int, Scores]:
+    """The rows, and the scores over all of them."""
+    passes = (await group.ask(request)).values()
+    score = requests.Score([each.tally for each in passes])
+    return sum(each.rows for each in passes), await group.ask_one(min(group.workers), score)

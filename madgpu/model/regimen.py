@@ -1,0 +1,84 @@
+"""How autofit trains, from a table's size alone, so that a seed gives one result on any machine."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from madgpu.model.architecture.ensemble import DEPTH, WIDTH
+
+PEAK_RATE = 2e-3
+# A warm start goes on at this rate, which does not undo what the model has learnt.
+LATER_RATE = 2e-4
+FEWEST_ROWS = 10
+# See `Quantities.bound`. A squared error makes a prediction from an outlier far more costly.
+REGRESSION_BOUND = 1.25
+
+# Rows times epochs times weights: about a minute on two cores. A large table gets more.
+_BUDGET = 6e11
+_FEWEST_EPOCHS, _USUAL_EPOCHS, _MOST_EPOCHS = 8, 40, 200
+_FEWEST_STEPS = 640
+# Averaging costs accuracy unless each shard has this many rows, and they merge this often.
+_ROWS_TO_AVERAGE = 25_000
+_STEPS_BETWEEN_MERGES = 32
+_STEPS_BETWEEN_RATES = 256
+# Hopping is no faster than one worker, so a small table takes few devices.
+_ROWS_TO_HOP, _MOST_HOPS = 512, 4
+_BINNED_INPUTS, _MOST_BINS = 2048, 16
+
+
+def held_out_share(rows: int) -> float:
+    return 0.15 if rows < 1000 else min(0.1, 50_000 / rows)
+
+
+def bins_for(numbers: int) -> int:
+    bins = min(_MOST_BINS, _BINNED_INPUTS // max(1, numbers))
+    return bins if bins > 2 else 0
+
+
+def useful_workers(rows: int) -> int:
+    return max(1, min(rows // _ROWS_TO_HOP, _MOST_HOPS), rows // _ROWS_TO_AVERAGE)
+
+
+@dataclass(frozen=True)
+class Regimen:
+    members: int
+    batch_size: int
+    epochs: int
+    averages: bool
+    # In each epoch.
+    rounds: int
+
+    @classmethod
+    def of(cls, rows: int, inputs: int, outputs: int, workers: int) -> Regimen:
+        weights = WIDTH * (inputs + (DEPTH - 1) * WIDTH + outputs)
+        # Many rows leave less for an ensemble to smooth out.
+        members = 8 if 8 * weights * rows * _USUAL_EPOCHS // 2 <= _BUDGET and weights < 2**19 else 4
+        averages = workers > 1 and rows >= workers * _ROWS_TO_AVERAGE
+        shard = rows // workers if averages else rows
+        batch_size = min(max(32, rows // 16), max(256, min(1024, shard // 512 // 256 * 256)))
+        steps = math.ceil(shard / batch_size)
+        wanted = min(_MOST_EPOCHS, max(_USUAL_EPOCHS, _FEWEST_STEPS // steps))
+        epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * members * weights))))
+        rounds = math.ceil(steps / (_STEPS_BETWEEN_MERGES if averages else _STEPS_BETWEEN_RATES))
+        return cls(members, batch_size, epochs, averages, rounds)
+
+    @property
+    def patience(self) -> int:
+        """Long enough for the falling rate to have its effect."""
+        return max(5, round(0.4 * self.epochs))
+
+    def describe(self, workers: int) -> str:
+        sharing = f"; {workers} workers " + (
+            f"average their weights {self.rounds} times an epoch" if self.averages else "take turns"
+        )
+        return (
+            f"{self.members} gated perceptrons of {DEPTH} x {WIDTH} units; batches of "
+            f"{self.batch_size}; up to {self.epochs} epochs at a falling rate, "
+            "of which the best is "
+            f"kept{sharing * (workers > 1)}"
+        )
+
+
+def learning_rate(progress: float) -> float:
+    return PEAK_RATE * (1 + math.cos(math.pi * progress)) / 2
