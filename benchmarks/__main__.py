@@ -31,7 +31,7 @@ _SECTIONS = {
         scale.large,
         scale.placement,
         raw_tables.trees,
-        raw_tables.untuned,
+        raw_tables.more_trees,
         raw_tables.averaged,
         raw_tables.ids,
     )

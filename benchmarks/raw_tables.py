@@ -50,9 +50,9 @@ def trees(bench: Bench) -> None:
     _against_trees(bench, real_tables.SIX)
 
 
-def untuned(bench: Bench) -> None:
-    """the same, on tables that played no part in its design"""
-    _against_trees(bench, real_tables.UNTUNED)
+def more_trees(bench: Bench) -> None:
+    """the same, on eight other tables"""
+    _against_trees(bench, real_tables.OTHERS)
 
 
 def averaged(bench: Bench) -> None:

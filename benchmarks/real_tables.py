@@ -88,8 +88,8 @@ SIX = (
 FLIGHTS = Table(
     "nycflights13", "flights", "arr_delay", False, ("arr_time", "air_time"), ("time_hour",)
 )
-# No choice in autofit was made by its result on one of these.
-UNTUNED = (
+# Of these, only College has had a part in autofit's design: its label follows a long tail.
+OTHERS = (
     Table("modeldata", "stackoverflow", "Salary", False),
     Table("AER", "HealthInsurance", "insurance", True),
     Table("AER", "CASchools", "read", False, ("math",)),

@@ -11,8 +11,6 @@ PEAK_RATE = 2e-3
 # A warm start goes on at this rate, which does not undo what the model has learnt.
 LATER_RATE = 2e-4
 FEWEST_ROWS = 10
-# See `Quantities.bound`. A squared error makes a prediction from an outlier far more costly.
-REGRESSION_BOUND = 1.25
 
 # Rows times epochs times weights: about a minute on two cores. A large table gets more.
 _BUDGET = 6e11

@@ -80,6 +80,20 @@ def test_it_leaves_out_what_cannot_help_and_warns_of_a_leak(db, table):
     ]
 
 
+def test_a_regression_follows_a_long_tail_but_not_beyond_the_training_rows(db, table):
+    table(
+        "long_tail",
+        rows(
+            "exp(power(r(1) / 500.0, 2)) AS x, (3 * exp(power(r(1) / 500.0, 2)))::float8 AS y", 1000
+        ),
+    )
+    db.autofit("chosen", "long_tail", "y")
+    table("asked", "AS SELECT unnest(ARRAY[30, 45, 1e9, 1e30]::float8[]) AS x")
+    low, high, *beyond = (row["prediction"] for row in db.predict("chosen", "asked", "x"))
+    assert [low, high] == pytest.approx([90, 135], rel=0.05)
+    assert beyond == pytest.approx([3 * np.exp(4)] * 2, rel=0.1)
+
+
 def test_a_leak_of_a_quantity_is_found_in_any_form(db, table):
     table("prices", rows("exp(r(1) / 100.0) AS y, -r(1) AS rank, r(1) + r(2) AS related"))
     db.autofit("chosen", "prices", "y", max_seconds=0.01)

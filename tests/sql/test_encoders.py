@@ -61,6 +61,14 @@ def test_the_exported_file_with_the_manuals_encoding_gives_predicts_answers(
     assert probabilities(db, "again", "messy_test") == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_regressors_file_does_too(db, messy_model, tmp_path):
+    db.autofit("amounts", "messy", "single", features="skewed, day, point3", max_seconds=0.01)
+    expected = [row["prediction"] for row in db.predict("amounts", "messy_test", "id")]
+    assert keras_answers(db, "amounts", "messy_test", tmp_path)[:, 0] == pytest.approx(
+        expected, rel=1e-4
+    )
+
+
 @pytest.mark.parametrize("scale", ["standard", "robust"])
 def test_fit_takes_the_same_columns_when_it_is_told_how(db, messy_model, tmp_path, scale):
     options = {"encode": KINDS, "nulls": "impute", "scale": scale, "validation_split": 0.1}

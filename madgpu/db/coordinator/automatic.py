@@ -79,7 +79,7 @@ class AutoPreparation(Preparation):
             self.training.use_at_most(cluster, regimen.useful_workers(rows))
         for each in self.encoding.features:
             if isinstance(each, Quantities) and any(self._assembler.regressions):
-                each.bound = regimen.REGRESSION_BOUND
+                each.suit_regression()
         metrics = {}
         for label, regression in zip(labels, self._assembler.regressions):
             two = isinstance(label, Categories) and len(label.values) == 2
@@ -102,7 +102,9 @@ class AutoPreparation(Preparation):
             patience=chosen.patience, strategy="average" if chosen.averages else "hop"
         )
         width = sum(math.prod(each.shape or []) for each in encoding.features)
-        self._assembler.ensemble = Ensemble(chosen.members, rows, width)
+        self._assembler.ensemble = Ensemble(
+            chosen.members, rows, width, all(self._assembler.regressions)
+        )
         self._assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)
         self._announce(sharing)

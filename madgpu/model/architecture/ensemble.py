@@ -35,13 +35,15 @@ class Ensemble:
     rows: int
     # The values that a row has before encoding. A column's inputs together vary about like one.
     columns: int
+    # A quantity tells more in each row than a class, and needs half the dropout and the penalty.
+    regression: bool
 
     def _each_member(self, name: str, units: int, **config: object) -> Json:
         shape = {"output_shape": [self.members, units], "bias_axes": "bd"}
         return layer("EinsumDense", name, equation="abc,bcd->abd", **shape, **config)
 
     def architecture(self, inputs: int, outputs: Sequence[Head], lookups: Sequence[Lookup]) -> Json:
-        wiring = Wiring(inputs)
+        wiring, strength = Wiring(inputs), 0.5 if self.regression else 1
         shrink = named("L2", l2=_EMBEDDING_PENALTY / self.rows)
         last, width = wiring.embedded(lookups, embeddings_regularizer=shrink)
         gates = layer(
@@ -50,7 +52,9 @@ class Ensemble:
             equation="ab,b->ab",
             output_shape=[width],
             kernel_initializer=named("Constant", value=1 / _GATE_SPEED),
-            kernel_regularizer=named("L1", l1=_GATE_SPEED * _GATE_PENALTY / math.sqrt(self.rows)),
+            kernel_regularizer=named(
+                "L1", l1=strength * _GATE_SPEED * _GATE_PENALTY / math.sqrt(self.rows)
+            ),
         )
         first = {"activation": "relu", "kernel_initializer": _uniform(self.columns)}
         trunk = [
@@ -65,7 +69,12 @@ class Ensemble:
                 trunk.append(self._each_member(f"hidden_{number}", WIDTH, **hidden))
             # One mask for all members: drawing random numbers is a large part of a small step.
             trunk.append(
-                layer("Dropout", f"dropout_{number}", rate=_DROPOUT, noise_shape=[None, 1, WIDTH])
+                layer(
+                    "Dropout",
+                    f"dropout_{number}",
+                    rate=strength * _DROPOUT,
+                    noise_shape=[None, 1, WIDTH],
+                )
             )
         for each in trunk:
             last = wiring.add(each, last)

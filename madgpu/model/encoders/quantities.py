@@ -9,6 +9,10 @@ from madgpu.model.encoders.base import Array, Measured, Statistic, are_finite, n
 from madgpu.model.encoders.distribution import Distribution
 from madgpu.model.encoders.numbers import Numeric, in_words
 
+# For a regression. An error from an outlier is squared, so the clipping is tighter. But the label
+# may follow a long tail, so a second input has that: smaller, which makes it cost more to use.
+_REGRESSION_BOUND, _TAIL_SCALE, _LONGEST_TAIL = 1.0, 0.25, 30
+
 
 @dataclass
 class Quantities(Numeric):
@@ -28,10 +32,16 @@ class Quantities(Numeric):
     # How many are wanted. Quantiles that are equal make fewer.
     bins: int = 0
     edges: list[float] = field(default_factory=list)
+    # If it has the second input: the range of the scaled values in training.
+    tail: list[float] = field(default_factory=list)
 
     @property
     def expanded_shape(self) -> list[int]:
-        return [len(self.edges)] if self.edges else self.shape or [1]
+        return self.shape or [max(1, len(self.edges)) + bool(self.tail)]
+
+    def suit_regression(self) -> None:
+        if not self.shape:
+            self.bound, self.tail = _REGRESSION_BOUND, [-_LONGEST_TAIL, _LONGEST_TAIL]
 
     @property
     def learns(self) -> bool:
@@ -46,6 +56,12 @@ class Quantities(Numeric):
         elements = Distribution.by_element(shards)
         self.median = [each.median for each in elements]
         self.spread = [each.spread for each in elements]
+        if self.tail:
+            ends = (
+                (x - self.median[0]) / (self.spread[0] or 1)
+                for x in (elements[0].low, elements[0].high)
+            )
+            self.tail = [min(max(end, -_LONGEST_TAIL), _LONGEST_TAIL) for end in ends]
         if self.bins and not self.shape and elements[0].varies:
             edges = {elements[0].quantile(n / self.bins) for n in range(self.bins + 1)}
             self.edges = sorted(edges) if len(edges) > 2 else []
@@ -56,13 +72,15 @@ class Quantities(Numeric):
         values = np.where(np.isnan(values), median, values)
         with np.errstate(over="ignore"):
             scaled = ((values - median) / np.where(spread > 0, spread, np.inf)).clip(-1e9, 1e9)
-            scaled /= np.sqrt(1 + (scaled / self.bound) ** 2)
-            if not self.edges:
-                return scaled
-            starts, widths = np.array(self.edges[:-1]), np.diff(self.edges)
-            filled, usual = (((x - starts) / widths).clip(0, 1) for x in (values, median))
-        # So that a column's bins together vary about as much as one scaled number.
-        return np.hstack([scaled, (filled - usual) * (2 / math.sqrt(len(widths)))])
+            parts = [scaled / np.sqrt(1 + (scaled / self.bound) ** 2)]
+            if self.tail:
+                parts.append(scaled.clip(*self.tail) * _TAIL_SCALE)
+            if self.edges:
+                starts, widths = np.array(self.edges[:-1]), np.diff(self.edges)
+                filled, usual = (((x - starts) / widths).clip(0, 1) for x in (values, median))
+                # So that a column's bins together vary about as much as one scaled number.
+                parts.append((filled - usual) * (2 / math.sqrt(len(widths))))
+        return np.hstack(parts)
 
     def describe(self) -> str:
         if not any(self.spread):
@@ -75,6 +93,12 @@ class Quantities(Numeric):
         super().check_stored()
         self._check_by_element(self.median, self.spread)
         edges = self.edges
+        if (
+            len(self.tail) not in (0, 2)
+            or not are_finite(self.tail)
+            or (self.shape and (edges or self.tail))
+        ):
+            raise ValueError(f"bad scaling of column {self.name!r}")
         if (
             not 0 < self.bound < math.inf
             or not are_finite(edges)
