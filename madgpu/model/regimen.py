@@ -54,7 +54,8 @@ class Regimen:
         members = 8 if 8 * weights * rows * _USUAL_EPOCHS // 2 <= _BUDGET and weights < 2**19 else 4
         averages = workers > 1 and rows >= workers * _ROWS_TO_AVERAGE
         shard = rows // workers if averages else rows
-        batch_size = min(max(32, rows // 16), max(256, min(1024, shard // 512 // 256 * 256)))
+        # Sixteen steps an epoch for a small table, and about 512 for a large one.
+        batch_size = min(max(32, rows // 16), 256 * max(1, min(16, shard // (512 * 256))))
         steps = math.ceil(shard / batch_size)
         wanted = min(_MOST_EPOCHS, max(_USUAL_EPOCHS, _FEWEST_STEPS // steps))
         epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * members * weights))))

@@ -11,6 +11,9 @@ from madgpu.model.architecture.network import check_architecture
 
 Json = dict[str, Any]
 
+# Each step updates the whole table, so a wider one would cost more than the rest of the network.
+_EMBEDDING_UNITS = 8
+
 
 @dataclass(frozen=True)
 class Head:
@@ -31,10 +34,6 @@ class Lookup:
 
     position: int
     ids: int
-
-    @property
-    def units(self) -> int:
-        return 8 if self.ids < 1000 else 16
 
 
 def named(class_name: str, **config: Any) -> Json:
@@ -81,14 +80,14 @@ class Wiring:
                 "Embedding",
                 f"embedding_{number}",
                 input_dim=each.ids,
-                output_dim=each.units,
+                output_dim=_EMBEDDING_UNITS,
                 **config,
             )
             found = self.add(table, self._slice(each.position, start))
             parts.append(self.add(layer("Flatten", f"embedded_{number}"), found))
         if start < self._inputs:
             parts.append(self._slice(start, self._inputs) if start else "features")
-        width = self._inputs + sum(each.units - 1 for each in lookups)
+        width = self._inputs + len(lookups) * (_EMBEDDING_UNITS - 1)
         joined = parts[0] if len(parts) == 1 else self.add(layer("Concatenate", "joined"), parts)
         return joined, width
 
