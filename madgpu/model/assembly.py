@@ -150,9 +150,8 @@ class Assembler:
             and _fits(plain, architecture)
         ):
             self.notify(
-                "the architecture has no inputs for flags, "
-                f"so a missing value of {some_of(flagged)} "
-                "gets only its stand-in; add one input for each such column"
+                "the architecture has no inputs for flags, so a missing value of "
+                f"{some_of(flagged)} gets only its stand-in; add one input for each such column"
             )
             return plain
         encoding.shapes_for(architecture)

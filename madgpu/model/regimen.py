@@ -74,8 +74,7 @@ class Regimen:
         return (
             f"{self.members} gated perceptrons of {DEPTH} x {WIDTH} units; batches of "
             f"{self.batch_size}; up to {self.epochs} epochs at a falling rate, "
-            "of which the best is "
-            f"kept{sharing * (workers > 1)}"
+            f"of which the best is kept{sharing * (workers > 1)}"
         )
 
 

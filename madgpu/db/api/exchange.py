@@ -86,9 +86,8 @@ def _explain_differences(session: Session, model: Model) -> None:
             )
     if encoded := [each.name for each in model.encoding.features if each.learns]:
         session.notice(
-            f"the file takes {names.some_of(encoded)} encoded, "
-            "as its member madgpu.json describes; "
-            "see the manual's page on raw tables"
+            f"the file takes {names.some_of(encoded)} encoded, as its member madgpu.json "
+            "describes; see the manual's page on raw tables"
         )
     heads = pairing.heads_of(model.architecture, len(labels))
     for label, head, loss in zip(labels, heads, model.compile["loss"]):

@@ -18,7 +18,7 @@ from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.errors import MadgpuError
 from madgpu.model import limits, regimen
 from madgpu.model.architecture.ensemble import Ensemble
-from madgpu.model.columns import Column
+from madgpu.model.columns import INTEGERS, Column
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.categories import Categories
@@ -29,6 +29,7 @@ from madgpu.model.regimen import Regimen
 from madgpu.protocol import requests
 
 _OPTIMIZER = {"class_name": "Adam", "config": {"learning_rate": regimen.LATER_RATE, "beta_2": 0.99}}
+_OF_ERRORS = [{"class_name": "RootMeanSquaredError", "config": {"name": "rmse"}}, "mae"]
 
 
 class AutoPreparation(Preparation):
@@ -59,14 +60,14 @@ class AutoPreparation(Preparation):
             if isinstance(label, Categories) and 2 * len(label.values) > self._chosen.rows > 20:
                 raise MadgpuError(
                     f"label {quote(label.name)} has {len(label.values)} values in "
-                    f"{self._chosen.rows} "
-                    "rows, too many for classes; convert it to a number or group it, in a view",
+                    f"{self._chosen.rows} rows, too many for classes; convert it to a number or "
+                    "group it, in a view",
                     errors.BAD_DATA,
                 )
 
     async def examine(self, cluster: Cluster, searches_architectures: bool = False) -> None:
         await super().examine(cluster)
-        rows, labels = self._chosen.rows, self.encoding.labels
+        rows = self._chosen.rows
         if self.encoding.input_size > limits.AUTOFIT_INPUTS:
             raise MadgpuError(
                 f"a row has {self.encoding.input_size} feature values, and autofit's limit is "
@@ -81,14 +82,13 @@ class AutoPreparation(Preparation):
             if isinstance(each, Quantities) and any(self._assembler.regressions):
                 each.suit_regression()
         metrics = {}
-        for label, regression in zip(labels, self._assembler.regressions):
+        for label, regression in zip(self.encoding.labels, self._assembler.regressions):
             two = isinstance(label, Categories) and len(label.values) == 2
-            own = [{"class_name": "RootMeanSquaredError", "config": {"name": "rmse"}}, "mae"]
-            metrics[label.name] = own if regression else ["accuracy", "auc"][: 1 + two]
-            if regression and label.type_name.lstrip("_").startswith("int"):
+            metrics[label.name] = _OF_ERRORS if regression else ["accuracy", *["auc"] * two]
+            if regression and label.type_name.lstrip("_") in INTEGERS:
                 # Rounding would only add to the error.
                 label.type_name = "_float8" if label.shape else "float8"
-        listed = metrics if len(labels) > 1 else metrics[labels[0].name]
+        listed = metrics if len(metrics) > 1 else metrics.popitem()[1]
         self.compile = check_compile_params({"optimizer": _OPTIMIZER, "metrics": listed})
 
     async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
@@ -112,9 +112,8 @@ class AutoPreparation(Preparation):
         self._leaks = (await group.ask_one(largest, requests.FindLeaks())).features
         if self._leaks:
             group.session.warning(
-                f"column {some_of(self._leaks)} gives the label away almost by itself; "
-                "if it is not "
-                'known at the time of a prediction, leave it out with the option "exclude"'
+                f"column {some_of(self._leaks)} gives the label away almost by itself; if it is "
+                'not known at the time of a prediction, leave it out with the option "exclude"'
             )
 
     def _announce(self, workers: int) -> None:

@@ -93,8 +93,8 @@ class ChosenFeatures(Features):
         if not kept:
             raise MadgpuError(
                 f"no column of {source.table.sql} can be learnt from: "
-                f"{some_of(list(self._left_out))} "
-                "is constant, empty, an identifier or excluded; add columns that describe the rows",
+                f"{some_of(list(self._left_out))} is constant, empty, an identifier or excluded; "
+                "add columns that describe the rows",
                 errors.BAD_DATA,
             )
         bins = regimen.bins_for(sum(e.choice == "number" and not e.shape for e in kept))

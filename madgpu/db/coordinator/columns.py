@@ -92,14 +92,14 @@ async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> 
 async def _label(
     source: Source, column: Column, loss: dict[str, Any] | None, regression: bool
 ) -> Encoder:
-    column = as_numbers(column, None)
+    family, column = column.type.family, as_numbers(column, None)
     kind = column.type
     if (regression or kind.element) and not kind.is_numeric:
         raise MadgpuError(
             f"label {quote(column.name)} is {column.declared}, but a regression loss or an array "
             "label needs numbers; for classes, use one value a row and a cross-entropy loss"
         )
-    described = column.name, await shape_of(source, column), kind.family, kind.schema, kind.name
+    described = column.name, await shape_of(source, column), family, kind.schema, kind.name
     if not regression and not kind.element:
         return Categories(*described)
     label = Numbers(*described)

@@ -165,8 +165,7 @@ class Features:
             also += 'fit needs {"nulls": "impute"}'
         return MadgpuError(
             f"{typed(refused)}, but a feature must be a number, a boolean, text, "
-            "an enum or an array "
-            f"of numbers; {', or '.join(remedies)}{also}"
+            f"an enum or an array of numbers; {', or '.join(remedies)}{also}"
         )
 
     async def _with_missing_values(self) -> list[str]:

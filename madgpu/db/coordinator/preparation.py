@@ -31,7 +31,7 @@ _NAMED_IN_A_NOTICE = 5
 
 @dataclass
 class Arguments:
-    """Those that fit and tune have in common."""
+    """Those that fit, autofit and tune have in common."""
 
     source: str | None
     label: str | None
