@@ -32,7 +32,7 @@ _SECTIONS = {
         scale.placement,
         raw_tables.trees,
         raw_tables.more_trees,
-        raw_tables.averaged,
+        raw_tables.turns,
         raw_tables.ids,
     )
 }

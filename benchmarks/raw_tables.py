@@ -55,8 +55,8 @@ def more_trees(bench: Bench) -> None:
     _against_trees(bench, real_tables.OTHERS)
 
 
-def averaged(bench: Bench) -> None:
-    """autofit on a table that is large enough for three workers to average, against one worker"""
+def turns(bench: Bench) -> None:
+    """autofit with three workers against one, on a large table"""
     if bench.greenplum:
         print("needs PostgreSQL, where the number of workers can be chosen")
         return

@@ -16,12 +16,10 @@ FEWEST_ROWS = 10
 _BUDGET = 6e11
 _FEWEST_EPOCHS, _USUAL_EPOCHS, _MOST_EPOCHS = 8, 40, 200
 _FEWEST_STEPS = 640
-# Averaging costs accuracy unless each shard has this many rows, and they merge this often.
-_ROWS_TO_AVERAGE = 25_000
-_STEPS_BETWEEN_MERGES = 32
 _STEPS_BETWEEN_RATES = 256
-# Hopping is no faster than one worker, so a small table takes few devices.
-_ROWS_TO_HOP, _MOST_HOPS = 512, 4
+# Workers take turns, because averaging their weights cost 9% even on a large table. That is no
+# faster than one worker, so only the rows' memory calls for many.
+_FEWEST_ROWS_EACH, _USUAL_WORKERS, _MOST_ROWS_EACH = 512, 4, 1_000_000
 _BINNED_INPUTS, _MOST_BINS = 2048, 16
 
 
@@ -35,7 +33,7 @@ def bins_for(numbers: int) -> int:
 
 
 def useful_workers(rows: int) -> int:
-    return max(1, min(rows // _ROWS_TO_HOP, _MOST_HOPS), rows // _ROWS_TO_AVERAGE)
+    return max(1, min(rows // _FEWEST_ROWS_EACH, _USUAL_WORKERS), rows // _MOST_ROWS_EACH)
 
 
 @dataclass(frozen=True)
@@ -43,24 +41,20 @@ class Regimen:
     members: int
     batch_size: int
     epochs: int
-    averages: bool
     # In each epoch.
     rounds: int
 
     @classmethod
-    def of(cls, rows: int, inputs: int, outputs: int, workers: int) -> Regimen:
+    def of(cls, rows: int, inputs: int, outputs: int) -> Regimen:
         weights = WIDTH * (inputs + (DEPTH - 1) * WIDTH + outputs)
         # Many rows leave less for an ensemble to smooth out.
         members = 8 if 8 * weights * rows * _USUAL_EPOCHS // 2 <= _BUDGET and weights < 2**19 else 4
-        averages = workers > 1 and rows >= workers * _ROWS_TO_AVERAGE
-        shard = rows // workers if averages else rows
         # Sixteen steps an epoch for a small table, and about 512 for a large one.
-        batch_size = min(max(32, rows // 16), 256 * max(1, min(16, shard // (512 * 256))))
-        steps = math.ceil(shard / batch_size)
+        batch_size = min(max(32, rows // 16), 256 * max(1, min(16, rows // (512 * 256))))
+        steps = math.ceil(rows / batch_size)
         wanted = min(_MOST_EPOCHS, max(_USUAL_EPOCHS, _FEWEST_STEPS // steps))
         epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * members * weights))))
-        rounds = math.ceil(steps / (_STEPS_BETWEEN_MERGES if averages else _STEPS_BETWEEN_RATES))
-        return cls(members, batch_size, epochs, averages, rounds)
+        return cls(members, batch_size, epochs, math.ceil(steps / _STEPS_BETWEEN_RATES))
 
     @property
     def patience(self) -> int:
@@ -68,13 +62,10 @@ class Regimen:
         return max(5, round(0.4 * self.epochs))
 
     def describe(self, workers: int) -> str:
-        sharing = f"; {workers} workers " + (
-            f"average their weights {self.rounds} times an epoch" if self.averages else "take turns"
-        )
         return (
             f"{self.members} gated perceptrons of {DEPTH} x {WIDTH} units; batches of "
-            f"{self.batch_size}; up to {self.epochs} epochs at a falling rate, "
-            f"of which the best is kept{sharing * (workers > 1)}"
+            f"{self.batch_size}; up to {self.epochs} epochs at a falling rate, of which the best "
+            "is kept" + f"; {workers} workers take turns" * (workers > 1)
         )
 
 

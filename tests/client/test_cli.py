@@ -35,6 +35,26 @@ def test_every_command_has_help_with_an_example(run, command):
     assert f"example:\n  madgpu {command}" in run(command, "--help")
 
 
+def test_the_reports_are_commands(run, db):
+    db.run(
+        "CREATE TABLE signs AS SELECT sin(i) AS x, 1 AS one, sin(i) > 0 AS y"
+        " FROM generate_series(1, 60) i"
+    )
+    run("autofit", "sign", "signs", "--label", "y", "--exclude", "one", "--max-seconds", "0.01")
+
+    def column(name, *arguments):
+        return [row[name] for row in json.loads(run(*arguments, "--json"))]
+
+    assert column("encoding", "features", "sign") == ["number", "left out"]
+    assert sum(column("rows", "confusion-matrix", "sign", "signs")) == 60
+    assert column("class", "class-report", "sign", "signs") == ["false", "true"]
+    assert column("flagged", "thresholds", "sign", "signs", "--positive", "false")[0] == 60
+    assert column("feature", "feature-importance", "sign", "signs", "--repeats", "1") == ["x"]
+    measured = json.loads(run("evaluate", "sign", "signs", "--metrics", "recall,auc", "--json"))
+    assert measured["metrics"].keys() == {"recall", "auc"}
+    db.run("DROP TABLE sign, signs")
+
+
 def test_help_imports_no_heavy_library():
     command = [sys.executable, "-X", "importtime", "-m", "madgpu", "fit", "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr

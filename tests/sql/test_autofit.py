@@ -52,7 +52,7 @@ def test_it_leaves_out_what_cannot_help_and_warns_of_a_leak(db, table):
     table(
         "orders",
         rows(
-            "i AS serial_number, md5(i::text)::uuid AS token, 'note ' || i AS note, 7 AS seven,"
+            "i * 9 AS serial_number, md5(i::text)::uuid AS token, 'note ' || i AS note, 7 AS seven,"
             " 'same'::text AS same, NULL::float8 AS nothing, NULL::real[] AS no_arrays,"
             " '{}'::jsonb AS no_keys, r(1) AS secret, i * 7919 % 100003 AS amount, i % 5 AS region,"
             " CASE WHEN r(2) > 600 THEN r(3) END AS refund, 'was ' || (r(2) > 600) AS status,"
@@ -168,17 +168,10 @@ def test_a_warm_start_goes_on_from_it_with_the_same_rows_held_out(db, messy_mode
     db.run("DROP TABLE further")
 
 
-@pytest.mark.parametrize(
-    ("count", "sharing"),
-    [(1600, "take turns"), pytest.param(90_000, "average their weights", marks=pytest.mark.long)],
-)
-def test_several_workers_share_the_rows(parallel, count, sharing):
-    db = parallel
-    db.run(
-        "CREATE TEMP TABLE shared "
-        f"{rows('r(1) AS a, r(2) AS b, (r(1) > 500) = (r(2) > 300) AS y', count)}"
-    )
+def test_several_workers_take_turns(parallel):
+    db, columns = parallel, "r(1) AS a, r(2) AS b, (r(1) > 500) = (r(2) > 300) AS y"
+    db.run(f"CREATE TEMP TABLE shared {rows(columns, 1600)}")
     fitted = db.autofit("together", "shared", "y", **db.several())
     db.run("DROP TABLE shared")
-    assert db.said(sharing) and fitted["val_metrics"]["accuracy"] > 0.93
+    assert db.said("3 workers take turns") and fitted["val_metrics"]["accuracy"] > 0.93
     assert len([each for each in db.call("devices_used", "together") if each["rows"]]) == 3

@@ -94,20 +94,17 @@ class AutoPreparation(Preparation):
     async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
         await super().load(group)
         encoding, rows = self.encoding, sum(self.rows.values())
-        sharing = sum(map(bool, self.rows.values()))
         outputs = sum(label.encoded_size for label in encoding.labels)
-        self.regimen = chosen = Regimen.of(rows, encoding.input_size, outputs, sharing)
+        self.regimen = chosen = Regimen.of(rows, encoding.input_size, outputs)
         self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
-        self.options.update(
-            patience=chosen.patience, strategy="average" if chosen.averages else "hop"
-        )
+        self.options.update(patience=chosen.patience, strategy="hop")
         width = sum(math.prod(each.shape or []) for each in encoding.features)
         self._assembler.ensemble = Ensemble(
             chosen.members, rows, width, all(self._assembler.regressions)
         )
         self._assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)
-        self._announce(sharing)
+        self._announce(sum(map(bool, self.rows.values())))
         largest = max(self.rows, key=self.rows.__getitem__)
         self._leaks = (await group.ask_one(largest, requests.FindLeaks())).features
         if self._leaks:

@@ -22,7 +22,7 @@ _MOST_ONE_HOT = 128
 _ROWS_OF_A_CATEGORY = 3
 # A column identifies its rows if fewer than this share of them have a value that another has.
 _SHARED = 0.05
-_ROWS_TO_COMPARE = 100_000
+_ROWS_TO_COMPARE, _TELLING_REPEATS = 100_000, 10
 _IDENTIFIER = "an identifier or free text: nearly every row has a value of its own"
 
 
@@ -143,14 +143,15 @@ class ChosenFeatures(Features):
             return ""
         column = self._source.read_by(encoder)
         span = profile.high - profile.low + 1
-        # A serial number, even of a table from which some rows were taken.
-        if column.type.builtin_name in INTEGERS and self.rows <= span <= 5 * self.rows:
+        # A quantity would repeat by chance; a serial number does not, even in a sample of a table.
+        repeats = min(self.rows, _ROWS_TO_COMPARE) ** 2 / (2 * span)
+        telling = span == self.rows or (span > self.rows and repeats >= _TELLING_REPEATS)
+        if column.type.builtin_name in INTEGERS and telling:
             (row,) = await self._source.session.scan(
                 "SELECT pg_catalog.count(DISTINCT n) = pg_catalog.count(*) AS differ FROM"
                 f" (SELECT {column.sql} FROM {self._source.sql} LIMIT {_ROWS_TO_COMPARE}) AS t(n)"
             )
-            # In few rows, the values of a quantity may all differ by chance.
-            return _IDENTIFIER * (row["differ"] and (span == self.rows or self.rows > 100))
+            return _IDENTIFIER * bool(row["differ"])
         return "constant" * (profile.low == profile.high)
 
     async def _completed(self, encoder: Encoder, frequent: Frequent | None, bins: int) -> Encoder:
