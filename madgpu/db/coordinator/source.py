@@ -114,7 +114,8 @@ class Source:
             if math.prod(shape) != math.prod(each.shape):
                 raise MadgpuError(
                     f"column {quote(column.name)} of {self.table.sql} has {math.prod(shape)} "
-                    f"values a row, but the model takes {each.size}",
+                    f"values a row, but the model takes {each.size}; the arrays of a column must "
+                    "all have one shape",
                     errors.BAD_DATA,
                 )
             self._notice_changes(each, self.column(each.column_name), shape)
