@@ -171,7 +171,7 @@ def test_a_warm_start_goes_on_from_it_with_the_same_rows_held_out(db, messy_mode
 def test_several_workers_take_turns(parallel):
     db, columns = parallel, "r(1) AS a, r(2) AS b, (r(1) > 500) = (r(2) > 300) AS y"
     db.run(f"CREATE TEMP TABLE shared {rows(columns, 1600)}")
-    fitted = db.autofit("together", "shared", "y", **db.several())
+    fitted = db.autofit("in_turns", "shared", "y", **db.several())
     db.run("DROP TABLE shared")
     assert db.said("3 workers take turns") and fitted["val_metrics"]["accuracy"] > 0.93
-    assert len([each for each in db.call("devices_used", "together") if each["rows"]]) == 3
+    assert len([each for each in db.call("devices_used", "in_turns") if each["rows"]]) == 3

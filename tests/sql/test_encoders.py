@@ -293,13 +293,13 @@ def test_times_at_the_ends_of_their_range_have_answers(db, table):
         "AS SELECT i AS id, date '2020-01-01' + i AS day, i % 7 = 0 AS y FROM generate_series(1,"
         " 300) i",
     )
-    db.fit("dated", "days", "y", encode={"day": "time"}, nulls="impute", epochs=15, strategy="hop")
+    db.fit("weekly", "days", "y", encode={"day": "time"}, nulls="impute", epochs=15, strategy="hop")
     days = "'infinity', NULL, '4000-01-01 BC', '5000000-01-01', '2031-01-01', '2031-01-02'"
     table(
         "asked",
         f"AS SELECT id, day FROM unnest(ARRAY[{days}]::date[]) WITH ORDINALITY AS t(day, id)",
     )
-    found = probabilities(db, "dated", "asked")[:, 1]
+    found = probabilities(db, "weekly", "asked")[:, 1]
     # The last two are a Wednesday, like the label's days, and a Thursday.
     assert (
         found[0] == pytest.approx(found[1])
@@ -308,7 +308,7 @@ def test_times_at_the_ends_of_their_range_have_answers(db, table):
     )
     table("clocks", "AS SELECT time '12:00' AS day")
     with pytest.raises(psycopg.Error, match="takes a date or a timestamp"):
-        db.predict("dated", "clocks")
+        db.predict("weekly", "clocks")
 
 
 def test_pgvectors_vectors_are_arrays_of_numbers(db, table, tmp_path):
