@@ -15,7 +15,7 @@ from madgpu.protocol import Header
 from madgpu.worker.data.shard import Shard, values_of
 
 # Quantiles and moments come from a sample. Counts and ranges come from all rows.
-_SAMPLE_ROWS, _SAMPLE_VALUES = 2**16, 2**22
+_SAMPLE_ROWS = 2**16
 _CHUNK_ROWS, _CHUNK_VALUES = 2**14, 2**20
 
 
@@ -90,8 +90,8 @@ def describe(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
             values = _with_nans(values_of(chunk, layout, name))
             missing[name] += int(np.isnan(values).any(axis=1).sum())
             tally.add(values)
-    count = max(1, min(rows, _SAMPLE_ROWS, _SAMPLE_VALUES // layout.width))
-    sample = shard.take(np.random.default_rng(0).choice(shard.positions, count, replace=False))
+    # Counts need none, and a classifier's label is often all that is measured here.
+    sample = shard.sample(_SAMPLE_ROWS if any(isinstance(c, Numeric) for c in columns) else 0)
     return {
         name: {
             "missing": missing[name],

@@ -15,7 +15,7 @@ from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.worker.data.shard import Shard, values_of
 
-_SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 2**22
+_SAMPLE_ROWS = 20_000
 _FEWEST_ROWS = 30
 # The most that neighbours may differ, as a share of what any two rows do.
 _CLASSES_DIFFER, _RANKS_DIFFER = 0.07, 0.03
@@ -33,12 +33,10 @@ def _is_told(label: NDArray[Any], order: NDArray[np.intp], classes: bool) -> boo
 
 
 def find(shard: Shard, encoding: Encoding) -> list[str]:
-    layout = shard.layout
-    count = min(len(shard.positions), _SAMPLE_ROWS, _SAMPLE_VALUES // layout.width)
-    if count < _FEWEST_ROWS:
+    # Its random order decides among rows that a feature does not tell apart.
+    layout, rows = shard.layout, shard.sample(_SAMPLE_ROWS)
+    if len(rows) < _FEWEST_ROWS:
         return []
-    # In random order, which decides among rows that a feature does not tell apart.
-    rows = shard.take(np.random.default_rng(0).choice(shard.positions, count, replace=False))
     labels = []
     for each in encoding.labels:
         if not each.shape:

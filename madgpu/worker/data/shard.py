@@ -19,6 +19,7 @@ Rows = NDArray[np.float32]
 Positions = NDArray[np.uint32]
 
 _WINDOW_BYTES = 16 * 2**20
+_SAMPLE_VALUES = 2**22
 
 
 def values_of(rows: Rows, layout: RowLayout, first: str, last: str | None = None) -> NDArray[Any]:
@@ -94,6 +95,11 @@ class Shard:
             taken[part] = self.rows[positions[part]]
             self.mapping.madvise(mmap.MADV_DONTNEED)
         return taken
+
+    def sample(self, most: int) -> Rows:
+        """Up to this many rows, in random order, and fewer if they are wide."""
+        count = min(len(self.positions), most, max(1, _SAMPLE_VALUES // self.layout.width))
+        return self.take(np.random.default_rng(0).choice(self.positions, count, replace=False))
 
     def chunks(self, rows: int) -> Iterator[Rows]:
         for start in range(0, len(self.positions), rows):
