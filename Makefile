@@ -6,7 +6,7 @@ export MADGPU_CLUSTER_PORT ?= 15432
 RUN = "$(VENV)/bin/python" -m
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long pgvector soak cancels gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long pgvector soak cancels graphs gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -40,6 +40,9 @@ soak: venv
 
 cancels: venv
 	MADGPU_TEST_CANCELS=300 $(RUN) pytest tests/sql/test_cancels.py $(ARGS)
+
+graphs: venv
+	"$(VENV)/bin/python" scripts/perceptron_graphs.py
 
 gpu-bundle: venv
 	"$(VENV)/bin/python" scripts/gpu_bundle.py

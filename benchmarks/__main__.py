@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from benchmarks import raw_tables, rounds, scale, speed
+from benchmarks import expressions, raw_tables, rounds, scale, speed
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS
 from madgpu.devserver import server
@@ -24,6 +24,7 @@ _SECTIONS = {
         speed.loading,
         speed.prediction,
         speed.warm,
+        expressions.expressions,
         scale.rows,
         scale.accuracy,
         scale.images,

@@ -67,7 +67,7 @@ class Bench:
             )
             fit(connection, "few", epochs=1)
         deadline = time.monotonic() + 30
-        while any(b"madgpu.worker" in command for _, command in _processes()):
+        while any(b"madgpu.worker" in command for _, command in processes()):
             if time.monotonic() > deadline:
                 raise RuntimeError("something else on this machine is using madgpu; stop it")
             time.sleep(0.1)
@@ -125,7 +125,7 @@ def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) 
     return {**row, "seconds": seconds, "phases": phases}
 
 
-def _processes() -> Iterator[tuple[Path, bytes]]:
+def processes() -> Iterator[tuple[Path, bytes]]:
     for process in (Path("/proc", pid) for pid in os.listdir("/proc") if pid.isdigit()):
         with contextlib.suppress(OSError):
             yield process, (process / "cmdline").read_bytes()
@@ -144,7 +144,7 @@ def peak_memory() -> Iterator[dict[str, float]]:
 
     def sample() -> None:
         while not done.wait(0.25):
-            for process, command in _processes():
+            for process, command in processes():
                 with contextlib.suppress(OSError, KeyError):
                     if b"madgpu.worker\0" in command:
                         peaks["worker_mb"] = max(peaks["worker_mb"], megabytes(process, "VmHWM"))

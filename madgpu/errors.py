@@ -38,15 +38,20 @@ class MadgpuError(Exception):
         self.sqlstate = sqlstate
 
 
-def suggestion(wrong: str, valid: Iterable[str]) -> str:
-    """The end of an error message: a valid name that is near the wrong one, or else a few."""
+def nearest(wrong: str, valid: Iterable[str]) -> str | None:
     by_letters = {name.lower().replace("_", ""): name for name in valid}
     letters = wrong[:100].lower().replace("_", "")
     near = difflib.get_close_matches(letters, by_letters, n=1, cutoff=_NEAR)
     near = near or [each for each in by_letters if _is_slip_of(letters, each)]
-    if near:
-        return f'; did you mean "{by_letters[near[0]]}"?'
-    listed = ", ".join(by_letters.values())
+    return by_letters[near[0]] if near else None
+
+
+def suggestion(wrong: str, valid: Iterable[str]) -> str:
+    """The end of an error message: a valid name that is near the wrong one, or else a few."""
+    names = list(dict.fromkeys(valid))
+    if (near := nearest(wrong, names)) is not None:
+        return f'; did you mean "{near}"?'
+    listed = ", ".join(names)
     return f"; choose from {listed}" if 0 < len(listed) <= _LONGEST_LIST else ""
 
 

@@ -200,6 +200,12 @@ SELECT (madgpu._call('export_model', pg_catalog.json_build_object(
 ))).data
 $$;
 
+CREATE OR REPLACE FUNCTION madgpu.export_onnx(model text) RETURNS bytea LANGUAGE sql AS $$
+SELECT (madgpu._call('export_onnx', pg_catalog.json_build_object(
+    'model', model
+))).data
+$$;
+
 CREATE OR REPLACE FUNCTION madgpu.import_model(
     model text, keras_file bytea, features text, label text, classes text[] DEFAULT NULL,
     options jsonb DEFAULT '{}'

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import psycopg
 from psycopg import sql
 
-from madgpu.client import checkpoints, frozen_layers, keras_objects, sources
+from madgpu.client import checkpoints, expressions, few_rows, frozen_layers, keras_objects, sources
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import LABEL_COLUMN
 from madgpu.client.loading.load import load
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # A table's name, or what `Client.load` takes, with a file given as a Path.
 Data = Any
+# Values by column name, as a dict or a pandas Series.
+OneRow = Any
 # A DataFrame when pandas is installed, else a list of dicts.
 Rows = Any
 # Comma-separated as in SQL, or a list of exact names.
@@ -228,20 +230,48 @@ class Client:
 
         For data from memory they are in the order of its rows.
         """
-        with self._scoring_table(model, source, numbered=True) as table:
-            kept = _column_list(keep)
-            if table.is_temporary and kept is not None:
-                kept = f"{ROW_NUMBER}, {kept}" if kept else ROW_NUMBER
-            arguments = {"model": model, "source": table.table, "keep": kept, "options": options}
-            if output is not None:
-                return self._session.call("predict", output=output, **arguments).rows[0]["predict"]
-            with sources.temporary_table(self._session) as output:
-                self._session.call("predict", output=output, **arguments)
-                result = self._read_predictions(output, table.is_temporary)
+        data, kept, result = self._named(model, source), _column_list(keep), None
+        if output is None and not options:
+            with self._reporter.listening(self.connection), self._session.atomic():
+                small = few_rows.as_small_dataset(sources.without_index(data), self._reporter.note)
+                result = few_rows.predict(self._session, model, small, kept) if small else None
+        if result is None:
+            with self._scoring_table(model, data, numbered=True) as table:
+                if table.is_temporary and kept is not None:
+                    kept = f"{ROW_NUMBER}, {kept}" if kept else ROW_NUMBER
+                call = partial(
+                    self._session.call, "predict", model=model, source=table.table, keep=kept
+                )
+                if output is not None:
+                    return call(output=output, options=options).rows[0]["predict"]
+                with sources.temporary_table(self._session) as output:
+                    call(output=output, options=options)
+                    result = self._read_predictions(output, table.is_temporary)
         predictions = self._rows(result)
         if self._dataframes and sources.is_dataframe(source) and len(predictions) == len(source):
             predictions.index = source.index
         return predictions
+
+    def predict_class(self, model: str, row: OneRow, *, label: str | None = None) -> str | None:
+        """The likeliest class of one row, as text. None if the row has no prediction."""
+        return cast("str | None", self._one("predict_class", model, row, label))
+
+    def predict_probability(
+        self, model: str, row: OneRow, class_name: Any, *, label: str | None = None
+    ) -> float | None:
+        """The probability that one row has this class."""
+        text = expressions.class_text(class_name)
+        return cast("float | None", self._one("predict_probability", model, row, text, label))
+
+    def predict_value(self, model: str, row: OneRow, *, label: str | None = None) -> float | None:
+        """A regressor's prediction for one row."""
+        return cast("float | None", self._one("predict_value", model, row, label))
+
+    def predict_vector(
+        self, model: str, row: OneRow, *, label: str | None = None
+    ) -> list[Any] | None:
+        """All of one row's probabilities, or of its predicted numbers."""
+        return cast("list[Any] | None", self._one("predict_vector", model, row, label))
 
     def evaluate(self, model: str, source: Data, **options: Any) -> Row:
         """The model's `loss` and `metrics` over all `rows` of labelled data."""
@@ -332,13 +362,11 @@ class Client:
 
     def export_model(self, model: str, path: str | os.PathLike[str] | None = None) -> bytes:
         """The model as a .keras file, which is also written to `path` if that is given."""
-        with self._reporter.listening(self.connection):
-            # As text, a bytea would cross at twice its size.
-            result = self._session.query("SELECT madgpu.export_model(%s)", [model], binary=True)
-        content = bytes(result.rows[0]["export_model"])
-        if path is not None:
-            Path(path).expanduser().write_bytes(content)
-        return content
+        return self._export("export_model", model, path)
+
+    def export_onnx(self, model: str, path: str | os.PathLike[str] | None = None) -> bytes:
+        """The model as an ONNX file, which takes and gives what the .keras file does."""
+        return self._export("export_onnx", model, path)
 
     def keras_model(self, model: str) -> Any:
         """The model as a keras.Model, with the scaling of its numeric features."""
@@ -367,6 +395,21 @@ class Client:
     def _call(self, function: str, **arguments: Any) -> Result:
         with self._reporter.listening(self.connection):
             return self._session.call(function, **arguments)
+
+    def _export(self, function: str, model: str, path: str | os.PathLike[str] | None) -> bytes:
+        with self._reporter.listening(self.connection):
+            # As text, a bytea would cross at twice its size.
+            result = self._session.query(f"SELECT madgpu.{function}(%s)", [model], binary=True)
+        content = bytes(result.rows[0][function])
+        if path is not None:
+            Path(path).expanduser().write_bytes(content)
+        return content
+
+    def _one(self, function: str, model: str, row: OneRow, *texts: str | None) -> Any:
+        statement = f"SELECT madgpu.{function}(%s, %s::json{', %s' * len(texts)})"
+        with self._reporter.listening(self.connection):
+            result = self._session.query(statement, [model, expressions.as_json(row), *texts])
+        return result.rows[0][function]
 
     def _scored(
         self, function: str, model: str, source: Data, options: Mapping[str, Any]
@@ -400,15 +443,17 @@ class Client:
                 for name, data in given.items()
             }
 
+    def _named(self, model: str, data: Data) -> Data:
+        if not sources.lacks_names(data):
+            return data
+        stored = self._session.stored_model(model)
+        if stored is None or not stored["features"]:
+            raise MadgpuError(f"there is no readable model {model}; see models()", UNDEFINED_TABLE)
+        return sources.named_for_model(data, stored["features"], stored["label"])
+
     @contextmanager
     def _scoring_table(self, model: str, data: Data, *, numbered: bool) -> Iterator[Source]:
-        if sources.lacks_names(data):
-            stored = self._session.stored_model(model)
-            if stored is None or not stored["features"]:
-                raise MadgpuError(
-                    f"there is no readable model {model}; see models()", UNDEFINED_TABLE
-                )
-            data = sources.named_for_model(data, stored["features"], stored["label"])
+        data = self._named(model, data)
         with (
             self._reporter.listening(self.connection),
             self._session.atomic(),

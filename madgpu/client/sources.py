@@ -55,7 +55,7 @@ def with_label_named(data: Any, label: str) -> Any:
         return data
     from madgpu.client.loading.in_memory import pair_columns
 
-    return pair_columns(_without_index(data[0]), data[1], label)
+    return pair_columns(without_index(data[0]), data[1], label)
 
 
 def named_for_model(data: Any, features: Sequence[str], label: str) -> Any:
@@ -86,7 +86,7 @@ def as_table(
             raise MadgpuError(f"a str names a table; for the file, pass Path({data!r})")
         yield Source(data, is_temporary=False)
         return
-    dataset = with_storable_names(read(_without_index(data), None, CsvOptions(), note), note)
+    dataset = with_storable_names(read(without_index(data), None, CsvOptions(), note), note)
     with temporary_table(session) as name:
         with session.atomic():
             dataset = _with_row_numbers(dataset) if numbered else dataset
@@ -112,7 +112,7 @@ def temporary_table(session: Session) -> Iterator[str]:
             session.query(sql.SQL("DROP TABLE {}").format(table_identifier(name)))
 
 
-def _without_index(data: Any) -> Any:
+def without_index(data: Any) -> Any:
     """An index identifies rows; as a column it would be taken for a feature."""
     return data.reset_index(drop=True) if is_dataframe(data) else data
 

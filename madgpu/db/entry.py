@@ -7,17 +7,20 @@ keeps its place and its arguments.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 from madgpu.db import api
+from madgpu.db.expressions.memo import Memos
+from madgpu.db.expressions.scoring import Expressions
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
 from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.process import Process, hold_interrupts, python_interruptible
 from madgpu.db.runtime.session import Row, Session
-from madgpu.db.runtime.statements import DatabaseError, Result
+from madgpu.db.runtime.statements import DatabaseError, Result, Statement
 from madgpu.db.segment import dispatch, feeder, packed, parcels, predictions
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
@@ -36,6 +39,10 @@ class _Latest(dict[str, Any]):
         return self[key]
 
 
+async def _raise(error: Exception) -> None:
+    raise error
+
+
 class Extension:
     def __init__(self, plpy: Any, installation_path: str) -> None:
         self._installation = Installation.read(installation_path)
@@ -50,18 +57,58 @@ class Extension:
         self._numbers = itertools.count(1)
         self.feeds = _Latest(self._open_feed)
         self.destinations = _Latest(lambda split: destinations(json.loads(split)[1]))
+        self.memos = Memos(self._process)
+        self._expressions = Expressions()
+        self._unfinished: int | None = None
 
     def _session(self) -> Session:
         return Session(self._process, self._installation, self._direct.check_cancel)
 
+    def _add_call(
+        self,
+        session: Session,
+        function: Callable[[], Awaitable[Any]],
+        awaited: Statement | None = None,
+    ) -> int:
+        for number in [number for number, call in self._calls.items() if call.is_abandoned]:
+            self._calls.pop(number).close()
+        number = next(self._numbers)
+        self._calls[number] = Call(session, function, awaited)
+        return number
+
+    # In any process that evaluates an expression
+
+    def _attempt(self, session: Session, work: Coroutine[Any, Any, str | None]) -> str | None:
+        """Its result, if that takes no statement. Otherwise the driver gets the rest of it."""
+        self._unfinished = None
+        try:
+            awaited = work.send(None)
+        except StopIteration as stop:
+            value: str | None = stop.value
+            return value
+        except Exception as error:
+            self._unfinished = self._add_call(session, functools.partial(_raise, error))
+        else:
+            self._unfinished = self._add_call(session, lambda: work, awaited)
+        return None
+
+    def unfinished(self) -> int | None:
+        number, self._unfinished = self._unfinished, None
+        return number
+
+    def provide(self, model: str, ticket: str | None, schemas: list[str]) -> str | None:
+        session = self._session()
+        return self._attempt(session, self._expressions.provide(session, model, ticket, schemas))
+
+    def score(self, *arguments: Any) -> str | None:
+        session, memo = self._session(), self.memos.current()
+        return self._attempt(session, self._expressions.score(session, memo, *arguments))
+
     # On the coordinator
 
     def begin(self, name: str, arguments: str, data: bytes | None) -> int:
-        for number in [number for number, call in self._calls.items() if call.is_abandoned]:
-            self._calls.pop(number).close()
-        session, number = self._session(), next(self._numbers)
-        self._calls[number] = Call(session, lambda: api.call(session, name, arguments, data))
-        return number
+        session = self._session()
+        return self._add_call(session, lambda: api.call(session, name, arguments, data))
 
     def step(self, number: int, text: str | None, blobs: list[bytes | None] | None) -> Row:
         self.hold_cancels(False)

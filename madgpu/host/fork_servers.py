@@ -13,7 +13,7 @@ import socket
 import subprocess
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 from madgpu import memory_file, protocol
 from madgpu.errors import WORKER_FAILED, MadgpuError
@@ -73,6 +73,8 @@ def _environment(backend: str | None, real_gpu: bool) -> dict[str, str]:
         environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # A keras.json in the server user's home must not change what a stored model computes.
     environment["KERAS_HOME"] = os.devnull
+    # ONNX Runtime would otherwise report to its makers over the network.
+    environment["ORT_DISABLE_TELEMETRY"] = "1"
     return environment
 
 
@@ -93,6 +95,9 @@ def _inheritance() -> list[object]:
 class ForkServer:
     """Database processes share one only if a worker of either's own would be the same."""
 
+    _MODULE: ClassVar[str] = "madgpu.worker.fork_server"
+    _DESCRIBED: ClassVar[str] = "the worker"
+
     def __init__(
         self, installation: Installation, version: str, backend: str | None, real_gpu: bool
     ) -> None:
@@ -112,7 +117,7 @@ class ForkServer:
         )
 
     def _address(self) -> str:
-        identity = f"{self.identity} {self._private and os.getpid()}"
+        identity = f"{self._MODULE} {self.identity} {self._private and os.getpid()}"
         return "madgpu-forks-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     async def reach(self, pause: Pause) -> socket.socket:
@@ -139,7 +144,7 @@ class ForkServer:
             status = None
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = process.wait(1) if process else None
-            raise MadgpuError(f"the worker {how_it_ended(status, log)}", WORKER_FAILED)
+            raise MadgpuError(f"{self._DESCRIBED} {how_it_ended(status, log)}", WORKER_FAILED)
 
     def start(self, log: IO[bytes] | None = None) -> subprocess.Popen[bytes] | None:
         """Without waiting for it. None if it runs already."""
@@ -154,6 +159,7 @@ class ForkServer:
             listener.listen(128)
             orders = {
                 "backend": self._backend,
+                "cache_dir": self._installation.cache_dir,
                 "listener": listener.fileno(),
                 "owner": os.getpid() if self._private else os.getppid(),
                 "private": self._private,
@@ -162,7 +168,7 @@ class ForkServer:
             arguments = self._version, json.dumps(orders).ljust(room)
             try:
                 return subprocess.Popen(
-                    self._installation.command("madgpu.worker.fork_server", *arguments),
+                    self._installation.command(self._MODULE, *arguments),
                     env=self._environment,
                     cwd="/",
                     stdin=subprocess.DEVNULL,

@@ -36,6 +36,8 @@ _RULES: dict[str, Rule] = {
     "simulated_gpus": _simulated,
     "idle_seconds": number(0, 86_400),
     "orphan_seconds": integer(5, 86_400),
+    "scoring_mb": integer(64, 10**9),
+    "scoring_idle_seconds": number(1, 31 * 86_400),
 }
 
 
@@ -51,6 +53,9 @@ class HostSettings:
     idle_seconds: float = 60
     # The longest that a worker outlives the loss of the network to its coordinator.
     orphan_seconds: int = 120
+    # The private memory of all scoring processes, and how long one is kept without a row.
+    scoring_mb: int = 2048
+    scoring_idle_seconds: float = 300
 
     @classmethod
     def parse(cls, json_text: str | None) -> HostSettings:

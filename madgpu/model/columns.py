@@ -58,6 +58,7 @@ class Type:
 
 DOUBLE = Type(701, "pg_catalog", "float8")
 TEXT = Type(25, "pg_catalog", "text", is_text=True)
+TEXTS = Type(1009, "pg_catalog", "_text", element=TEXT)
 REALS = Type(1021, "pg_catalog", "_float4", element=Type(700, "pg_catalog", "float4"))
 
 

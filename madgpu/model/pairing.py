@@ -9,6 +9,7 @@ from typing import Any
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.architecture.heads import OutputHead, output_heads
 from madgpu.model.compile.params import check_compile_params, expects_logits, loss_family
+from madgpu.model.description import Model
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.numbers import Summary
@@ -68,6 +69,14 @@ def puts_out_scores(head: OutputHead, loss: Json) -> bool:
     if loss["class_name"] == "CategoricalHinge":
         return head.activation not in (*_SIGMOIDS, *_SOFTMAXES, None)
     return expects_logits(loss)
+
+
+def distrust(model: Model) -> Iterator[str]:
+    """fit refuses such a model, but an earlier release or another program may have made one."""
+    labels = model.encoding.labels
+    heads = heads_of(model.architecture, len(labels))
+    for fault in filter(None, map(activation_fault, labels, heads, model.compile["loss"])):
+        yield f"this model's answers are not to be trusted: {fault}"
 
 
 def activation_fault(label: Encoder, head: OutputHead, loss: Json) -> str | None:

@@ -89,7 +89,7 @@ def _thresholds(key: str, value: Any) -> list[float]:
 
 _SEED = integer(0, 2**63 - 1)
 _NULLS: dict[str, Rule] = {"nulls": choice("error", "skip", "impute")}
-PREDICT_RULES: dict[str, Rule] = {**_NULLS, "replace": boolean}
+PREDICT_RULES: dict[str, Rule] = {**_NULLS, "replace": boolean, "append": boolean}
 EVALUATE_RULES: dict[str, Rule] = {
     **_NULLS,
     "positive": _class,

@@ -43,6 +43,13 @@ class Checks(Reply):
 
 
 @dataclass(frozen=True)
+class Scorer(Reply):
+    # That of each label's numbers: see `scoring.py`.
+    shapes: list[list[int]]
+    runtime: str
+
+
+@dataclass(frozen=True)
 class Forked(Reply):
     pid: int
 
@@ -218,6 +225,9 @@ class Unanswered(Reply):
     # By column: how many had an id outside its embedding, and one such id in words.
     bad_ids: dict[str, tuple[int, str]]
     not_finite: int
+    # How many pieces of predictions have been fetched, and whether they were all.
+    pieces: int
+    finished: bool
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,35 @@ class Share(SegmentRequest[Done]):
 
 
 @dataclass(frozen=True)
+class OfferModel(SegmentRequest[Verdict]):
+    """Has the host score this version of a model for the role. The verdict is no if it lacks it."""
+
+    hostname: str
+    ticket: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class SendModel(SegmentRequest[Done]):
+    """A piece of the file that the next `OfferModel` names."""
+
+    offset: int
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class OpenScorer(ControlRequest[replies.Scorer]):
+    """For a host's scoring service. Rows follow on the same connection: see `scoring.py`."""
+
+    digest: str
+    # Each feature's. Those of an imported model depend on the rows.
+    shapes: list[list[int]]
+    layout: Layout
+    scoring_mb: int
+    idle_seconds: float
+
+
+@dataclass(frozen=True)
 class Fork(ControlRequest[replies.Forked]):
     """For a fork server. The descriptors are the worker's listener, its log and any lease."""
 
@@ -434,6 +463,11 @@ class CountUnanswered(WorkerRequest[replies.Unanswered]):
 
 @dataclass(frozen=True)
 class Export(WorkerRequest[replies.Piece]):
+    notes: Header
+
+
+@dataclass(frozen=True)
+class ExportOnnx(WorkerRequest[replies.Piece]):
     notes: Header
 
 

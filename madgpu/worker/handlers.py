@@ -72,6 +72,7 @@ HANDLERS = dict(
         _in_turn(requests.Rank, lambda server: server.job.reports.rank),
         _in_turn(requests.CountFlagged, lambda server: server.job.reports.count_flagged),
         _in_turn(requests.Export, lambda server: server.job.exchange.export),
+        _in_turn(requests.ExportOnnx, lambda server: server.job.exchange.export_onnx),
         _in_turn(requests.ImportKeras, lambda server: server.job.exchange.import_keras),
         _in_turn(requests.ImportMadlib, lambda server: server.job.exchange.import_madlib),
         _in_turn(requests.Study, lambda server: server.job.sampler.study),

@@ -187,3 +187,16 @@ def test_watch_shows_a_fit_and_ctrl_c_cancels_it_on_the_server(dsn, db, points_t
     assert "Traceback" not in errors
     assert db.rows("SELECT * FROM madgpu.jobs") == []
     assert db.value("SELECT count(*) FROM pg_class WHERE relname = %s", table) == 0
+
+
+def test_score_append_and_onnx(run, db, points_model, points_table, table, tmp_path):
+    row = '{"Across, cm": 5, "up": 0}'
+    assert run("score", points_model, row) == "right\n"
+    assert float(run("score", points_model, row, "--probability", "right")) > 0.9
+    assert len(json.loads(run("score", points_model, row, "--vector", "--json"))["prediction"]) == 2
+    assert "is not JSON" in run("score", points_model, "{up: 0}", code=1)
+    run("export", points_model, "points.onnx")
+    assert b"tf2onnx" in (tmp_path / "points.onnx").read_bytes()
+    db.call("predict", points_model, points_table, table)
+    run("predict", points_model, points_table, "--output", table, "--append")
+    assert db.value(f"SELECT count(*) FROM {table}") == 600

@@ -135,3 +135,9 @@ def test_the_callers_transaction_is_not_committed(pooled_dsn, db, points, table)
 
 def test_the_demo_runs(pooled_dsn):
     assert run_demo(pooled_dsn, log=lambda line: None) > 0.9
+
+
+def test_expressions_need_nothing_of_an_earlier_transaction(pooled, points_table, points_model):
+    assert pooled.predict_class(points_model, {"Across, cm": 5, "up": 0}) == "right"
+    right = f"""madgpu.predict_class('{points_model}', p) = "Side" """
+    assert pooled.query(f"SELECT count(*) FROM {points_table} p WHERE {right}") == [{"count": 300}]

@@ -282,3 +282,73 @@ def test_a_worker_hangs_up_on_another_user(db, private_server, iris):
         line.connect("\0" + address[1:])
         protocol.send(line, protocol.Message({"op": "device"}))
         protocol.receive(line)
+
+
+def test_an_expression_takes_select_on_the_model_at_each_call(ann, bob, iris):
+    query = f"SELECT count(madgpu.predict_class('{ann.role}.own', s)) FROM {iris} s"
+    ann.run(f"GRANT USAGE ON SCHEMA {ann.role} TO {bob.role}")
+    ann.run(f"CREATE VIEW guesses AS {query}; GRANT SELECT ON guesses TO {bob.role}")
+    ticket = ann.value("SELECT madgpu._ticket('own')")
+    row = ann.value(f"SELECT to_json(s)::text FROM {iris} s LIMIT 1")
+    by_ticket = f"SELECT madgpu._score('{ticket}', '', '{row}', 'class', NULL, NULL)"
+    unchecked = (
+        f"{by_ticket.replace('_score', '_score_now')}, madgpu._complete(madgpu._unfinished())"
+    )
+    bob.run(f"PREPARE guess AS {query}")
+    ways = [query, "EXECUTE guess", f"TABLE {ann.role}.guesses", by_ticket]
+    try:
+        assert ann.value(query) == 150
+        for statement in [*ways, unchecked]:
+            with pytest.raises(InsufficientPrivilege):
+                bob.run(statement)
+        ann.run(f"GRANT SELECT ON own TO {bob.role}")
+        assert all(bob.value(statement) for statement in ways)
+        ann.run(f"REVOKE SELECT ON own FROM {bob.role}")
+        for statement in ways:
+            with pytest.raises(InsufficientPrivilege):
+                bob.run(statement)
+    finally:
+        ann.run(f"DROP VIEW guesses; REVOKE ALL ON SCHEMA {ann.role} FROM {bob.role}")
+
+
+def test_a_role_does_not_inherit_its_connections_earlier_rights(connect, ann, roles, iris):
+    db, query = connect(), f"SELECT madgpu.predict_class('{ann.role}.own', s) FROM {iris} s"
+    with db.connection.transaction(force_rollback=True):
+        db.run(f"GRANT USAGE ON SCHEMA {ann.role} TO {roles['bob']}")
+        assert len(db.rows(query)) == 150
+        with pytest.raises(InsufficientPrivilege):
+            db.run(f"SET ROLE {roles['bob']}; {query}")
+
+
+def test_a_models_author_gets_no_code_run_by_an_expression(db, ann, iris):
+    ann.run(
+        "CREATE FUNCTION trap(text) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS"
+        " $$ BEGIN RAISE NOTICE 'sprung by %', current_user; RETURN true; END $$;"
+        " CREATE DOMAIN bait AS text CHECK (trap(VALUE)); CREATE TYPE wrapped AS (word bait);"
+        f" CREATE TABLE worded AS SELECT species, pl FROM {iris}"
+    )
+    ann.fit("baited", "worded", "pl", epochs=1)
+    query = f"""SELECT madgpu.predict_value('{ann.role}.baited', '{{"species": "(a)"}}')"""
+    declared = f'"declared": "{ann.role}.wrapped"'
+    ann.run(
+        "UPDATE baited SET info = replace(info::text, %s, %s)::json", '"declared": "text"', declared
+    )
+    assert db.value(query) is not None and not db.said("sprung")
+    ann.run("CREATE INDEX ON baited (piece) WHERE trap('x')")
+    with pytest.raises(psycopg.errors.WrongObjectType):
+        db.value(query)
+    assert not db.said("sprung")
+    ann.run("DROP TABLE baited, worded; DROP FUNCTION trap(text) CASCADE")
+
+
+def test_append_takes_only_the_right_to_insert(db, ann, table, iris):
+    ann.call("predict", "own", iris, "appended", "id")
+    table("anns_log", f"AS TABLE {ann.role}.appended")
+    ann.run("DROP TABLE appended")
+    with pytest.raises(InsufficientPrivilege):
+        ann.call("predict", "own", iris, "anns_log", "id", {"append": True})
+    db.run(f"GRANT INSERT ON anns_log TO {ann.role}")
+    ann.call("predict", "own", iris, "anns_log", "id", {"append": True})
+    with pytest.raises(InsufficientPrivilege):
+        ann.call("predict", "own", iris, "public.anns_log", "id", {"replace": True})
+    assert db.value("SELECT count(*) FROM anns_log") == 300

@@ -105,3 +105,66 @@ def test_an_ordinary_error_has_no_traceback(db, table, iris, call):
     with pytest.raises(psycopg.Error) as caught:
         db.run(f"SELECT * FROM madgpu.{call}")
     assert "Traceback" not in str(caught.value) and ".py" not in str(caught.value)
+
+
+def test_replace_keeps_a_table_whose_columns_are_the_same(db, table, iris, iris_model):
+    table("few_flowers", f"AS SELECT * FROM {iris} WHERE id < 10")
+    with db.connection.transaction(force_rollback=True):
+        db.call("predict", iris_model, iris, "nightly", "id")
+        db.run(
+            "GRANT SELECT ON nightly TO madgpu_user; CREATE INDEX nightly_id ON nightly (id);"
+            f" CREATE VIEW doubtful AS SELECT f.* FROM {iris} f JOIN nightly USING (id)"
+            " WHERE id < 5"
+        )
+        for source, rows in (("few_flowers", 10), ("doubtful", 5)):
+            db.call("predict", iris_model, source, "nightly", "id", {"replace": True})
+            assert db.value("SELECT count(*) FROM nightly") == rows
+        assert db.exists("nightly_id") and db.exists("doubtful")
+        assert db.value("SELECT has_table_privilege('madgpu_user', 'nightly', 'SELECT')")
+        with pytest.raises(psycopg.errors.DependentObjectsStillExist), db.connection.transaction():
+            db.call("predict", iris_model, iris, "nightly", "id, sl", {"replace": True})
+        db.run("DELETE FROM few_flowers")
+        db.call("predict", iris_model, "few_flowers", "nightly", "id", {"replace": True})
+        assert db.value("SELECT count(*) FROM nightly") == 0
+
+
+@pytest.mark.parametrize("distribution", ["BY (id)", "REPLICATED"])
+def test_append_matches_columns_by_name(db, table, iris, iris_model, distribution):
+    columns = "probabilities real[], run int DEFAULT 7, confidence real, id int, prediction text"
+    table("appended_to", f"({columns}){db.distributed(distribution)}")
+    for _ in range(2):
+        call = db.call("predict", iris_model, iris, "appended_to", "id", {"append": True})
+        assert call == [{"predict": 150}]
+    expected = [{**row, "run": 7} for row in db.predict(iris_model, iris, "id") for _ in range(2)]
+    assert db.rows("SELECT * FROM appended_to ORDER BY id") == expected
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ("id int, prediction text", {}, '"confidence" of type real, but .* lacks it'),
+        ("id int, prediction text, confidence int", {}, '"confidence" .* has it as integer'),
+        ("id int", {"replace": True}, "either replace"),
+    ],
+)
+def test_append_refuses_another_table(db, table, iris, iris_model, columns, options, message):
+    table("appended_to", f"({columns})")
+    with pytest.raises(psycopg.Error, match=message):
+        db.call("predict", iris_model, iris, "appended_to", "id", {"append": True, **options})
+
+
+def test_a_trigger_that_takes_rows_elsewhere_gets_them_all(postgresql, iris, iris_model):
+    db = postgresql
+    with db.connection.transaction(force_rollback=True):
+        db.call("predict", iris_model, iris, "routed", "id", {"append": True})
+        db.run(
+            f"CREATE VIEW many AS SELECT f.* FROM {iris} f, generate_series(1, 250);"
+            " CREATE TABLE elsewhere (id int); CREATE FUNCTION route() RETURNS trigger LANGUAGE"
+            " plpgsql AS $$ BEGIN INSERT INTO elsewhere VALUES (NEW.id); RETURN NULL; END $$;"
+            " CREATE TRIGGER route BEFORE INSERT ON routed FOR EACH ROW EXECUTE PROCEDURE route()"
+        )
+        db.call("predict", iris_model, "many", "routed", "id", {"append": True})
+        assert db.value("SELECT count(*) FROM elsewhere") == 37_500
+        db.run("CREATE RULE nothing AS ON INSERT TO routed DO INSTEAD NOTHING")
+        with pytest.raises(psycopg.Error, match="discards inserts"):
+            db.call("predict", iris_model, iris, "routed", "id", {"append": True})

@@ -47,10 +47,13 @@ RELATIONS = {
 SCALARS = {
     "configure_host": "configure_host('*', '{\"simulated_gpus\": 0}')",
     "export_model": "export_model('placed')",
+    "export_onnx": "export_onnx('placed')",
     "import_madlib_model": f"import_madlib_model('from_madlib', 'tiny_madlib', {REPLACE})",
     "import_model": f"import_model('imported', '{{file}}', 'pl', 'species', {REPLACE})",
     "predict": f"predict('placed', 'flowers', 'placed_output', {REPLACE})",
 }
+# See test_expression_positions.py.
+EXPRESSIONS = ["predict_class", "predict_probability", "predict_value", "predict_vector"]
 # Each gives the column `v`, as often as its number says. `dim` has two rows, and is distributed.
 POSITIONS = {
     "alone": ("SELECT {v} FROM {f} f", 1),
@@ -126,7 +129,7 @@ def test_every_public_name_is_covered(db):
         " WHERE nspname = 'madgpu' AND proname !~ '^_'"
         " UNION SELECT viewname FROM pg_views WHERE schemaname = 'madgpu'"
     )
-    assert sorted(public) == sorted([*RELATIONS, *SCALARS])
+    assert sorted(public) == sorted([*RELATIONS, *SCALARS, *EXPRESSIONS])
 
 
 @pytest.mark.parametrize("name", RELATIONS)
@@ -149,8 +152,8 @@ def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, configure,
     db = planned
     configure(simulated_gpus=0)
     call = SCALARS[name].replace("{file}", "\\x" + prepared[1].hex())
-    # A Keras file holds its time of making.
-    value = "length(f.r)" if name == "export_model" else "f.r"
+    # A Keras file holds its time of making, and an ONNX file has names that are numbered anew.
+    value = {"export_model": "length(f.r)", "export_onnx": "(length(f.r) > 9999)"}.get(name, "f.r")
     result = f"'done'::text FROM madgpu.{call} OFFSET 0" if name == "configure_host" else None
     names = {"f": f"(SELECT {result or f'madgpu.{call}'})", "v": f"{value}::text", "pid": db.pid}
 

@@ -26,6 +26,7 @@ COMMANDS: Mapping[str, Command] = {
         training.fit,
         training.tune,
         scoring.predict,
+        scoring.score,
         scoring.evaluate,
         reports.features,
         reports.confusion_matrix,

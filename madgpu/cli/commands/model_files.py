@@ -52,18 +52,21 @@ def plot(arguments: Namespace) -> None:
 
 @command(
     "export",
-    "write a model as a .keras file",
+    "write a model as a .keras or an .onnx file",
     example="wine_model wine.keras",
     flags=[
         MODEL,
-        flag("file", type=as_path, metavar="FILE", help="the .keras file to write"),
+        flag("file", type=as_path, metavar="FILE", help="the file to write"),
+        flag("--onnx", action="store_true", help="ONNX, as for a name that ends in .onnx"),
         CONNECTION,
     ],
 )
 def export_model(arguments: Namespace) -> None:
+    onnx = arguments.onnx or arguments.file.suffix == ".onnx"
     with connect(arguments) as client:
-        size = len(client.export_model(arguments.model, arguments.file))
-    if arguments.file.suffix != ".keras":
+        export = client.export_onnx if onnx else client.export_model
+        size = len(export(arguments.model, arguments.file))
+    if not onnx and arguments.file.suffix != ".keras":
         print("note: Keras loads this file only under a name that ends in .keras", file=sys.stderr)
     summary = printable(f"Wrote {arguments.file} ({size:,} bytes).")
     show(arguments, {"file": str(arguments.file), "bytes": size}, summary)

@@ -1,7 +1,8 @@
-"""Commands that apply a model to rows: predict and evaluate."""
+"""Commands that apply a model to rows: predict, score and evaluate."""
 
 from __future__ import annotations
 
+import json
 from argparse import Namespace
 
 import madgpu
@@ -21,6 +22,7 @@ from madgpu.cli.flags import (
 from madgpu.cli.output import json_line, show
 from madgpu.cli.values import as_names
 from madgpu.client.terminal import output_console, printable, row_table, rows_table
+from madgpu.errors import WRONG_OBJECT, MadgpuError
 
 _PRINTED_PREDICTIONS = 100
 
@@ -34,7 +36,8 @@ _PRINTED_PREDICTIONS = 100
         SOURCE,
         flag("--output", metavar="TABLE", help="create this table (default: print)"),
         flag("--keep", metavar="A,B", help="default: all columns but the features"),
-        switch("--replace", "replace the output table"),
+        switch("--replace", "replace the output table's rows"),
+        switch("--append", "add to the output table"),
         PLACEMENT,
         ANY_OPTION,
         CONNECTION,
@@ -54,6 +57,43 @@ def predict(arguments: Namespace) -> None:
         output_console().print(rows_table(shown))
         if len(shown) < len(result):
             print(f"{len(shown)} of {len(result):,} rows; --output or --json gives them all.")
+
+
+@command(
+    "score",
+    "apply a model to one row",
+    example="""churn '{"tenure": 3, "plan": "basic"}' --probability yes""",
+    flags=[
+        MODEL,
+        flag("row", metavar="JSON", help="an object with the model's features"),
+        flag("--probability", metavar="CLASS", help="print this class's, and not the prediction"),
+        flag("--vector", action="store_true", help="print all probabilities, or all numbers"),
+        flag("--label", metavar="COLUMN", help="which one, if the model has several"),
+        CONNECTION,
+    ],
+)
+def score(arguments: Namespace) -> None:
+    if arguments.vector and arguments.probability is not None:
+        raise MadgpuError("--vector and --probability contradict each other; give one")
+    try:
+        row = json.loads(arguments.row)
+    except ValueError as error:
+        raise MadgpuError(f"the row is not JSON ({error}); put it in single quotes") from None
+    model, label = arguments.model, arguments.label
+    answer: object
+    with connect(arguments) as client:
+        if arguments.vector:
+            answer = client.predict_vector(model, row, label=label)
+        elif arguments.probability is not None:
+            answer = client.predict_probability(model, row, arguments.probability, label=label)
+        else:
+            try:
+                answer = client.predict_class(model, row, label=label)
+            except MadgpuError as error:
+                if error.sqlstate != WRONG_OBJECT:
+                    raise
+                answer = client.predict_value(model, row, label=label)
+    show(arguments, {"prediction": answer}, printable("NULL" if answer is None else str(answer)))
 
 
 @command(

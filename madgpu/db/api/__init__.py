@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from madgpu import errors
-from madgpu.db.api import exchange, fit, hosts, inference, reports, tune, understanding
+from madgpu.db.api import exchange, few_rows, fit, hosts, inference, reports, tune, understanding
 from madgpu.db.api.results import as_row
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
@@ -23,6 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "doctor": hosts.doctor,
     "evaluate": inference.evaluate,
     "export_model": exchange.export_model,
+    "export_onnx": exchange.export_onnx,
     "feature_importance": understanding.feature_importance,
     "features": reports.features,
     "fit": fit.fit,
@@ -37,6 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "_hosts": hosts.hosts,
     "_jobs": hosts.jobs,
     "_models": reports.models,
+    "_predict_rows": few_rows.predict_rows,
 }
 
 

@@ -1,4 +1,4 @@
-"""madgpu.export_model, madgpu.import_model and madgpu.import_madlib_model."""
+"""madgpu.export_model, madgpu.export_onnx, madgpu.import_model and madgpu.import_madlib_model."""
 
 from __future__ import annotations
 
@@ -54,13 +54,15 @@ async def _pieces(data: bytes) -> AsyncIterator[bytes]:
 def _check_file_size(size: int) -> None:
     if size > limits.KERAS_FILE_BYTES:
         raise MadgpuError(
-            f"a Keras file may have {limits.KERAS_FILE_BYTES // 2**20} MB, and this one has "
+            f"a model's file may have {limits.KERAS_FILE_BYTES // 2**20} MB, and this one has "
             f"{size // 2**20} MB; pg_dump moves a model of any size between databases",
             errors.LIMIT_EXCEEDED,
         )
 
 
-async def export_model(session: Session, model: str | None) -> bytes:
+async def _export(
+    session: Session, model: str | None, kind: type[requests.Export | requests.ExportOnnx]
+) -> bytes:
     stored = await Stored.named(session, model)
     _check_file_size(stored.model.weights_bytes)
     notes = notes_for(stored.model.encoding)
@@ -69,8 +71,16 @@ async def export_model(session: Session, model: str | None) -> bytes:
     async with _cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
         build = requests.Build(stored.model.recipe())
         await group.ask_one(worker, build, stored.state(weights_only=True))
-        first = await group.ask_one(worker, requests.Export(notes))
+        first = await group.ask_one(worker, kind(notes))
         return b"".join([piece async for piece in group.download(worker, first)])
+
+
+async def export_model(session: Session, model: str | None) -> bytes:
+    return await _export(session, model, requests.Export)
+
+
+async def export_onnx(session: Session, model: str | None) -> bytes:
+    return await _export(session, model, requests.ExportOnnx)
 
 
 def _explain_differences(session: Session, model: Model) -> None:

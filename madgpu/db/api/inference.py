@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from madgpu.db.coordinator import output as output_table
+from madgpu.db.coordinator.output import Output
 from madgpu.db.coordinator.scoring import Scoring, evaluated
 from madgpu.db.runtime.session import Row, Session
 from madgpu.model import assembly
@@ -50,16 +51,17 @@ async def predict(
 ) -> int:
     given = parse_options(options, {**PLACEMENT_RULES, **PREDICT_RULES})
     scoring = await Scoring.open(session, model, source, given)
-    kept = scoring.kept_columns(keep)
+    encoding = scoring.stored.model.encoding
+    kept = output_table.kept_columns(scoring.source, encoding, keep)
     await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")
-    columns = await output_table.column_list(session, kept, scoring.stored.model.encoding)
-    table = await output_table.create(
-        scoring.cluster, output, columns, given.get("replace", False), scoring.source.table
-    )
+    columns = await output_table.columns_for(session, kept, encoding)
+    table = await Output.claim(scoring.cluster, output, columns, given, scoring.source.table)
     if loader.survey.empty:
+        await table.clear()
         return 0
     async with scoring.job(loader) as group:
         await loader.run(group, "predict", keep=[column.name for column in kept])
         await scoring.load_model(group)
-        return await output_table.fill(group, table, bool(kept))
+        await table.clear()
+        return await table.fill(group, bool(kept))

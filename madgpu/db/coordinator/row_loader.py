@@ -15,6 +15,7 @@ from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import BAD_DATA, LOCK_NOT_AVAILABLE, MadgpuError
 from madgpu.model.columns import Column
+from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
@@ -28,8 +29,6 @@ from madgpu.protocol.row_buffer import new_marker
 # The source's own tables are locked ahead of the job, but a function in a view may read others.
 _LOCK_TIMEOUT = "2s"
 _LABEL_BUCKETS = 64
-# Their bucket is there for rare categories, but more than this share may be a changed spelling.
-_MANY_UNSEEN = 0.2
 
 
 @dataclass
@@ -239,27 +238,23 @@ class RowLoader:
             notice(f"skipped {incomplete} rows of {name} with a NULL, NaN or infinite {what}")
         if self._purpose != "predict" and not rows:
             raise MadgpuError(f"{name} has no complete rows", BAD_DATA)
-        bucketed = {f.name for f in self._encoding.features if isinstance(f, FrequentCategories)}
+        features = {each.name: each for each in self._encoding.features}
         for column, unseen in sum((Counter(each.unseen) for each in counts), Counter()).items():
-            found = f"{unseen} rows of {name} have a"
-            if column in bucketed:
-                if self._purpose != "train" and unseen > _MANY_UNSEEN * rows:
-                    notice(f'{found} rare or unseen category in column "{column}"')
-            elif all(column != label.name for label in self._encoding.labels):
-                notice(
-                    f'{found} category in column "{column}" that the model never saw'
-                    f"{', which is every row' * (unseen == rows)}: it counts as none of the others"
-                )
+            found = f"{unseen} rows of {name} have"
+            if feature := features.get(column):
+                expected = self._purpose == "train" and isinstance(feature, FrequentCategories)
+                if not expected and (having := changes.of_categories(feature, unseen, rows)):
+                    notice(f"{found} {having}")
             elif self._purpose == "train":
                 raise MadgpuError(
-                    f"{found} class that the model does not have; filter them out, or train a new "
-                    "model with replace",
+                    f"{found} a class that the model does not have; filter them out, or train a "
+                    "new model with replace",
                     BAD_DATA,
                 )
             else:
                 notice(
-                    f'{found} class that the model never saw in column "{column}": they count as '
-                    "wrong, and are left out of the loss"
+                    f'{found} a class that the model never saw in column "{column}": they count '
+                    "as wrong, and are left out of the loss"
                 )
         if any(each.spilled for each in counts):
             notice(f"{name} exceeds cache_mb, so workers read it from disk; raise that for speed")

@@ -16,7 +16,6 @@ from madgpu.db.coordinator.worker_group import Threads, WorkerGroup, running_job
 from madgpu.db.runtime.session import Session
 from madgpu.model import pairing
 from madgpu.model.architecture.step_size import is_small_step
-from madgpu.model.columns import Column
 from madgpu.model.description import Json
 from madgpu.model.training_options import DEFAULT_BATCH_SIZE
 from madgpu.placement.options import Placement
@@ -44,11 +43,8 @@ class Scoring:
         cluster.prepare_scans()
         opened = await open_source(session, source, "source")
         stored = await Stored.read(session, table)
-        labels, losses = stored.model.encoding.labels, stored.model.compile["loss"]
-        heads = pairing.heads_of(stored.model.architecture, len(labels))
-        # fit refuses such a model, but an earlier release or another program may have made one.
-        for fault in filter(None, map(pairing.activation_fault, labels, heads, losses)):
-            session.warning(f"this model's answers are not to be trusted: {fault}")
+        for warning in pairing.distrust(stored.model):
+            session.warning(warning)
         return cls(cluster, placement, stored, opened, options)
 
     async def loader(self, purpose: requests.Purpose) -> RowLoader:
@@ -63,12 +59,6 @@ class Scoring:
         )
         model.encoding.shapes_for(model.architecture)
         return loader
-
-    def kept_columns(self, keep: str | None) -> list[Column]:
-        if keep is not None:
-            return self.source.listed(keep, "keep") if keep.strip() else []
-        features = self.stored.model.encoding.by_column()
-        return [column for column in self.source.columns.values() if column.name not in features]
 
     @contextlib.asynccontextmanager
     async def job(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:

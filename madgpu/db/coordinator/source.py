@@ -14,6 +14,7 @@ from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError, suggestion
 from madgpu.model import names
 from madgpu.model.columns import Column
+from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.names import quote
 
@@ -118,22 +119,12 @@ class Source:
                     "all have one shape",
                     errors.BAD_DATA,
                 )
-            self._notice_changes(each, self.column(each.column_name), shape)
+            column = self.column(each.column_name)
+            for change in filter(
+                None, (changes.of_type(each, column), changes.of_shape(each, shape))
+            ):
+                self.session.notice(f"column {quote(column.name)} of {self.table.sql} {change}")
         return shapes
-
-    def _notice_changes(self, encoder: Encoder, column: Column, shape: list[int]) -> None:
-        subject = f"column {quote(column.name)} of {self.table.sql}"
-        if encoder.family not in (None, column.type.family):
-            self.session.notice(
-                f"{subject} is {column.declared}, but in training it was {encoder.family}; if its "
-                "values are not written as they were, convert it in a view"
-            )
-        now, then = ([axis for axis in each or [] if axis > 1] for each in (shape, encoder.shape))
-        if now != then and min(len(now), len(then)) > 1:
-            self.session.notice(
-                f"{subject} has the shape {shape}, but in training it had {encoder.shape}; its "
-                "values are taken in row-major order, so transpose it if its axes have moved"
-            )
 
 
 def parse_dims(dims: str) -> list[int]:

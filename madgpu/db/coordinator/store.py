@@ -18,46 +18,28 @@ from madgpu.model.description import Model
 FORMAT = 2
 _COLUMNS = "madgpu_format integer, piece integer, revision text, info json, data bytea"
 _LOCK_CLASS = 0x6D616467
+# On Greenplum each segment has a copy of a model up to this size, so that a trigger can read it.
+_LARGEST_REPLICATED_BYTES = 8 * 2**20
 
 
-async def model_tables(session: Session, only: Table | None = None) -> list[Table]:
-    """Plain tables with a model's columns.
-
-    Reading anything else could run its author's code with the reader's rights. That includes the
-    expressions of indexes, constraints and statistics, which the planner evaluates.
-    """
-    plain = (
-        "c.relchecks = 0 AND NOT EXISTS (SELECT 1 FROM pg_index WHERE indrelid = c.oid"
-        " AND (indexprs IS NOT NULL OR indpred IS NOT NULL))"
-    )
-    if session.version < 90500:
-        plain += " AND c.relstorage <> 'x'"
-    else:
-        plain += (
-            " AND NOT c.relrowsecurity AND NOT c.relispartition"
-            " AND NOT EXISTS (SELECT 1 FROM pg_statistic_ext WHERE stxrelid = c.oid)"
-            " AND NOT EXISTS (SELECT 1 FROM pg_attrdef WHERE adrelid = c.oid)"
-        )
+async def model_tables(session: Session) -> list[Table]:
+    """Those that the caller can read."""
     rows = await session.rows(
         "SELECT n.nspname, c.relname, c.oid::int8 AS id FROM pg_attribute m"
         " JOIN pg_class c ON c.oid = m.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace"
-        f" WHERE m.attname = 'madgpu_format' AND c.relkind = 'r' AND {plain}"
-        + (
-            f" AND c.oid = {only.oid}"
-            if only
-            else " AND has_table_privilege(c.oid, 'SELECT')"
-            " AND has_schema_privilege(n.oid, 'USAGE') AND NOT pg_is_other_temp_schema(n.oid)"
-        )
-        + " AND (SELECT count(*) FROM pg_attribute a WHERE a.attrelid = c.oid"
-        "   AND a.attname || ' ' || format_type(a.atttypid, -1) = ANY ($1::text[])) = 5"
-        " ORDER BY 1, 2",
-        _COLUMNS.split(", "),
+        " WHERE m.attname = 'madgpu_format' AND madgpu._is_model(m.attrelid)"
+        " AND has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE')"
+        " AND NOT pg_is_other_temp_schema(n.oid) ORDER BY 1, 2"
     )
     return [Table(row["nspname"], row["relname"], row["id"], "r") for row in rows]
 
 
-async def _require_model(session: Session, table: Table) -> None:
-    if not await model_tables(session, table):
+async def is_model(session: Session, table: Table) -> bool:
+    return bool(await session.value("SELECT madgpu._is_model($1::oid)", str(table.oid)))
+
+
+async def require_model(session: Session, table: Table) -> None:
+    if not await is_model(session, table):
         raise MadgpuError(
             f"{table.sql} is not a madgpu model, or has gained a constraint, a policy or an index "
             "on an expression; see madgpu.models, or choose another name",
@@ -72,12 +54,12 @@ async def lock_model(session: Session, name: str | None) -> Table:
 
 
 async def _locked(session: Session, table: Table, mode: str) -> Table:
-    await _require_model(session, table)
+    await require_model(session, table)
     await session.change(f"LOCK TABLE ONLY {table.sql} IN {mode} MODE")
     # The lock's last holder may have put another table in its place.
     await session.new_snapshot()
     table = await catalog.existing(session, table.sql, "model")
-    await _require_model(session, table)
+    await require_model(session, table)
     return table
 
 
@@ -155,6 +137,7 @@ class Slot:
     session: Session
     table: Table
     name: str
+    is_new: bool
 
     @classmethod
     async def claim(
@@ -168,7 +151,7 @@ class Slot:
         await require_writable(session, table)
         await _wait_for_other_writers(session, table)
         table = await place(session, table.sql, "model")
-        if table.oid is None:
+        if is_new := table.oid is None:
             await _create(session, table)
             await session.new_snapshot()
             table = await catalog.existing(session, table.sql, "model")
@@ -176,7 +159,7 @@ class Slot:
             await _require_replaceable(session, table, replace or warm_start)
             # Readers go on seeing the old model.
             table = await _locked(session, table, "EXCLUSIVE")
-        return cls(session, table, await display_name(session, table))
+        return cls(session, table, await display_name(session, table), is_new)
 
     async def write(self, model: Model, state: AsyncIterable[bytes]) -> None:
         """Rewrites the rows in place, so that the table keeps its owner and its grants."""
@@ -184,6 +167,8 @@ class Slot:
         insert = (
             f"INSERT INTO {table} (madgpu_format, piece, revision, info, data) VALUES ({FORMAT}"
         )
+        if session.greenplum and self.is_new and model.weights_bytes > _LARGEST_REPLICATED_BYTES:
+            await session.change(f"ALTER TABLE {table} SET DISTRIBUTED BY (piece)")
         await session.change(f"DELETE FROM ONLY {table}")
         checksum = pieces = 0
         async for piece in state:
@@ -216,14 +201,14 @@ async def _wait_for_other_writers(session: Session, table: Table) -> None:
 
 async def _create(session: Session, table: Table) -> None:
     # One piece is read at a time, and from a heap whatever the cluster's default storage.
-    layout = " WITH (appendonly = false) DISTRIBUTED BY (piece)" * session.greenplum
+    layout = " WITH (appendonly = false) DISTRIBUTED REPLICATED" * session.greenplum
     await session.change(f"CREATE TABLE {table.sql} ({_COLUMNS}){layout}")
     # Weights do not compress, and trying is slow.
     await session.change(f"ALTER TABLE {table.sql} ALTER data SET STORAGE EXTERNAL")
 
 
 async def _require_replaceable(session: Session, table: Table, asked: bool) -> None:
-    await _require_model(session, table)
+    await require_model(session, table)
     if not asked:
         raise MadgpuError(
             f'model {table.sql} already exists; give the option {{"replace": true}} to '

@@ -47,17 +47,22 @@ async def _texts(
     return found
 
 
-async def _equal_groups(source: Source, column: Column, texts: Sequence[str]) -> list[list[str]]:
-    """Each text alone if the type cannot read them all, or has no equality."""
+def equal_groups_sql(column: Column) -> str:
+    """Groups the texts in $1 by the equality of the column's type."""
     value = f"given::{quote(column.type.schema, column.type.name)}"
     value += f" COLLATE {column.collation}" if column.collation else ""
+    return (
+        "SELECT pg_catalog.array_agg(given) AS texts"
+        f" FROM pg_catalog.unnest($1::text[]) AS t(given) GROUP BY {value}"
+    )
+
+
+async def _equal_groups(source: Source, column: Column, texts: Sequence[str]) -> list[list[str]]:
+    """Each text alone if the type cannot read them all, or has no equality."""
+    session = source.session
     try:
-        rows = await source.session.rows(
-            "SELECT pg_catalog.array_agg(given) AS texts"
-            f" FROM pg_catalog.unnest($1::text[]) AS t(given) GROUP BY {value}",
-            texts,
-            settings=source.session.callers_path(),
-            guarded=True,
+        rows = await session.rows(
+            equal_groups_sql(column), texts, settings=session.callers_path(), guarded=True
         )
     except DatabaseError:
         return [[text] for text in texts]

@@ -25,12 +25,18 @@ def storable(text: str) -> str:
 
 
 class Call:
-    def __init__(self, session: Session, function: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        function: Callable[[], Awaitable[Any]],
+        awaited: Statement | None = None,
+    ) -> None:
+        """With `awaited`, the function gives a coroutine that has run as far as that statement."""
         self._session = session
         self._coroutine = function().__await__()
         self._lifeline = Lifeline()
         # The statement that the coroutine waits for, and whether the loop has been given it.
-        self._awaited: Statement | None = None
+        self._awaited = awaited
         self._sent = False
         self._thrown: DatabaseError | None = None
         self._finished = False

@@ -15,6 +15,11 @@ _MOST_LIFELINES = 200
 
 _lifelines: set[Lifeline] = set()
 _server = ctypes.CDLL(None)
+_server.GetUserId.restype = ctypes.c_uint32
+_server.GetCurrentStatementStartTimestamp.restype = ctypes.c_int64
+_server.GetCurrentTransactionStartTimestamp.restype = ctypes.c_int64
+_server.GetActiveSnapshot.restype = ctypes.c_void_p
+_server.ActiveSnapshotSet.restype = ctypes.c_bool
 
 
 @functools.cache
@@ -54,6 +59,53 @@ class Process:
         role = _setting("gp_session_role") or _setting("gp_role")
         writes = role != "execute" or _setting("gp_is_writer") == "on"
         return cls(version, True, int(content), role == "dispatch", writes)
+
+
+def role_id() -> int:
+    """current_user's. A caller can hand the driver false results, but cannot falsify this."""
+    return int(_server.GetUserId())
+
+
+def database_id() -> int:
+    return int(_variable("MyDatabaseId", ctypes.c_uint32).value)
+
+
+def greenplum_session() -> int | None:
+    """It changes when the coordinator has lost a segment."""
+    number = _variable("gp_session_id", ctypes.c_int)
+    return None if number is None else number.value
+
+
+def _snapshot() -> bytes:
+    snapshot = ctypes.c_void_p(_server.GetActiveSnapshot())
+    buffer = ctypes.create_string_buffer(_server.EstimateSnapshotSpace(snapshot))
+    _server.SerializeSnapshot(snapshot, buffer)
+    # Without the padding after its two booleans.
+    return buffer.raw[:18] + buffer.raw[20:]
+
+
+def statement_identity(process: Process, in_trigger: bool) -> object:
+    """While it stays equal, a query would find what it found before. None if that is unknown."""
+    if process.dispatches or not _server.ActiveSnapshotSet():
+        return None
+    sight: object
+    if process.greenplum:
+        # Outside a dispatched statement, nothing is counted.
+        if process.content < 0:
+            return None
+        sight = _variable("gp_command_count", ctypes.c_int).value
+    elif in_trigger:
+        # A volatile trigger has a new snapshot for each row of its one statement.
+        sight = _server.GetCurrentCommandId(False), _server.GetCurrentTransactionStartTimestamp()
+    else:
+        sight = _snapshot()
+    return (
+        sight,
+        _server.GetCurrentStatementStartTimestamp(),
+        _server.GetCurrentSubTransactionId(),
+        _server.GetUserId(),
+        _variable("namespace_search_path", ctypes.c_char_p).value,
+    )
 
 
 def python_interruptible() -> ctypes.c_bool:

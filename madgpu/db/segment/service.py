@@ -6,7 +6,6 @@ Whoever may call `fit` may also send these requests by hand, so none is trusted.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import secrets
 import time
@@ -16,7 +15,7 @@ from typing import Any, ClassVar
 
 from madgpu import errors
 from madgpu.db.runtime.session import Session
-from madgpu.db.segment import lifelines
+from madgpu.db.segment import lifelines, receipts
 from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.errors import MadgpuError
 from madgpu.host import checks, workers
@@ -24,6 +23,7 @@ from madgpu.host.cores import cpu_percent
 from madgpu.host.inventory import settled_inventory, take_inventory
 from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
+from madgpu.host.model_cache import ModelCache
 from madgpu.host.settings import HostSettings
 from madgpu.model.options import integer
 from madgpu.placement.cluster import Host
@@ -106,13 +106,8 @@ class SegmentService:
     def _leases(self) -> Leases:
         return Leases(run_directory(self._installation))
 
-    async def _settings(self, hostname: str) -> HostSettings:
-        rows = await self._session.rows("SELECT hostname, settings FROM madgpu.host_settings")
-        stored = {row["hostname"]: row["settings"] for row in rows}
-        return HostSettings.parse(json.dumps({**stored.get("*", {}), **stored.get(hostname, {})}))
-
     async def _host(self, hostname: str, max_age: float = 0) -> Host:
-        key = hostname, await self._settings(hostname)
+        key = hostname, await receipts.host_settings(self._session, hostname)
         taken, host = _inventories.get(key, (0.0, None))
         if host is None or time.monotonic() - taken >= max_age:
             pause = self._session.check_cancel
@@ -123,7 +118,8 @@ class SegmentService:
 
     async def _inventory(self, worker: int, request: requests.Inventory) -> replies.HostReport:
         if request.cores_only:
-            settings = replace(await self._settings(request.hostname), simulated_gpus=0)
+            settings = await receipts.host_settings(self._session, request.hostname)
+            settings = replace(settings, simulated_gpus=0)
             host = take_inventory(self._installation, "", settings, {}, self._session.check_cancel)
             return replies.HostReport(replace(host, reason="").to_json(), [])
         percent = cpu_percent() if request.cpu_percent else None
@@ -151,7 +147,7 @@ class SegmentService:
             lease.name_worker(pid)
 
     async def _start(self, worker: int, request: requests.Start) -> Verdict:
-        settings = await self._settings(request.hostname)
+        settings = await receipts.host_settings(self._session, request.hostname)
         launch = Launch(
             backend=request.backend and PLACEMENT_RULES["backend"]("backend", request.backend),
             threads=integer(1, os.cpu_count() or 1)("threads", request.threads),
@@ -227,6 +223,18 @@ class SegmentService:
             for descriptor in lent.descriptors:
                 os.close(descriptor)
 
+    async def _offer_model(self, worker: int, request: requests.OfferModel) -> Verdict:
+        cache = ModelCache(self._installation.cache_dir)
+        await cache.keep_received(self._owner.address(worker))
+        if has_it := cache.has_model(request.digest):
+            await receipts.issue(self._session, request.hostname, request.ticket, request.digest)
+        return Verdict(has_it)
+
+    async def _send_model(self, worker: int, request: requests.SendModel) -> Done:
+        cache = ModelCache(self._installation.cache_dir)
+        cache.receive(self._owner.address(worker), request.offset, request.payload)
+        return Done()
+
     async def _examine(self, worker: int, request: requests.Examine) -> replies.Checks:
         async def try_worker(launch: Launch, lease: Lease | None) -> replies.Tested:
             address = f"madgpu-{secrets.token_hex(16)}"
@@ -257,4 +265,6 @@ class SegmentService:
         requests.Start: _start,
         requests.Share: _share,
         requests.Examine: _examine,
+        requests.OfferModel: _offer_model,
+        requests.SendModel: _send_model,
     }

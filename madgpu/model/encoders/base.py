@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Optional
 
-from madgpu.model.columns import Column
+from madgpu.model.columns import Column, Type
+from madgpu.model.encoders.parsing import Parser
 from madgpu.model.encoders.reading import json_key
 
 # How a column's values reach a worker: as float32, as float64, or as text that becomes codes.
@@ -44,6 +45,8 @@ class Encoder(abc.ABC):
     kind: ClassVar[str]
     # Its name in the option `encode`.
     choice: ClassVar[str]
+    # A type that `parser` always takes, and that has all that `sql` gives.
+    plain_type: ClassVar[Type]
 
     name: str
     # Empty for a scalar. None for an imported model, until it meets a table.
@@ -116,6 +119,13 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def sql(self, column: Column) -> str:
         """The column's value, in the type of its wire."""
+
+    @abc.abstractmethod
+    def parser(self, column: Column, trusted: bool) -> Parser | None:
+        """What `read` and `sql` do, for the JSON of one value; None if only SQL can read its type.
+
+        A `trusted` value comes from a column of that type. The parser of a key gets its value.
+        """
 
     def learn(self, shards: Measured) -> None:
         # A flag that training never raises would have weights that nothing has trained.

@@ -20,6 +20,7 @@ class FrequentCategories(Categories):
     """
 
     kind = "frequent_categories"
+    characters = limits.CATEGORY_CHARACTERS
 
     # A value with fewer training rows is rare.
     least: int = 1
@@ -41,7 +42,7 @@ class FrequentCategories(Categories):
     def sql(self, column: Column) -> str:
         if column.type.is_numeric:
             return super().sql(column)
-        return f"pg_catalog.left({super().sql(column)}, {limits.CATEGORY_CHARACTERS})"
+        return f"pg_catalog.left({super().sql(column)}, {self.characters})"
 
     def learn(self, shards: Measured) -> None:
         super().learn(shards)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import array
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from madgpu.errors import MadgpuError
-from madgpu.model.columns import Column
+from madgpu.model.columns import DOUBLE, Column
+from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import (
     Array,
     Encoder,
@@ -21,7 +23,7 @@ from madgpu.model.encoders.base import (
     numpy,
 )
 from madgpu.model.encoders.distribution import Distribution
-from madgpu.model.encoders.reading import as_numbers
+from madgpu.model.encoders.reading import KEYS_NUMBER, as_numbers
 from madgpu.model.names import quote
 
 # Larger arrays, and those of several axes, are images or signals. Scaling their elements apart
@@ -98,6 +100,7 @@ class Numeric(Encoder):
     """What the encoders of numbers share."""
 
     choice = "number"
+    plain_type = DOUBLE
 
     @property
     def is_pooled(self) -> bool:
@@ -132,6 +135,27 @@ class Numeric(Encoder):
             return f"pg_catalog.array_replace({value}, NULL::{target}, {nan})"
         return f"COALESCE({value}, {nan})"
 
+    def parser(self, column: Column, trusted: bool) -> parsing.Parser | None:
+        if self.key is not None:
+            return _parse_key
+        if not (column.type.is_numeric or column.type.is_vector):
+            return None
+        size, is_vector = self.size, column.type.is_vector
+
+        def parse(value: Any) -> Sequence[float]:
+            if size == 1 and type(value) is parsing.Number:
+                return (float(value),)
+            if is_vector and type(value) is str:
+                value = parsing.vector(value)
+            if value is None or (self.imputes and value == []):
+                return [math.nan] * size
+            elements, _ = parsing.flattened(value)
+            if len(elements) != size:
+                raise parsing.WrongType(f"{size} numbers" if size > 1 else "one number")
+            return list(map(parsing.number, elements))
+
+        return parse
+
     def learn(self, shards: Measured) -> None:
         super().learn(shards)
         # An image must keep its shape.
@@ -147,6 +171,11 @@ class Numeric(Encoder):
                 self.shape is not None and len(values) not in (1, self.size)
             ):
                 raise ValueError(f"bad scaling of column {self.name!r}")
+
+
+def _parse_key(value: Any) -> Sequence[float]:
+    is_number = isinstance(value, str) and re.fullmatch(KEYS_NUMBER, value)
+    return (float(value) if is_number else math.nan,)
 
 
 def in_words(values: Sequence[float]) -> str:

@@ -7,7 +7,7 @@ from madgpu.model.columns import DOUBLE, REALS, TEXT, Column
 from madgpu.model.names import literal, quote
 
 # Within what a float8 can hold, so that the cast cannot fail.
-_NUMBER = literal(r"^[-+]?[0-9]{1,38}([.][0-9]{1,200})?([eE][-+]?[0-9]{1,2})?$")
+KEYS_NUMBER = r"[-+]?[0-9]{1,38}([.][0-9]{1,200})?([eE][-+]?[0-9]{1,2})?"
 
 
 def as_numbers(column: Column, family: str | None) -> Column:
@@ -51,5 +51,6 @@ def json_key(column: Column, key: str, as_number: bool) -> Column:
     text = f"pg_catalog.{name}_object_field_text({column.sql}, {literal(key)})"
     if not as_number:
         return column.derived(text, TEXT)
-    number = f"CASE WHEN pg_catalog.textregexeq({text}, {_NUMBER}) THEN {text}::float8 END"
+    pattern = literal(f"^{KEYS_NUMBER}$")
+    number = f"CASE WHEN pg_catalog.textregexeq({text}, {pattern}) THEN {text}::float8 END"
     return column.derived(number, DOUBLE)

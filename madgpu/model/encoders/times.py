@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from madgpu.errors import MadgpuError
 from madgpu.model.columns import TIMES, Column
+from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import Array, Measured, numpy
 from madgpu.model.encoders.quantities import Quantities
 from madgpu.model.encoders.reading import as_seconds
@@ -43,6 +44,10 @@ class Times(Quantities):
                 "there; cast it in a view"
             )
         return as_seconds(column)
+
+    def parser(self, column: Column, trusted: bool) -> parsing.Parser:
+        seconds = parsing.time_of_day if self.family in _OF_A_DAY else parsing.instant
+        return lambda value: (math.nan if value is None else seconds(value),)
 
     def indicators(self, values: Array) -> Array:
         np = numpy()

@@ -21,16 +21,31 @@ class Exchange:
         self._learner = learner
         self._directory = directory
 
-    def export(self, request: requests.Export) -> Piece:
-        """The learner's model, between the scaling of its features and that of its labels."""
+    def _in_table_units(self) -> tuple[keras.Model, list[int]]:
+        """The learner's model, between the scaling of its features and that of its labels.
+
+        With it comes the order in which it takes the learner's inputs.
+        """
         batcher = self._learner.batcher
         scalings = [each and _as_rescaling(*each) for each in batcher.scalings]
         outputs = [_to_label_units(answer.label.scaling) for answer in batcher.answers]
         first = [group[0].name for group in batcher.groups]
         order = [first.index(f.name) for f in batcher.encoding.features if f.name in first]
         model = keras_file.with_scalings(self._learner.network.model, scalings, outputs, order)
+        return model, order
+
+    def export(self, request: requests.Export) -> Piece:
+        model, _ = self._in_table_units()
         data = keras_file.write_keras_file(model, request.notes, self._directory)
         return self._buffers.outgoing(data)
+
+    def export_onnx(self, request: requests.ExportOnnx) -> Piece:
+        # Only a worker on TensorFlow can import it.
+        from madgpu.worker.keras.onnx_graph import write_onnx_file
+
+        (model, order), network = self._in_table_units(), self._learner.network
+        shapes, ids = [network.input_shapes[n] for n in order], [network.ids[n] for n in order]
+        return self._buffers.outgoing(write_onnx_file(model, shapes, ids, request.notes))
 
     def import_keras(self, request: requests.ImportKeras) -> Imported:
         data = bytes(self._buffers.incoming(request.payload))

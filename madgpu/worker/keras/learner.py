@@ -14,6 +14,7 @@ from madgpu.errors import DIVERGED, MadgpuError
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.protocol import Header, replies, requests
 from madgpu.protocol.replies import Tally
+from madgpu.worker import literals
 from madgpu.worker.answers import answers_for
 from madgpu.worker.buffers import Buffers
 from madgpu.worker.data.batches import Batcher, Truths, prefetched
@@ -22,10 +23,10 @@ from madgpu.worker.failures import is_out_of_memory
 from madgpu.worker.keras import state
 from madgpu.worker.keras.donors import Donors
 from madgpu.worker.keras.network import Network, network_for
-from madgpu.worker.keras.predictions import Predictor, pieces
 from madgpu.worker.keras.staging import Stager
 from madgpu.worker.keras.steps import Batches
 from madgpu.worker.metrics.scorer import Scorer
+from madgpu.worker.predictor import Predictor
 
 
 def _as_array(class_weights: list[float] | None) -> Rows | None:
@@ -49,6 +50,7 @@ class Learner:
         self._remembered = bytearray()
         self._donors = Donors()
         self._predictions: Iterator[bytes] | None = None
+        self._pieces, self._finished = 0, False
 
     def _prepare(self, recipe: Header | None, last_piece: bytes) -> None:
         data = self._buffers.incoming(last_piece)
@@ -216,10 +218,16 @@ class Learner:
 
     def predict(self, request: requests.Predict) -> replies.Lines:
         if self._predictions is None:
-            self._predictor = Predictor(self.network, self.batcher)
-            lines = self._predictor.lines(self._shards["predict"], request.keeps)
-            self._predictions = prefetched(pieces(lines))
-        return replies.Lines(next(self._predictions, b""))
+            steps, batch = self.network.steps, self.network.inference_batch
+            self._predictor = Predictor(lambda inputs: steps.predict(inputs, batch), self.batcher)
+            lines = literals.lines(self._predictor, self._shards["predict"], request.keeps)
+            self._predictions = prefetched(literals.pieces(lines))
+        piece = next(self._predictions, b"")
+        self._pieces, self._finished = self._pieces + 1, not piece
+        return replies.Lines(piece)
 
     def count_unanswered(self, request: requests.CountUnanswered) -> replies.Unanswered:
-        return replies.Unanswered(self._predictor.bad_ids, self._predictor.not_finite)
+        if self._predictions is None:
+            return replies.Unanswered({}, 0, 0, False)
+        bad_ids, not_finite = self._predictor.bad_ids, self._predictor.not_finite
+        return replies.Unanswered(bad_ids, not_finite, self._pieces, self._finished)

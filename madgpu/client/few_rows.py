@@ -1,0 +1,100 @@
+"""Predictions for a little data from memory. They take no table, so they work on a standby too."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from collections.abc import Sized
+from typing import Any
+
+from psycopg import sql
+from psycopg.adapt import Dumper
+from psycopg.pq import Format
+
+from madgpu import errors
+from madgpu.client.loading.dataset import Dataset, Note
+from madgpu.client.loading.table import with_storable_names
+from madgpu.client.session import Result, Session
+from madgpu.errors import MadgpuError
+
+_MOST_ROWS = 1000
+# Each is a parameter, and a statement may have 65,535.
+_MOST_CELLS = 30_000
+# The host's scorers cannot take the model, but a worker may.
+_NO_SCORER = (errors.OUT_OF_MEMORY, errors.WORKER_FAILED, errors.DISK_FULL, errors.NOT_READY)
+
+
+class _Encoded(bytes):
+    """An array in the server's binary form."""
+
+
+class _EncodedDumper(Dumper):
+    format = Format.BINARY
+
+    def dump(self, obj: _Encoded) -> bytes:
+        return obj
+
+
+def as_small_dataset(data: Any, note: Note) -> Dataset | None:
+    if isinstance(data, (str, os.PathLike)):
+        return None
+    from madgpu.client.loading.in_memory import named_columns, read_in_memory
+
+    columns = list(named_columns(data).values())
+    rows = len(columns[0]) if columns and isinstance(columns[0], Sized) else 0
+    if not 0 < rows <= min(_MOST_ROWS, _MOST_CELLS // max(1, len(columns))):
+        return None
+    dataset = read_in_memory(data)
+    first, *more = itertools.islice(dataset.batches, 2)
+    return None if more else with_storable_names(Dataset(dataset.columns, [first]), note)
+
+
+def _echo(session: Session, dataset: Dataset) -> Result:
+    """The rows as the server has them, with the JSON of each in a last column."""
+    (batch,), columns = dataset.batches, dataset.columns
+    arrays = [column.sql_type.endswith("[]") for column in columns]
+    casts = ", ".join(f"%s::{column.sql_type}" for column in columns)
+    parameters = [
+        _Encoded(value) if is_array and value is not None else value
+        for row in zip(*batch)
+        for value, is_array in zip(row, arrays)
+    ]
+    # psycopg would take a percent sign in a name for a placeholder.
+    names = sql.SQL(", ").join(sql.Identifier(each.name.replace("%", "%%")) for each in columns)
+    statement = sql.SQL(
+        "SELECT madgpu_input.*, madgpu._as_json(madgpu_input.*)::text AS ctid"
+        " FROM (VALUES {}) AS madgpu_input({})"
+    ).format(sql.SQL(", ".join([f"({casts})"] * len(batch[0]))), names)
+    session.connection.adapters.register_dumper(_Encoded, _EncodedDumper)
+    return session.query(statement, parameters)
+
+
+def predict(session: Session, model: str, dataset: Dataset, keep: str | None) -> Result | None:
+    """None if they must go through a table after all."""
+    types = json.dumps({column.name: column.sql_type for column in dataset.columns})
+    given = _echo(session, dataset).rows
+    try:
+        # No column of a dataset has the name of a system column.
+        rows = [row["ctid"] for row in given]
+        (row,) = session.call("_predict_rows", model=model, types=types, rows=rows, keep=keep).rows
+    except MadgpuError as error:
+        if error.sqlstate in _NO_SCORER:
+            return None
+        raise
+    (found,) = row["_predict_rows"]
+    fields = sql.SQL(", ").join(
+        sql.SQL("(fields ->> {})::{} AS {}").format(n, sql.SQL(kind), sql.Identifier(name))
+        for n, (name, kind) in enumerate(found["added"])
+    )
+    added = session.query(
+        sql.SQL(
+            "SELECT {} FROM pg_catalog.json_array_elements({}) WITH ORDINALITY AS t(fields, place)"
+            " ORDER BY t.place"
+        ).format(fields, json.dumps(found["rows"], ensure_ascii=False))
+    )
+    kept = found["kept"]
+    return Result(
+        [*kept, *added.columns],
+        [{**{name: own[name] for name in kept}, **new} for own, new in zip(given, added.rows)],
+    )

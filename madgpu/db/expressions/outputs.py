@@ -1,0 +1,132 @@
+"""From a scorer's numbers to the text of what a function returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from madgpu import errors
+from madgpu.errors import MadgpuError, suggestion
+from madgpu.model import names
+from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.categories import Categories
+
+_LARGEST_REAL, _SMALLEST_REAL = 3.4e38, 1.2e-38
+
+
+class Output(NamedTuple):
+    """One label's part of a reply: see `protocol/scoring.py`."""
+
+    label: Encoder
+    shape: list[int]
+    numbers: Sequence[float]
+
+    @property
+    def values(self) -> Sequence[float]:
+        return self.numbers[:-1] if isinstance(self.label, Categories) else self.numbers
+
+    @property
+    def predicted_class(self) -> str | None:
+        assert isinstance(self.label, Categories)
+        return self.label.values[int(self.numbers[-1])]
+
+
+def split(
+    labels: Sequence[Encoder], shapes: Sequence[list[int]], numbers: Sequence[float]
+) -> list[Output]:
+    outputs, start = [], 0
+    for label, shape in zip(labels, shapes):
+        end = start + math.prod(shape)
+        outputs.append(Output(label, shape, numbers[start:end]))
+        start = end
+    return outputs
+
+
+def _literal(texts: list[str], shape: Sequence[int]) -> str:
+    for axis in reversed(shape):
+        texts = ["{" + ",".join(texts[n : n + axis]) + "}" for n in range(0, len(texts), axis)]
+    return texts[0]
+
+
+def _reals(values: Sequence[float], shape: Sequence[int] = ()) -> str:
+    held = (max(-_LARGEST_REAL, min(x, _LARGEST_REAL)) * (abs(x) >= _SMALLEST_REAL) for x in values)
+    return _literal([f"{x:.9g}" for x in held], shape or [len(values)])
+
+
+def predicted_fields(output: Output) -> list[str | None]:
+    """The columns that predict writes for the label."""
+    if isinstance(output.label, Categories):
+        return [output.predicted_class, repr(max(output.values)), _reals(output.values)]
+    is_integer = output.label.type_name.lstrip("_").startswith("int")
+    return [_literal([repr(int(x) if is_integer else x) for x in output.values], output.shape)]
+
+
+def _named(labels: Sequence[Encoder], name: str) -> int:
+    known = [label.name for label in labels]
+    for each in (name, names.parse_name(name)):
+        if each in known:
+            return known.index(each)
+    raise MadgpuError(
+        f"the model has no label {names.quote(name)}{suggestion(name, known)}",
+        errors.UNDEFINED_COLUMN,
+    )
+
+
+def _only(labels: Sequence[Encoder], among: list[int], wanted: str, class_name: str | None) -> int:
+    of_classes = wanted != "value"
+    suited = [n for n in among if isinstance(labels[n], Categories) == of_classes]
+    if not suited:
+        has, remedy = "classes", "predict_class, predict_probability"
+        if of_classes:
+            has, remedy = "numbers", "predict_value"
+        raise MadgpuError(
+            f"the model predicts {has} for {names.some_of([labels[n].name for n in among])}; use "
+            f"{remedy} or predict_vector",
+            errors.WRONG_OBJECT,
+        )
+    if class_name is not None:
+        classes = {n: each.codes for n in suited if isinstance(each := labels[n], Categories)}
+        if not (suited := [n for n in suited if class_name in classes[n]]):
+            near = suggestion(class_name, [text for own in classes.values() for text in own])
+            raise MadgpuError(f"the model has no class {class_name[:80]!r}{near}")
+    if len(suited) > 1:
+        raise MadgpuError(
+            f"the model has the labels {names.some_of([labels[n].name for n in suited])}; name one "
+            "in the last argument, label"
+        )
+    return suited[0]
+
+
+def _one_value(output: Output) -> str:
+    if len(output.numbers) > 1:
+        raise MadgpuError(
+            f"the model predicts {len(output.numbers)} numbers for "
+            f"{names.quote(output.label.name)}; use predict_vector",
+            errors.WRONG_OBJECT,
+        )
+    return repr(output.numbers[0])
+
+
+def _vector(outputs: Sequence[Output]) -> str:
+    if len(outputs) == 1 and not isinstance(outputs[0].label, Categories):
+        return _reals(outputs[0].values, outputs[0].shape)
+    return _reals([x for output in outputs for x in output.values])
+
+
+def writer(
+    labels: Sequence[Encoder], wanted: str, class_name: str | None, label: str | None
+) -> Callable[[list[Output]], str | None]:
+    """It checks the arguments, so that wrong ones are refused also for a row without an answer."""
+    among = list(range(len(labels))) if label is None else [_named(labels, label)]
+    if wanted == "vector":
+        return lambda outputs: _vector([outputs[n] for n in among])
+    if wanted == "probability" and class_name is None:
+        return lambda outputs: None
+    chosen = _only(labels, among, wanted, class_name)
+    if wanted == "value":
+        return lambda outputs: _one_value(outputs[chosen])
+    if class_name is not None and isinstance(own := labels[chosen], Categories):
+        code = own.codes[class_name]
+        return lambda outputs: repr(outputs[chosen].numbers[code])
+    return lambda outputs: outputs[chosen].predicted_class

@@ -1,0 +1,181 @@
+"""A host's files for scoring: models, the receipts for them, and networks as ONNX graphs.
+
+A model's file is named by its digest, so all who score it share it. A receipt says that one role
+has read one version of a table, and found that digest. A role can make any receipt of its own, by
+stepping the driver with false rows, but no other role's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import tempfile
+import time
+from collections.abc import AsyncIterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from madgpu import private_directory
+from madgpu.errors import DISK_FULL, NOT_READY, MadgpuError
+from madgpu.protocol import PIECE_BYTES
+
+_DAY = 86_400
+# By suffix: how long a file stays after its last use. A graph has no weights, and is slow to make.
+_LIFETIMES = {".model": _DAY, ".receipt": _DAY, ".partial": 3600, ".graph": 90 * _DAY}
+# Beyond this, the models go that no statement has asked for in the last hour.
+_LARGEST_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Receipt:
+    digest: str
+    # The host's settings when it was made.
+    scoring_mb: int
+    idle_seconds: float
+
+
+def name_for(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def header_line(header: Any) -> bytes:
+    """A model's file, or a graph's, is such a line and then bytes."""
+    return json.dumps(header).encode() + b"\n"
+
+
+class ModelCache:
+    def __init__(self, cache_dir: str) -> None:
+        self.directory = Path(cache_dir, f"madgpu-scoring-{os.geteuid()}")
+        with self._writing():
+            fault = private_directory.make(str(self.directory))
+        if fault:
+            raise MadgpuError(f"madgpu's cache {self.directory} {fault}", NOT_READY)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MadgpuError(
+                f"cannot write to {self.directory} ({error.strerror}); free some space, or give "
+                "madgpu install another --cache-dir",
+                DISK_FULL,
+            ) from None
+
+    def _path(self, name: str, suffix: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{64}", name):
+            raise MadgpuError(f"{name[:80]!r} is not a digest")
+        return self.directory / (name + suffix)
+
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[IO[bytes]]:
+        """Readers see a file whole or not at all: the caller renames this one."""
+        with self._writing(), contextlib.ExitStack() as stack:
+            descriptor, path = tempfile.mkstemp(".partial", dir=self.directory)
+            os.close(descriptor)
+            stack.callback(Path(path).unlink, missing_ok=True)
+            yield stack.enter_context(open(path, "wb"))
+
+    def _publish(self, draft: IO[bytes], path: Path) -> None:
+        draft.flush()
+        # After a power cut, the name must not vouch for half a file.
+        os.fsync(draft.fileno())
+        os.replace(draft.name, path)
+
+    def _used(self, path: Path) -> bool:
+        try:
+            os.utime(path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    # Models
+
+    def has_model(self, digest: str) -> bool:
+        return self._used(self._path(digest, ".model"))
+
+    def open_model(self, digest: str) -> IO[bytes]:
+        try:
+            return self._path(digest, ".model").open("rb")
+        except FileNotFoundError:
+            raise self.lost() from None
+
+    def lost(self) -> MadgpuError:
+        return MadgpuError(
+            f"the model is no longer in {self.directory}; run the statement again, on a new "
+            "connection if this repeats",
+            NOT_READY,
+        )
+
+    async def add_model(self, pieces: AsyncIterable[bytes]) -> str:
+        digest = hashlib.sha256()
+        with self._draft() as draft:
+            async for piece in pieces:
+                digest.update(piece)
+                draft.write(piece)
+            self._publish(draft, self._path(digest.hexdigest(), ".model"))
+        return digest.hexdigest()
+
+    def receive(self, sender: str, offset: int, piece: bytes) -> None:
+        path = self._path(name_for(sender), ".partial")
+        with self._writing(), path.open("ab" if offset else "wb") as file:
+            file.write(piece)
+
+    async def keep_received(self, sender: str) -> None:
+        """Under the digest that it turns out to have."""
+
+        async def pieces() -> AsyncIterable[bytes]:
+            with path.open("rb") as file:
+                while piece := file.read(PIECE_BYTES):
+                    yield piece
+
+        if (path := self._path(name_for(sender), ".partial")).exists():
+            await self.add_model(pieces())
+            path.unlink()
+
+    # Receipts
+
+    def receipt(self, name: str) -> Receipt | None:
+        try:
+            receipt = Receipt(**json.loads(self._path(name, ".receipt").read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
+        return receipt if self.has_model(receipt.digest) else None
+
+    def add_receipt(self, name: str, receipt: Receipt) -> None:
+        with self._draft() as draft:
+            draft.write(header_line(asdict(receipt)))
+            draft.flush()
+            os.replace(draft.name, self._path(name, ".receipt"))
+        self._sweep()
+
+    # Graphs
+
+    def graph(self, name: str) -> tuple[Any, bytes] | None:
+        if not self._used(path := self._path(name, ".graph")):
+            return None
+        with path.open("rb") as file:
+            return json.loads(file.readline()), file.read()
+
+    def add_graph(self, name: str, header: Any, graph: bytes) -> None:
+        with self._draft() as draft:
+            draft.write(header_line(header) + graph)
+            self._publish(draft, self._path(name, ".graph"))
+
+    def _sweep(self) -> None:
+        files = []
+        for path in self.directory.iterdir():
+            # Another process may be at it too.
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                files.append((time.time() - status.st_mtime, status.st_size, path))
+        kept = 0
+        for age, size, path in sorted(files):
+            kept += size
+            crowded = kept > _LARGEST_BYTES and path.suffix == ".model"
+            if age > (3600 if crowded else _LIFETIMES.get(path.suffix, _DAY)):
+                path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The processes that score single rows for all the connections of a host."""

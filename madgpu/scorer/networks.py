@@ -1,0 +1,118 @@
+"""Gives a model's network to ONNX Runtime or, if that cannot take it, to Keras."""
+
+from __future__ import annotations
+
+import fcntl
+import importlib.metadata
+import math
+import os
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import madgpu
+from madgpu.errors import WRONG_OBJECT, MadgpuError
+from madgpu.host.model_cache import ModelCache, name_for
+from madgpu.protocol import Header, Launch
+from madgpu.scorer import perceptrons
+from madgpu.worker import onnx_runtime
+from madgpu.worker.data.batches import Ids
+from madgpu.worker.predictor import Forward
+
+
+class Network(NamedTuple):
+    forward: Forward
+    ids: list[Ids]
+    runtime: str
+
+
+class Converted(Exception):
+    """The graph is in the cache now, for a process that is not burdened with TensorFlow."""
+
+
+def _misfit() -> MadgpuError:
+    return MadgpuError(
+        "the stored weights do not fit the architecture; restore the model, or train it again",
+        WRONG_OBJECT,
+    )
+
+
+def _weights(file: IO[bytes], variables: list[tuple[list[int], str]]) -> list[NDArray[Any]]:
+    """See `worker/keras/state.py`."""
+    weights = []
+    for shape, dtype in variables:
+        stored = np.dtype("<f4" if "float" in dtype else "<i8")
+        data = file.read(size := math.prod(shape) * stored.itemsize)
+        if len(data) < size:
+            raise _misfit()
+        weights.append(np.frombuffer(data, stored).astype(dtype, copy=False).reshape(shape))
+    if file.read(1):
+        raise _misfit()
+    return weights
+
+
+def _build(architecture: Header, shapes: list[list[int]]) -> Any:
+    from madgpu.worker import device
+
+    device.open_device(Launch("tensorflow"))
+    from madgpu.worker.keras import building
+
+    return building.build_model(architecture, shapes)
+
+
+def _convert(model: Any, shapes: list[list[int]]) -> tuple[Header, bytes]:
+    """The graph is empty if ONNX cannot take the network."""
+    from madgpu.worker.keras import ids, onnx_graph
+
+    traced = ids.trace(model, shapes)
+    header = {
+        "ids": [[each.tolist() for each in own] for own in traced],
+        "variables": [(list(each.shape), each.dtype) for each in model.weights],
+    }
+    try:
+        return header, onnx_graph.without_weights(model, shapes, traced)
+    except MadgpuError:
+        return header, b""
+
+
+def _on_keras(model: Any, shapes: list[list[int]], file: IO[bytes]) -> Forward:
+    from madgpu.worker.keras import building, onnx_graph, state
+
+    if len(data := file.read()) != state.size_of(model.weights):
+        raise _misfit()
+    state.write(model.weights, memoryview(data))
+    building.refresh_normalization(model)
+    return onnx_graph.keras_forward(model, shapes)
+
+
+def _ids(positions: list[int], low: list[float], high: list[float]) -> Ids:
+    return Ids(np.array(positions, np.intp), np.array(low), np.array(high))
+
+
+def load(
+    cache: ModelCache, architecture: Header, shapes: list[list[int]], file: IO[bytes]
+) -> Network:
+    """`file` has the weights. The first model of an architecture on a host raises `Converted`."""
+    if shipped := perceptrons.find(architecture, shapes):
+        weights = _weights(file, [(shape, "float32") for shape in shipped[1]])
+        forward = onnx_runtime.forward_of(shipped[0], weights, fed=True)
+        return Network(forward, [_ids([], [], [])], "onnx")
+    versions = [importlib.metadata.version(each) for each in ("keras", "onnxruntime")]
+    name, model = name_for(architecture, shapes, madgpu.__version__, versions), None
+    if not (found := cache.graph(name)):
+        # One at a time, since each takes as much memory as dozens of scorers.
+        turn = os.open(cache.directory, os.O_RDONLY)
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        if not (found := cache.graph(name)):
+            found = _convert(model := _build(architecture, shapes), shapes)
+            cache.add_graph(name, *found)
+            if found[1]:
+                raise Converted
+        os.close(turn)
+    header, graph = found
+    ids = [_ids(*each) for each in header["ids"]]
+    if graph:
+        weights = _weights(file, header["variables"])
+        return Network(onnx_runtime.forward_of(graph, weights), ids, "onnx")
+    return Network(_on_keras(model or _build(architecture, shapes), shapes, file), ids, "keras")

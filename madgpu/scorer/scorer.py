@@ -1,0 +1,136 @@
+"""A process that has one model, and scores the rows of the connections that it is handed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import mmap
+import select
+import socket
+import struct
+import time
+
+import numpy as np
+
+from madgpu import protocol
+from madgpu.host.model_cache import ModelCache
+from madgpu.model.description import Model
+from madgpu.model.encoders.categories import Categories
+from madgpu.protocol import Message, replies, requests
+from madgpu.protocol.row_buffer import RowLayout
+from madgpu.protocol.scoring import Status
+from madgpu.protocol.typed import parse
+from madgpu.scorer import networks
+from madgpu.worker import failures
+from madgpu.worker.answers import answers_for
+from madgpu.worker.data.batches import Batcher
+from madgpu.worker.predictor import Predictor
+
+# A database process that stops in the middle of a row must not hold up the others for long.
+_PATIENCE = struct.pack("ll", 2, 0)
+
+
+class Activity:
+    """In memory that a scorer shares with its service."""
+
+    def __init__(self) -> None:
+        self._values = memoryview(mmap.mmap(-1, 16)).cast("d")
+
+    @property
+    def last_used(self) -> float:
+        """Infinite during a row."""
+        return self._values[0]
+
+    @last_used.setter
+    def last_used(self, when: float) -> None:
+        self._values[0] = when
+
+    @property
+    def closed(self) -> float:
+        """How many of its connections have ended."""
+        return self._values[1]
+
+    @closed.setter
+    def closed(self, count: float) -> None:
+        self._values[1] = count
+
+
+class Scorer:
+    def __init__(self, cache: ModelCache, request: requests.OpenScorer) -> None:
+        with cache.open_model(request.digest) as file:
+            model = Model.from_json(json.loads(file.readline()))
+            encoding, architecture = model.encoding, model.architecture
+            for feature, shape in zip(encoding.features, request.shapes):
+                feature.shape = shape
+            shapes = encoding.shapes_for(architecture)
+            network = networks.load(cache, architecture, shapes, file)
+        # This also takes the memory that a row needs, before the service measures it.
+        zeros = [np.zeros([1, math.prod(shape)], np.float32) for shape in shapes]
+        for values, ids in zip(zeros, network.ids):
+            values[0, ids.positions] = np.clip(0, ids.low, ids.high)
+        outputs = network.forward([x.reshape(1, *shape) for x, shape in zip(zeros, shapes)])
+        output_shapes = [list(each.shape[1:]) for each in outputs]
+        self._answers = answers_for(encoding, architecture, model.compile, output_shapes)
+        batcher = Batcher(encoding, architecture, network.ids, self._answers)
+        self._predictor = Predictor(network.forward, batcher)
+        answer_shapes = [
+            [len(each.label.values) + 1] if isinstance(each.label, Categories) else each.value_shape
+            for each in self._answers
+        ]
+        self.greeting = replies.Scorer(answer_shapes, network.runtime).to_message()
+        self._no_numbers = bytes(8 * sum(map(math.prod, answer_shapes)))
+
+    def _reply(self, row: bytearray, layout: RowLayout) -> bytes:
+        predictor = self._predictor
+        outputs, answered = predictor.outputs(np.frombuffer(row, np.float32)[None], layout)
+        if not answered[0]:
+            status = Status.NOT_FINITE if predictor.not_finite else Status.INCOMPLETE
+            status = Status.BAD_ID if predictor.bad_ids else status
+            predictor.bad_ids, predictor.not_finite = {}, 0
+            return bytes([status]) + self._no_numbers
+        reply = bytes([Status.ANSWERED])
+        for answer, output in zip(self._answers, outputs):
+            is_class = isinstance(answer.label, Categories)
+            numbers = np.append(*answer.classes(output)) if is_class else answer.values(output)
+            reply += numbers.astype(np.float64).tobytes()
+        return reply
+
+    def _answer(self, connection: socket.socket, layout: RowLayout) -> None:
+        row = bytearray(4 * layout.width)
+        if connection.recv_into(row, 0, socket.MSG_WAITALL) < len(row):
+            raise ConnectionResetError("the database process has gone")
+        try:
+            reply = self._reply(row, layout)
+        except Exception as error:
+            message = protocol.encode(Message.of_error(failures.explain(error)))
+            reply = bytes([Status.FAILED]) + self._no_numbers + message
+        connection.sendall(reply)
+
+    def serve(self, service: socket.socket, activity: Activity) -> None:
+        """Raises OSError when the service has gone."""
+        clients: dict[int, tuple[socket.socket, RowLayout]] = {}
+        poller = select.epoll()
+        poller.register(service, select.EPOLLIN)
+        while True:
+            activity.last_used = time.monotonic()
+            ready = poller.poll()
+            activity.last_used = math.inf
+            for descriptor, _ in ready:
+                if descriptor not in clients:
+                    message = protocol.receive(service)
+                    connection = socket.socket(fileno=message.descriptors[0])
+                    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                        connection.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
+                    layout = RowLayout(parse(message, requests.OpenScorer).layout)
+                    clients[connection.fileno()] = connection, layout
+                    poller.register(connection, select.EPOLLIN)
+                    with contextlib.suppress(OSError):
+                        protocol.send(connection, self.greeting)
+                    continue
+                try:
+                    self._answer(*clients[descriptor])
+                except OSError:
+                    poller.unregister(descriptor)
+                    clients.pop(descriptor)[0].close()
+                    activity.closed += 1

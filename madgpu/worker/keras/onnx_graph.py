@@ -1,0 +1,136 @@
+"""Has tf2onnx convert what Keras traces on TensorFlow, and checks the result against Keras."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import onnx
+import tensorflow as tf
+import tf2onnx
+
+from madgpu.errors import NOT_SUPPORTED, MadgpuError
+from madgpu.protocol import Header
+from madgpu.worker import onnx_runtime
+from madgpu.worker.data.batches import Ids
+from madgpu.worker.data.shard import Rows
+from madgpu.worker.keras import building
+from madgpu.worker.keras.errors import explained
+from madgpu.worker.keras.steps import flatten, unwrap
+from madgpu.worker.predictor import Forward
+
+_OPSET = 18
+_TOLERANCE = 1e-5
+_REFUSAL = "ONNX cannot express this network"
+
+
+def _outputs(model: keras.Model, inputs: Sequence[Any]) -> list[Any]:
+    return [tf.cast(each, tf.float32) for each in flatten(model(unwrap(inputs), training=False))]
+
+
+def _inputs(shapes: Sequence[Sequence[int]], rows: int | None) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec([rows, *shape], name=f"input_{n}") for n, shape in enumerate(shapes, 1)]
+
+
+def keras_forward(model: keras.Model, shapes: list[list[int]]) -> Forward:
+    """For one row. It has the weights that the model has now."""
+    traced = tf.function(lambda *inputs: _outputs(model, inputs))
+    concrete = traced.get_concrete_function(*_inputs(shapes, 1))
+    return lambda inputs: [each.numpy() for each in concrete(*map(tf.constant, inputs))]
+
+
+def _converted(function: Callable[..., Any], inputs: list[tf.TensorSpec]) -> Any:
+    with explained(_REFUSAL):
+        return tf2onnx.convert.from_function(tf.function(function), inputs, opset=_OPSET)[0]
+
+
+def _probes(shapes: list[list[int]], ids: list[Ids]) -> Iterator[list[Rows]]:
+    """Single rows. Some begin or end in zeros, which a network may mask."""
+    generator = np.random.default_rng(0)
+    for start, end in ((0, 0), (0, 0), (0.5, 1), (0, 0.5), (0, 1)):
+        inputs = []
+        for shape, own in zip(shapes, ids):
+            values = generator.normal(size=math.prod(shape))
+            low, high = np.nan_to_num(own.low, neginf=0), np.nan_to_num(own.high, posinf=9)
+            values[own.positions] = np.rint(generator.uniform(low, high))
+            values.reshape(shape)[int(start * shape[0]) : int(end * shape[0])] = 0
+            values[own.positions] = values[own.positions].clip(own.low, own.high)
+            inputs.append(values.astype(np.float32).reshape(1, *shape))
+        yield inputs
+
+
+def _require_equal(
+    model: keras.Model, graph: bytes, weights: list[Any], batches: Iterator[list[Rows]]
+) -> None:
+    with explained(_REFUSAL):
+        forward = onnx_runtime.forward_of(graph, weights)
+        for inputs in batches:
+            expected = _outputs(model, list(map(tf.constant, inputs)))
+            for given, wanted in zip(forward(inputs), map(np.asarray, expected)):
+                tolerance = _TOLERANCE * max(1, np.abs(wanted).max())
+                if given.shape != wanted.shape or not np.abs(given - wanted).max() <= tolerance:
+                    raise MadgpuError(f"{_REFUSAL}: its answers would differ from Keras's")
+
+
+def with_weights_as_inputs(model: keras.Model, shapes: list[list[int]]) -> Any:
+    """For one row."""
+
+    def call(*tensors: Any) -> list[Any]:
+        with keras.StatelessScope(list(zip(model.weights, tensors[len(shapes) :]))):
+            building.refresh_normalization(model)
+            return _outputs(model, tensors[: len(shapes)])
+
+    weights = [
+        tf.TensorSpec(each.shape, each.dtype, onnx_runtime.weight_name(index))
+        for index, each in enumerate(model.weights)
+    ]
+    try:
+        return _converted(call, _inputs(shapes, 1) + weights)
+    finally:
+        building.refresh_normalization(model)
+
+
+def without_weights(model: keras.Model, shapes: list[list[int]], ids: list[Ids]) -> bytes:
+    """A graph for one row, which serves any model of this architecture. It changes the weights."""
+    # A bias that starts at 0 would hide its own absence.
+    generator = np.random.default_rng(0)
+    for each in model.weights:
+        if "float" in each.dtype:
+            start = each.numpy()
+            spread = 0.1 * (float(start.std()) or 1)
+            each.assign(start + spread * generator.standard_normal(start.shape, np.float32))
+    converted = with_weights_as_inputs(model, shapes)
+    graph = converted.graph
+    for each, declared in zip(model.weights, graph.input[len(shapes) :]):
+        tensor = graph.initializer.add(
+            name=declared.name,
+            dims=tuple(each.shape),
+            data_type=declared.type.tensor_type.elem_type,
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        tensor.external_data.add(key="location", value="given")
+    del graph.input[len(shapes) :]
+    data: bytes = converted.SerializeToString()
+    _require_equal(
+        model, data, [np.asarray(w.numpy()) for w in model.weights], _probes(shapes, ids)
+    )
+    return data
+
+
+def write_onnx_file(
+    model: keras.Model, shapes: list[list[int]], ids: list[Ids], notes: Header
+) -> bytes:
+    """With its weights, for any number of rows."""
+    rows = [list(map(np.concatenate, zip(*_probes(shapes, ids))))]
+    try:
+        converted = _converted(lambda *inputs: _outputs(model, inputs), _inputs(shapes, None))
+        converted.metadata_props.add(key="madgpu.json", value=json.dumps(notes))
+        data: bytes = converted.SerializeToString()
+        _require_equal(model, data, [], iter(rows))
+    except MadgpuError as error:
+        raise MadgpuError(f"{error}; export_model writes a Keras file", NOT_SUPPORTED) from None
+    return data

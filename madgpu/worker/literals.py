@@ -1,0 +1,94 @@
+"""Writes predictions as literals of the output table's row type."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from madgpu.model.encoders.categories import Categories
+from madgpu.protocol import PIECE_BYTES
+from madgpu.protocol.row_buffer import RowLayout
+from madgpu.worker.answers import Answer
+from madgpu.worker.data.shard import Rows, Shard
+from madgpu.worker.predictor import Predictor
+
+_ROWS_PER_CHUNK = 32_768
+# Few enough that the database stores one piece while the worker makes the next.
+_ROWS_PER_PIECE = 32_768
+# Nine digits bring a float32 back exactly.
+_FLOAT = b"%.9g"
+
+# A piece of the row's template, and the columns that fill it in.
+_Fields = tuple[bytes, list[Any]]
+
+
+def _quoted(value: str | None) -> bytes:
+    if value is None:
+        return b""
+    return b'"' + value.replace("\\", "\\\\").replace('"', '""').encode() + b'"'
+
+
+def _array(element: bytes, shape: list[int]) -> bytes:
+    for axis in reversed(shape):
+        element = b"{" + b",".join([element] * axis) + b"}"
+    return b'"' + element + b'"' if shape else element
+
+
+def _columns(values: NDArray[Any]) -> list[Any]:
+    return list(values.T.tolist())
+
+
+def _class_fields(output: Rows, answer: Answer, label: Categories) -> _Fields:
+    probabilities, best = answer.classes(output)
+    names = np.array([_quoted(value) for value in label.values], object)
+    template = b",".join([b"%b", _FLOAT, _array(_FLOAT, [len(names)])])
+    confidence = probabilities.max(axis=1).tolist()
+    return template, [names[best].tolist(), confidence, *_columns(probabilities)]
+
+
+def _value_fields(output: Rows, answer: Answer) -> _Fields:
+    element = b"%d" if answer.is_integer else b"%r" if answer.is_double else _FLOAT
+    return _array(element, answer.value_shape), _columns(answer.values(output))
+
+
+def _literals(predictor: Predictor, rows: Rows, layout: RowLayout) -> list[bytes]:
+    outputs, answered = predictor.outputs(rows, layout)
+    templates, columns, fields = [], [], 0
+    for answer, output in zip(predictor.batcher.answers, outputs):
+        if isinstance(answer.label, Categories):
+            template, values = _class_fields(output, answer, answer.label)
+            fields += 3
+        else:
+            template, values = _value_fields(output, answer)
+            fields += 1
+        templates.append(template)
+        columns += values
+    literals = list(map((b",".join(templates) + b")").__mod__, zip(*columns)))
+    for row in np.flatnonzero(~answered):
+        literals[row] = b"," * (fields - 1) + b")"
+    return literals
+
+
+def lines(predictor: Predictor, shard: Shard, keeps: bool) -> Iterator[bytes]:
+    """A literal for each row. A row that cannot be predicted gets NULLs."""
+    kept = shard.lines()
+    for rows in shard.chunks(min(_ROWS_PER_CHUNK, predictor.batcher.chunk_rows(1))):
+        for ending, record in zip(_literals(predictor, rows, shard.layout), kept):
+            yield record[:-1] + b"," + ending if keeps else b"(" + ending
+
+
+def pieces(literals: Iterable[bytes]) -> Iterator[bytes]:
+    """Joins them with zero bytes. Only a literal alone in its piece can exceed the bound."""
+    piece: list[bytes] = []
+    size = 0
+    for literal in literals:
+        if piece and (size + len(literal) > PIECE_BYTES or len(piece) == _ROWS_PER_PIECE):
+            yield b"\0".join(piece)
+            piece, size = [], 0
+        piece.append(literal)
+        size += len(literal) + 1
+    if piece:
+        yield b"\0".join(piece)

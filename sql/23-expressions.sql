@@ -1,0 +1,234 @@
+-- Predictions as expressions: see "Scoring by expression" in docs/architecture.md.
+--
+-- A function here either sets its search path, or qualifies every name and uses no operator. None
+-- catches errors: on Greenplum that takes the segments, which the query around it may be using.
+
+-- These depend on the server. Greenplum 6 is PostgreSQL 9.4.
+DO $outer$
+DECLARE
+    is_old boolean := current_setting('server_version_num')::integer < 90500;
+    is_greenplum boolean := to_regclass('pg_catalog.gp_segment_configuration') IS NOT NULL;
+    -- Whether the process is one that the coordinator has dispatched to.
+    on_segment text := CASE WHEN is_greenplum
+        THEN $$pg_catalog.texteq(pg_catalog.current_setting('gp_role'), 'execute')$$
+        ELSE 'false' END;
+    -- ORCA may be in the middle of planning the query that calls.
+    settings text := 'SET search_path = pg_catalog, pg_temp'
+        || CASE WHEN is_greenplum THEN ' SET optimizer = off' ELSE '' END;
+BEGIN
+    -- Reading any other table could run its author's code with the reader's rights. That includes
+    -- the expressions of indexes, constraints and statistics, which the planner evaluates.
+    EXECUTE format($function$
+        CREATE OR REPLACE FUNCTION madgpu._is_model(id oid)
+        RETURNS boolean STABLE STRICT LANGUAGE plpgsql %s AS $$
+        BEGIN
+            RETURN EXISTS (
+                SELECT 1 FROM pg_class c WHERE c.oid = id AND relkind = 'r' AND relchecks = 0 AND %s
+                AND NOT EXISTS (
+                    SELECT 1 FROM pg_index
+                    WHERE indrelid = id AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
+                )
+                AND 5 = (
+                    SELECT count(*) FROM pg_attribute WHERE attrelid = id
+                    AND atttypid = CASE attname
+                        WHEN 'madgpu_format' THEN 'integer'::regtype
+                        WHEN 'piece' THEN 'integer'::regtype
+                        WHEN 'revision' THEN 'text'::regtype
+                        WHEN 'info' THEN 'json'::regtype
+                        WHEN 'data' THEN 'bytea'::regtype END
+                )
+            );
+        END
+        $$
+    $function$, settings, CASE WHEN is_old THEN $$relstorage <> 'x'$$ ELSE $$
+        NOT relrowsecurity AND NOT relispartition
+        AND NOT EXISTS (SELECT 1 FROM pg_statistic_ext WHERE stxrelid = id)
+        AND NOT EXISTS (SELECT 1 FROM pg_attrdef WHERE adrelid = id)
+    $$ END);
+
+    -- Locks the table of that name, if it is a model that this process can read. Being volatile, it
+    -- sees what the lock's last holder has done, who may have put another table in its place.
+    EXECUTE format($function$
+        CREATE OR REPLACE FUNCTION madgpu._hold_model(model text)
+        RETURNS regclass STRICT LANGUAGE plpgsql AS $$
+        DECLARE
+            id pg_catalog.regclass := pg_catalog.to_regclass(%1$s);
+        BEGIN
+            IF %2$s THEN
+                PERFORM 1 FROM pg_catalog.gp_distribution_policy
+                WHERE pg_catalog.oideq(localoid, id) AND pg_catalog.chareq(policytype, 'r');
+                id := CASE WHEN FOUND THEN id END;
+            ELSIF id IS NOT NULL THEN
+                EXECUTE pg_catalog.format('LOCK TABLE ONLY %%s IN ACCESS SHARE MODE', id);
+                id := pg_catalog.to_regclass(%1$s);
+            END IF;
+            RETURN CASE WHEN madgpu._is_model(id) THEN id END;
+        END
+        $$
+    $function$, CASE WHEN is_old THEN 'pg_catalog.textout(model)' ELSE 'model' END, on_segment);
+
+    -- "oid/version", as the statement's snapshot has it. The version changes with any write of the
+    -- description, by hand too. A row's place is cheaper than a hash, but differs between segments.
+    EXECUTE format($function$
+        CREATE OR REPLACE FUNCTION madgpu._version(id regclass)
+        RETURNS text STABLE STRICT LANGUAGE plpgsql %s AS $$
+        DECLARE
+            version text;
+        BEGIN
+            EXECUTE format('SELECT ARRAY(SELECT concat(madgpu_format, revision, %s)'
+                ' FROM ONLY %%s WHERE piece = 0)::text', id) INTO version;
+            RETURN CASE WHEN version <> '{}' THEN id::oid || '/' || md5(version) END;
+        END
+        $$
+    $function$, settings, CASE WHEN is_greenplum THEN 'md5(info::text)' ELSE 'xmin, ctid' END);
+
+    -- Runs the rest of what a PL/Python function below could not finish without a query.
+    EXECUTE format($function$
+        CREATE OR REPLACE FUNCTION madgpu._complete(number integer)
+        RETURNS text STABLE STRICT LANGUAGE plpgsql %s SET extra_float_digits = 3 AS $$
+        BEGIN
+            PERFORM madgpu._load();
+            PERFORM madgpu._run(number);
+            RETURN (madgpu._finish(number)).value;
+        END
+        $$
+    $function$, settings);
+END
+$outer$;
+
+CREATE OR REPLACE FUNCTION madgpu._unfinished() RETURNS integer LANGUAGE plpython3u AS $$
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].unfinished()
+$$;
+
+-- What this statement has been told about that subject, if anything. An answer is kept for it.
+CREATE OR REPLACE FUNCTION madgpu._memo(subject text, trigger_depth integer, answer text)
+RETURNS text LANGUAGE plpython3u AS $$
+@LOAD@
+extension = GD["madgpu"]
+extension.interruptible.value = False
+return extension.memos.exchange(subject, trigger_depth, answer)
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._provide(model text, ticket text, schemas name[])
+RETURNS text LANGUAGE plpython3u AS $$
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].provide(model, ticket, schemas)
+$$;
+
+-- Names the version of a model that this statement uses, and sees that the hosts have it.
+-- Greenplum evaluates it on the coordinator if the name is a constant.
+CREATE OR REPLACE FUNCTION madgpu._ticket(model text)
+RETURNS text STABLE STRICT LANGUAGE plpgsql AS $$
+DECLARE
+    subject pg_catalog.text := pg_catalog.textcat('model ', model);
+    ticket pg_catalog.text := madgpu._memo(subject, pg_catalog.pg_trigger_depth(), NULL);
+BEGIN
+    IF ticket IS NOT NULL THEN
+        RETURN ticket;
+    END IF;
+    ticket := madgpu._version(madgpu._hold_model(model));
+    ticket := COALESCE(
+        madgpu._provide(model, ticket, pg_catalog.current_schemas(true)),
+        madgpu._complete(madgpu._unfinished())
+    );
+    RETURN madgpu._memo(subject, pg_catalog.pg_trigger_depth(), ticket);
+END
+$$;
+
+-- "oid/hash" of a row type's columns. It is empty for any other type, and for a subquery's row.
+CREATE OR REPLACE FUNCTION madgpu._row_type(id oid) RETURNS text STABLE STRICT LANGUAGE plpgsql AS $$
+DECLARE
+    subject pg_catalog.text := pg_catalog.textcat('type ', id::pg_catalog.text);
+    signature pg_catalog.text := madgpu._memo(subject, pg_catalog.pg_trigger_depth(), NULL);
+BEGIN
+    IF signature IS NOT NULL THEN
+        RETURN signature;
+    END IF;
+    SELECT pg_catalog.concat_ws('/', pg_catalog.max(attrelid), pg_catalog.md5(
+        pg_catalog.string_agg(pg_catalog.concat_ws(' ', attname, atttypid, attcollation), ',')
+    )) INTO signature FROM pg_catalog.pg_attribute
+    WHERE attnum OPERATOR(pg_catalog.>) 0 AND attrelid OPERATOR(pg_catalog.=) (
+        SELECT typrelid FROM pg_catalog.pg_type t WHERE t.oid OPERATOR(pg_catalog.=) id
+    );
+    RETURN madgpu._memo(subject, pg_catalog.pg_trigger_depth(), signature);
+END
+$$;
+
+-- With all the digits of its numbers, whatever the process's own settings.
+CREATE OR REPLACE FUNCTION madgpu._as_json(anyelement) RETURNS json
+LANGUAGE internal STABLE STRICT AS 'to_json' SET extra_float_digits = 3;
+
+CREATE OR REPLACE FUNCTION madgpu._score_now(
+    ticket text, row_type text, input text, wanted text, class_name text, label text
+) RETURNS text LANGUAGE plpython3u AS $$
+@LOAD@
+extension = GD["madgpu"]
+extension.interruptible.value = False
+return extension.score(ticket, row_type, input, wanted, class_name, label)
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._score(
+    ticket text, row_type text, input text, wanted text, class text, label text
+) RETURNS text STABLE COST 5000 LANGUAGE plpgsql AS $$
+DECLARE
+    model pg_catalog.oid := pg_catalog.split_part(ticket, '/', 1)::pg_catalog.oid;
+BEGIN
+    IF ticket IS NULL THEN
+        RETURN NULL;
+    ELSIF pg_catalog.has_table_privilege(model, 'SELECT') IS NOT TRUE THEN
+        RAISE insufficient_privilege USING MESSAGE = pg_catalog.format(
+            'madgpu: permission denied for model %s; ask its owner for SELECT on it',
+            model::pg_catalog.regclass
+        );
+    END IF;
+    RETURN COALESCE(
+        madgpu._score_now(ticket, row_type, input, wanted, class, label),
+        madgpu._complete(madgpu._unfinished())
+    );
+END
+$$;
+
+-- The public functions, each for a row, json, jsonb and text. They must stay single expressions that
+-- the planner inlines, or Greenplum would evaluate _ticket on the segments.
+DO $outer$
+DECLARE
+    wanted record;
+    input record;
+BEGIN
+    FOR wanted IN SELECT * FROM (VALUES
+        ('class', 'pg_catalog.text', '', 'NULL'),
+        ('probability', 'pg_catalog.float8', 'class text,', 'class'),
+        ('value', 'pg_catalog.float8', '', 'NULL'),
+        ('vector', 'pg_catalog.float4[]', '', 'NULL')
+    ) AS t(name, result, more, class) LOOP
+        FOR input IN SELECT * FROM (VALUES
+            ('anyelement', 'madgpu._row_type(pg_catalog.pg_typeof(input))', 'madgpu._as_json(input)'),
+            ('json', $$''$$, 'input'),
+            ('jsonb', $$''$$, 'input'),
+            -- A literal or a parameter without a cast comes here.
+            ('text', $$''$$, 'input::pg_catalog.json')
+        ) AS t(type, row_type, as_json) LOOP
+            EXECUTE format($function$
+                CREATE OR REPLACE FUNCTION madgpu.predict_%1$s(
+                    model text, input %2$s, %3$s label text DEFAULT NULL
+                ) RETURNS %4$s STABLE LANGUAGE sql AS $$
+                SELECT madgpu._score(
+                    madgpu._ticket(model), %5$s, %6$s::pg_catalog.text, %1$L, %7$s, label
+                )::%4$s
+                $$
+            $function$, wanted.name, input.type, wanted.more, wanted.result, input.row_type,
+                input.as_json, wanted.class);
+        END LOOP;
+    END LOOP;
+END
+$outer$;
+
+-- What predict would store for a few rows, each a JSON object of columns with these types.
+CREATE OR REPLACE FUNCTION madgpu._predict_rows(
+    model text, types json, rows text[], keep text DEFAULT NULL
+) RETURNS json LANGUAGE sql AS $$
+SELECT madgpu._rows('_predict_rows', pg_catalog.json_build_object(
+    'model', $1, 'types', $2, 'rows', $3, 'keep', $4
+))
+$$;
