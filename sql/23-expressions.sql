@@ -190,7 +190,8 @@ END
 $$;
 
 -- The public functions, each for a row, json, jsonb and text. They must stay single expressions that
--- the planner inlines, or Greenplum would evaluate _ticket on the segments.
+-- the planner inlines, or Greenplum would evaluate _ticket on the segments. The collation makes ORCA
+-- leave the query to the other planner: it ignores COST, and would gather narrow rows to score them.
 DO $outer$
 DECLARE
     wanted record;
@@ -214,7 +215,8 @@ BEGIN
                     model text, input %2$s, %3$s label text DEFAULT NULL
                 ) RETURNS %4$s STABLE LANGUAGE sql AS $$
                 SELECT madgpu._score(
-                    madgpu._ticket(model), %5$s, %6$s::pg_catalog.text, %1$L, %7$s, label
+                    madgpu._ticket(model), %5$s, %6$s::pg_catalog.text,
+                    %1$L COLLATE pg_catalog."C", %7$s, label
                 )::%4$s
                 $$
             $function$, wanted.name, input.type, wanted.more, wanted.result, input.row_type,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import math
 import select
 import socket
@@ -53,7 +54,9 @@ class _Channel:
                     await pause()
         reply = b""
         while len(reply) < size:
-            await self.readable(pause)
+            if not self._poller.poll(POLL_MS):
+                await pause()
+                continue
             if not (part := self.socket.recv(size - len(reply))):
                 raise ConnectionResetError("the scorer closed the connection")
             reply += part
@@ -83,7 +86,7 @@ class Scorer:
         self._reply_bytes = 1 + 8 * sum(map(math.prod, self.shapes))
         return channel
 
-    async def score(self, row: bytes, pause: Pause) -> tuple[int, memoryview[float]]:
+    async def score(self, row: bytes, pause: Pause) -> tuple[int, list[float]]:
         """A `Status`, and the numbers."""
         for _ in range(_ATTEMPTS):
             # It is put back only after a whole reply, so a cancelled row's never answers the next.
@@ -94,7 +97,7 @@ class Scorer:
                 if reply[0] == Status.FAILED:
                     protocol.receive(channel.socket).raise_if_error()
                 self._channel, channel = channel, None
-                return reply[0], memoryview(reply[1:]).cast("d")
+                return reply[0], array.array("d", reply[1:]).tolist()
             except OSError:
                 continue
             finally:

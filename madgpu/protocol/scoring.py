@@ -1,8 +1,7 @@
 """What follows `OpenScorer` on a scorer's socket: one row, then its reply, and so on.
 
 A row is its words: see `RowLayout`. A reply is a status, then each label's numbers as float64: its
-values, or its classes' probabilities and the predicted one's position. Both have a fixed size, so
-neither needs a header.
+values, or `Answer.by_class`. Both have a fixed size, so neither needs a header.
 """
 
 from __future__ import annotations

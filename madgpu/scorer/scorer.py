@@ -75,10 +75,11 @@ class Scorer:
         batcher = Batcher(encoding, architecture, network.ids, self._answers)
         self._predictor = Predictor(network.forward, batcher)
         answer_shapes = [
-            [len(each.label.values) + 1] if isinstance(each.label, Categories) else each.value_shape
+            [len(each.label.values)] if isinstance(each.label, Categories) else each.value_shape
             for each in self._answers
         ]
         self.greeting = replies.Scorer(answer_shapes, network.runtime).to_message()
+        self._are_classes = [isinstance(each.label, Categories) for each in self._answers]
         self._no_numbers = bytes(8 * sum(map(math.prod, answer_shapes)))
 
     def _reply(self, row: bytearray, layout: RowLayout) -> bytes:
@@ -90,9 +91,8 @@ class Scorer:
             predictor.bad_ids, predictor.not_finite = {}, 0
             return bytes([status]) + self._no_numbers
         reply = bytes([Status.ANSWERED])
-        for answer, output in zip(self._answers, outputs):
-            is_class = isinstance(answer.label, Categories)
-            numbers = np.append(*answer.classes(output)) if is_class else answer.values(output)
+        for answer, is_class, output in zip(self._answers, self._are_classes, outputs):
+            numbers = answer.by_class(output) if is_class else answer.values(output)
             reply += numbers.astype(np.float64).tobytes()
         return reply
 

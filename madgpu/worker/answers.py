@@ -99,11 +99,14 @@ class Answer:
                 "end the model with sigmoid or softmax, or give from_logits=True"
             )
 
+    def by_class(self, output: Rows) -> Rows:
+        """A model of an earlier release may put these beyond 0 and 1."""
+        found = self.probabilities(output.reshape(len(output), -1))
+        return np.concatenate([1 - found, found], axis=1) if found.shape[1] == 1 else found
+
     def classes(self, output: Rows) -> tuple[Rows, NDArray[np.intp]]:
         """Every class's probability, and the predicted class."""
-        found = self.probabilities(output.reshape(len(output), -1))
-        if found.shape[1] == 1:
-            found = np.hstack([1 - found, found])
+        found = self.by_class(output)
         return _readable(found.clip(0, 1)), found.argmax(axis=1)
 
     def unrounded(self, output: Rows) -> NDArray[np.float64]:

@@ -144,7 +144,7 @@ def test_two_labels_of_one_kind_need_a_name():
     from madgpu.model.encoders.categories import Categories
 
     labels = [Categories("a", values=["x", "y"]), Categories("b", values=["y", "z"])]
-    answers = outputs.split(labels, [[3], [3]], [0.75, 0.25, 0, 0.125, 0.875, 1])
+    answers = outputs.split(labels, [[2], [2]], [0.75, 0.25, 0.125, 0.875])
     assert outputs.writer(labels, "class", None, "b")(answers) == "z"
     assert outputs.writer(labels, "probability", "z", None)(answers) == "0.875"
     for wanted, name in (("class", None), ("probability", "y")):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -48,6 +49,9 @@ class OpenModel:
         # By row type, and whether they are the input's own.
         self._columns: dict[str, tuple[Mapping[str, Column], bool]] = {}
         self._channels: dict[object, _Channel] = {}
+        self.writer = functools.lru_cache(
+            functools.partial(outputs.writer, self.model.encoding.labels)
+        )
 
     def declare(self, session: Session, row_type: str, columns: Mapping[str, Column]) -> None:
         """The columns of the rows that will come with this type."""

@@ -24,12 +24,18 @@ class Output(NamedTuple):
 
     @property
     def values(self) -> Sequence[float]:
-        return self.numbers[:-1] if isinstance(self.label, Categories) else self.numbers
+        if isinstance(self.label, Categories):
+            return list(map(_probability, self.numbers))
+        return self.numbers
 
     @property
     def predicted_class(self) -> str | None:
         assert isinstance(self.label, Categories)
-        return self.label.values[int(self.numbers[-1])]
+        return self.label.values[self.numbers.index(max(self.numbers))]
+
+
+def _probability(number: float) -> float:
+    return max(0.0, min(number, 1.0))
 
 
 def split(
@@ -128,5 +134,5 @@ def writer(
         return lambda outputs: _one_value(outputs[chosen])
     if class_name is not None and isinstance(own := labels[chosen], Categories):
         code = own.codes[class_name]
-        return lambda outputs: repr(outputs[chosen].numbers[code])
+        return lambda outputs: repr(_probability(outputs[chosen].numbers[code]))
     return lambda outputs: outputs[chosen].predicted_class

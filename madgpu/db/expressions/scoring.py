@@ -6,7 +6,7 @@ import math
 import sys
 import time
 
-from madgpu.db.expressions import outputs, providing
+from madgpu.db.expressions import providing
 from madgpu.db.expressions.memo import Memo
 from madgpu.db.expressions.open_model import OpenModel
 from madgpu.db.expressions.row_reader import document_of
@@ -84,7 +84,7 @@ class Expressions:
         label: str | None,
     ) -> str | None:
         model = await self._model(session, ticket)
-        write = outputs.writer(model.model.encoding.labels, wanted, class_name, label)
+        write = model.writer(wanted, class_name, label)
         if row is None:
             return None
         try:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,6 +98,7 @@ class Batcher:
         self.groups = encoding.features_by_input(architecture)
         self._shapes = encoding.shapes_for(architecture)
         self._ids = ids
+        self._runs: WeakKeyDictionary[RowLayout, list[list[list[Encoder]]]] = WeakKeyDictionary()
         # For each input: its values' means and divisors.
         self.scalings = list(map(self._scaling, self.groups, ids))
         self.output_bytes = 4 * sum(math.prod(each.shape) for each in answers)
@@ -130,10 +132,13 @@ class Batcher:
         return repr([self.encoding.to_json(), self._shapes, groups, ids, targets])
 
     def inputs(self, rows: Rows, layout: RowLayout) -> list[Rows]:
+        if layout not in self._runs:
+            self._runs[layout] = [_runs(layout, group) for group in self.groups]
         inputs = []
-        for group, scaling, shape in zip(self.groups, self.scalings, self._shapes):
+        for runs, scaling, shape in zip(self._runs[layout], self.scalings, self._shapes):
             blocks, start = [], 0
-            for values in _blocks(rows, layout, group):
+            for run in runs:
+                values = run[0].encode(values_of(rows, layout, run[0].name, run[-1].name))
                 where, start = slice(start, start + values.shape[1]), start + values.shape[1]
                 if scaling:
                     # In the wire's own precision: a float64 is centred before it loses digits.
@@ -205,13 +210,11 @@ class Batcher:
         return Examples(inputs, targets, empty([]) if weighted else None)
 
 
-def _blocks(rows: Rows, layout: RowLayout, features: list[Encoder]) -> Iterator[NDArray[Any]]:
+def _runs(layout: RowLayout, features: list[Encoder]) -> list[list[Encoder]]:
     """Neighbours of one kind on one wire make one block, which spares a pass for each column."""
 
     def block_of(each: Encoder) -> object:
         wire = layout.wires[each.name]
         return each.name if wire == "codes" or each.learns else (wire, each.kind, each.rounded)
 
-    for _, grouped in itertools.groupby(features, block_of):
-        run = list(grouped)
-        yield run[0].encode(values_of(rows, layout, run[0].name, run[-1].name))
+    return [list(run) for _, run in itertools.groupby(features, block_of)]
