@@ -14,12 +14,13 @@ BEGIN
     GRANT USAGE ON SCHEMA madgpu TO madgpu_user;
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA madgpu TO madgpu_user;
     GRANT SELECT ON ALL TABLES IN SCHEMA madgpu TO madgpu_user;
-    REVOKE ALL ON FUNCTION madgpu.configure_host(text, jsonb) FROM madgpu_user;
+    REVOKE ALL ON FUNCTION madgpu.configure_host(text, jsonb), madgpu.configure_role(text, jsonb)
+        FROM madgpu_user;
 END
 $$;
 
 -- An update leaves all grants as they are. A new function gets those of the one that it replaces,
--- or else those of _load, without which no function works.
+-- or of its like, or else those of _load, without which no function works.
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_functions');
@@ -36,7 +37,10 @@ BEGIN
         FOR granted IN
             SELECT (aclexplode(coalesce(proacl, acldefault('f', proowner)))).* FROM (
                 SELECT proacl, proowner FROM pg_proc WHERE oid = ANY (earlier)
-                    AND proname::text IN (added.proname || '_outdated', '_load')
+                    AND proname::text IN (
+                        added.proname || '_outdated', '_load',
+                        CASE added.proname WHEN 'configure_role' THEN 'configure_host' END
+                    )
                 ORDER BY proname = '_load' LIMIT 1
             ) AS model
         LOOP
@@ -52,6 +56,47 @@ BEGIN
 
     FOR outdated IN SELECT oid FROM pg_proc WHERE oid = ANY (earlier) AND proname ~ '_outdated$' LOOP
         EXECUTE format('DROP FUNCTION %s', outdated);
+    END LOOP;
+END
+$$;
+
+-- Whoever may call _load gets these privileges on a new relation, and nobody gets any other,
+-- whatever the default privileges are.
+DO $$
+DECLARE
+    added record;
+    grantee text;
+    grantees text := $query$
+        SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC'
+            ELSE quote_ident(pg_get_userbyid(grantee)) END
+        FROM aclexplode($1) WHERE grantee <> $2
+    $query$;
+    users aclitem[] := (
+        SELECT coalesce(proacl, acldefault('f', proowner)) FROM pg_proc
+        WHERE oid = 'madgpu._load'::regproc
+    );
+BEGIN
+    FOR added IN
+        SELECT c.oid::regclass AS name, relacl, relowner, privileges FROM (VALUES
+            ('role_settings', 'SELECT'),
+            ('submissions', 'SELECT'),
+            ('submission_details', 'SELECT'),
+            ('usage', 'SELECT'),
+            ('_submissions', 'SELECT (id), INSERT (role, statement, search_path, retries, priority)'),
+            ('_submissions_id_seq', 'USAGE'),
+            ('_outcomes', 'INSERT'),
+            ('_progress', NULL)
+        ) AS t(name, privileges)
+        JOIN pg_class c ON c.oid = ('madgpu.' || name)::regclass
+        WHERE c.oid <> ALL (current_setting('madgpu.earlier_relations')::oid[])
+    LOOP
+        FOR grantee IN EXECUTE grantees USING added.relacl, added.relowner LOOP
+            EXECUTE format('REVOKE ALL ON %s FROM %s', added.name, grantee);
+        END LOOP;
+        CONTINUE WHEN added.privileges IS NULL;
+        FOR grantee IN EXECUTE grantees USING users, added.relowner LOOP
+            EXECUTE format('GRANT %s ON %s TO %s', added.privileges, added.name, grantee);
+        END LOOP;
     END LOOP;
 END
 $$;

@@ -10,6 +10,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from madgpu.devserver import server
+from tests.background import Runner
 from tests.database import Database, eventually, install_probes
 from tests.host import nvml_stand_in
 
@@ -96,6 +97,24 @@ def connect(dsn):
     """Opens further connections, which close with the test."""
     with contextlib.ExitStack() as connections:
         yield lambda: connections.enter_context(Database(dsn))
+
+
+@pytest.fixture
+def start_runner(db):
+    """The test's runners, and any submissions that it leaves unfinished, end with it."""
+    started = []
+    yield lambda *flags: started.append(Runner(db, *flags)) or started[-1]
+    eventually(db.recovered)
+    for number in db.column("SELECT id FROM madgpu.submissions WHERE finished_at IS NULL"):
+        db.call("cancel", number)
+    for runner in started:
+        runner.end()
+    eventually(lambda: not db.rows("SELECT * FROM madgpu.jobs"))
+
+
+@pytest.fixture
+def runner(start_runner):
+    return start_runner()
 
 
 @pytest.fixture

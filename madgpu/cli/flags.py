@@ -68,6 +68,15 @@ PLACEMENT = section(
     option("--workers", int, "N", "local workers, on PostgreSQL (1)"),
     option("--backend", str, "NAME", "tensorflow, jax or torch"),
 )
+SUBMISSION = together(
+    option("--retries", int, "N", "further attempts after a fault (2)"),
+    option("--priority", int, "N", "at most your role's"),
+)
+BACKGROUND = section(
+    "background",
+    flag("--background", action="store_true", help="submit it, and print its id for madgpu wait"),
+    SUBMISSION,
+)
 
 
 def connect(arguments: argparse.Namespace) -> madgpu.Client:

@@ -28,6 +28,10 @@ def show(arguments: Namespace, value: Any, *readable: RenderableType) -> None:
             output_console().print(part)
 
 
+def show_submitted(arguments: Namespace, number: int) -> None:
+    show(arguments, {"id": number}, str(number))
+
+
 def json_line(value: Any) -> str:
     return json.dumps(_jsonable(value), default=str)
 

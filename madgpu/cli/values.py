@@ -34,6 +34,12 @@ def as_integers(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"expected numbers such as 64,32, not {text!r}") from None
 
 
+def as_count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
 def as_seconds(text: str) -> float:
     try:
         seconds = float(text)

@@ -14,6 +14,7 @@ import psycopg
 from psycopg import sql
 
 from madgpu.client import checkpoints, expressions, few_rows, frozen_layers, keras_objects, sources
+from madgpu.client.background import follow, submit_call
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import LABEL_COLUMN
 from madgpu.client.loading.load import load
@@ -135,19 +136,25 @@ class Client:
         batch_size: int | None = None,
         validation: Data = None,
         checkpoint_every: int | None = None,
+        background: bool = False,
         **options: Any,
-    ) -> Row:
+    ) -> Any:
         """Train a model and store it as the table `model`. Returns fit's row.
 
         `architecture` is Keras JSON, or a keras.Model: its layers and compile settings are used,
         and the weights of its frozen and adapted layers alone.
         `checkpoint_every` commits after so many epochs, and the same
-        call then resumes an interrupted fit.
+        call then resumes an interrupted fit. With `background`, it returns a submission's id.
         """
         if checkpoint_every is not None:
+            if background:
+                raise MadgpuError("a background job checkpoints itself; leave checkpoint_every out")
             checkpoints.require_stages_possible(self._session, checkpoint_every, epochs, options)
         arguments = _training_arguments(source, label, features, architecture, compile_params)
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
+        if background:
+            arguments.update(source=source, validation=validation)
+            return self._submit("fit", arguments, [architecture])
         make_tables = partial(self._training_tables, source, validation, label)
         with_state = partial(frozen_layers.with_their_state, self._session, [architecture])
         with self._reporter.listening(self.connection):
@@ -174,9 +181,13 @@ class Client:
         *,
         features: Columns | None = None,
         validation: Data = None,
+        background: bool = False,
         **options: Any,
-    ) -> Row:
+    ) -> Any:
         """Train on a table as it is: madgpu chooses the encodings, the network and when to stop."""
+        if background:
+            given = {"model": model, "source": source, "validation": validation, "options": options}
+            return self._submit("autofit", {**given, **_columns(source, label, features)})
         with (
             self._reporter.listening(self.connection),
             self._session.atomic(),
@@ -198,6 +209,7 @@ class Client:
         epochs: int = 10,
         batch_size: int | None = None,
         validation: Data = None,
+        background: bool = False,
         **options: Any,
     ) -> Rows:
         """Search `space`, store the best trial as `model`, and return one row a trial."""
@@ -207,6 +219,11 @@ class Client:
         arguments.update(model=model, epochs=epochs, batch_size=batch_size, options=options)
         choices = space.get("architecture")
         models = [architecture, *(choices if isinstance(choices, (list, tuple)) else ())]
+        if background:
+            arguments.update(source=source, validation=validation)
+            return self._submit(
+                "tune", {**arguments, "space": keras_objects.plain_space(space)}, models
+            )
         with (
             self._reporter.listening(self.connection),
             self._session.atomic(),
@@ -224,12 +241,18 @@ class Client:
         output: str | None = None,
         *,
         keep: Columns | None = None,
+        background: bool = False,
         **options: Any,
     ) -> Any:
         """Return the predictions, or with `output` store them there and return their number.
 
         For data from memory they are in the order of its rows.
         """
+        if background:
+            if output is None:
+                raise MadgpuError("a background job stores its predictions; name an output table")
+            given = {"model": model, "source": source, "output": output, "options": options}
+            return self._submit("predict", {**given, "keep": _column_list(keep)})
         data, kept, result = self._named(model, source), _column_list(keep), None
         if output is None and not options:
             with self._reporter.listening(self.connection), self._session.atomic():
@@ -360,6 +383,40 @@ class Client:
     def jobs(self) -> Rows:
         return self.query("SELECT * FROM madgpu.jobs ORDER BY started_at")
 
+    def submit(self, statement: str, **options: Any) -> int:
+        """Have the runner run one SQL statement after the commit. Returns the submission's id."""
+        return int(self._call("submit", statement=statement, options=options).rows[0]["submit"])
+
+    def submissions(self) -> Rows:
+        return self.query("SELECT * FROM madgpu.submissions ORDER BY id")
+
+    def submission(self, id: int) -> Row:
+        """One row of `submissions`."""
+        for row in self._session.query("SELECT * FROM madgpu.submissions WHERE id = %s", [id]).rows:
+            return row
+        raise MadgpuError(f"there is no submission {id}; see submissions()")
+
+    def wait(self, id: int, seconds: float | None = None) -> str:
+        """Show a submission's progress, and return its state once final or when the time is up."""
+        with self._reporter.listening(self.connection):
+            return follow(self._session, self._reporter, int(id), seconds)
+
+    def cancel(self, id: int) -> bool:
+        """Whether there was something to cancel."""
+        return bool(self._call("cancel", id=id).rows[0]["cancel"])
+
+    def usage(self) -> Rows:
+        """One row for each job that has ended."""
+        return self.query("SELECT * FROM madgpu.usage ORDER BY finished_at")
+
+    def configure_role(self, role: str, **settings: Any) -> None:
+        """Replace the settings of a role, or with "*" the default."""
+        self._call("configure_role", role=role, settings=settings)
+
+    def configure_host(self, hostname: str, **settings: Any) -> None:
+        """Replace the settings of a host, or with "*" the default."""
+        self._call("configure_host", hostname=hostname, settings=settings)
+
     def export_model(self, model: str, path: str | os.PathLike[str] | None = None) -> bytes:
         """The model as a .keras file, which is also written to `path` if that is given."""
         return self._export("export_model", model, path)
@@ -395,6 +452,12 @@ class Client:
     def _call(self, function: str, **arguments: Any) -> Result:
         with self._reporter.listening(self.connection):
             return self._session.call(function, **arguments)
+
+    def _submit(
+        self, function: str, arguments: Mapping[str, Any], models: Sequence[Any] = ()
+    ) -> int:
+        with self._reporter.listening(self.connection):
+            return submit_call(self._session, function, arguments, models)
 
     def _export(self, function: str, model: str, path: str | os.PathLike[str] | None) -> bytes:
         with self._reporter.listening(self.connection):

@@ -25,10 +25,11 @@ class Reporter:
         self._said: set[str] = set()
         # Set while a fit runs in stages, whose notices count only to the end of the stage.
         self.final_epoch: int | None = None
+        self.polls = False
 
     def note(self, message: str, level: str = "note") -> None:
-        # Each stage of a checkpointed fit would repeat the same ones.
-        if message not in self._said or self.final_epoch is None:
+        # Each stage of a checkpointed fit, or each look at a submission, would repeat them.
+        if message not in self._said or not (self.final_epoch or self.polls):
             self._said.add(message)
             style = "yellow" if level == "warning" else None
             self._console.print(printable(f"{level}: {message}"), style=style, soft_wrap=True)
@@ -42,7 +43,7 @@ class Reporter:
             connection.remove_notice_handler(self._on_notice)
             if self._bar:
                 self._bar[0].stop()
-            self._bar, self._said, self.final_epoch = None, set(), None
+            self._bar, self._said, self.final_epoch, self.polls = None, set(), None, False
 
     def _on_notice(self, notice: Diagnostic) -> None:
         message = notice.message_primary or ""
@@ -58,6 +59,9 @@ class Reporter:
     @property
     def _prints_steps(self) -> bool:
         return self._show_progress and not (self._console.is_terminal or self._console.is_jupyter)
+
+    def show(self, step: Step) -> None:
+        self._advance(step, f"{step.unit} {step.done}/{step.total}: {step.summary}")
 
     def _advance(self, step: Step, line: str) -> None:
         if self.final_epoch is not None and self.final_epoch != step.total:

@@ -24,7 +24,7 @@ Row = dict[str, Any]
 CONNECTION_FAILURE = "08006"
 _ERROR_PREFIX = re.compile(r"^((plpy|spiexceptions)\.\w+: |madgpu: )+")
 _NO_EXTENSION = re.compile(
-    r'(schema "madgpu"|relation "madgpu\.(gpus|hosts|jobs|models)") does not'
+    r'(schema "madgpu"|relation "madgpu\.(gpus|hosts|jobs|models|submissions|usage)") does not'
 )
 
 
@@ -33,12 +33,18 @@ class Result(NamedTuple):
     rows: list[Row]
 
 
-def open_connection(dsn: str) -> psycopg.Connection[Any]:
+def chosen_dsn(dsn: str) -> str:
     # No PG* variable can hold a whole connection string, such as the one that `up` prints.
-    dsn = dsn or os.environ.get("MADGPU_DSN", "")
+    return dsn or os.environ.get("MADGPU_DSN", "")
+
+
+def open_connection(dsn: str) -> psycopg.Connection[Any]:
     try:
         return psycopg.connect(
-            dsn, autocommit=True, client_encoding="utf8", fallback_application_name="madgpu"
+            chosen_dsn(dsn),
+            autocommit=True,
+            client_encoding="utf8",
+            fallback_application_name="madgpu",
         )
     except psycopg.Error as error:
         raise MadgpuError(
@@ -99,13 +105,12 @@ class Session:
 
     def call(self, function: str, **arguments: Any) -> Result:
         """Call madgpu.<function>, leaving the arguments that are None to their defaults."""
-        given = {name: value for name, value in arguments.items() if value is not None}
-        # Greenplum 6 has no "=>".
-        named = sql.SQL(", ").join(sql.SQL("{} := %s").format(sql.Identifier(n)) for n in given)
-        statement = sql.SQL("SELECT * FROM {}({})").format(
-            sql.Identifier("madgpu", function), named
-        )
-        return self.query(statement, [_parameter(value) for value in given.values()])
+        return self.query(*_call(function, arguments))
+
+    def call_text(self, function: str, **arguments: Any) -> str:
+        """The same call as one statement, with its values in it."""
+        with _explained_errors(self.connection), psycopg.ClientCursor(self.connection) as cursor:
+            return cursor.mogrify(*_call(function, arguments))
 
     def stored_model(self, model: str) -> Row | None:
         """The model's row of the `models` view, if there is such a model."""
@@ -124,6 +129,14 @@ class Session:
         return rows[0] if rows else None
 
 
+def _call(function: str, arguments: Mapping[str, Any]) -> tuple[sql.Composed, list[Any]]:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    # Greenplum 6 has no "=>".
+    named = sql.SQL(", ").join(sql.SQL("{} := %s").format(sql.Identifier(n)) for n in given)
+    statement = sql.SQL("SELECT * FROM {}({})").format(sql.Identifier("madgpu", function), named)
+    return statement, [_parameter(value) for value in given.values()]
+
+
 def _parameter(value: Any) -> Any:
     """As text, a value takes its argument's type; as a bigint, say, it would match no function."""
     if isinstance(value, Mapping):
@@ -140,6 +153,11 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def message_of(error: psycopg.Error) -> str:
+    message = _ERROR_PREFIX.sub("", error.diag.message_primary or str(error)).strip()
+    return "\n".join(filter(None, (message, error.diag.message_detail, error.diag.message_hint)))
+
+
 @contextmanager
 def _explained_errors(connection: psycopg.Connection[Any]) -> Iterator[None]:
     try:
@@ -150,13 +168,12 @@ def _explained_errors(connection: psycopg.Connection[Any]) -> Iterator[None]:
             f"{error.encoding}; remove it, or use a database and a locale with UTF-8"
         ) from error
     except psycopg.Error as error:
-        message = _ERROR_PREFIX.sub("", error.diag.message_primary or str(error)).strip()
+        message = message_of(error)
         if _NO_EXTENSION.match(message):
             raise MadgpuError(
                 f'database "{connection.info.dbname}" does not have madgpu; connect to one that '
                 "does, or run madgpu install and then CREATE EXTENSION madgpu CASCADE",
                 NOT_READY,
             ) from error
-        parts = (message, error.diag.message_detail, error.diag.message_hint)
         sqlstate = error.sqlstate or (CONNECTION_FAILURE if connection.closed else "22000")
-        raise MadgpuError("\n".join(filter(None, parts)), sqlstate) from error
+        raise MadgpuError(message, sqlstate) from error

@@ -23,6 +23,15 @@ class Step:
     seconds: float | None = None
     left: str | None = None
     failed: bool = False
+    # Of a search: those of all its trials.
+    epochs_done: int | None = None
+    epochs_total: int | None = None
+
+    @property
+    def epochs(self) -> tuple[int, int]:
+        if self.epochs_done is None or self.epochs_total is None:
+            return self.done, self.total
+        return self.epochs_done, self.epochs_total
 
     @property
     def summary(self) -> str:
@@ -43,4 +52,5 @@ def step_of(notice: Diagnostic) -> Step | None:
         return None
     if not all(isinstance(sent.get(name), kind) for name, kind in fields.items()):
         return None
-    return Step(sent["unit"], **{name: sent[name] for name in fields})
+    counts = [name for name in ("epochs_done", "epochs_total") if type(sent.get(name)) is int]
+    return Step(sent["unit"], **{name: sent[name] for name in (*fields, *counts)})

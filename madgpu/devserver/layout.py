@@ -46,6 +46,8 @@ class Layout:
         self.packages = self.root / "packages"
         self.conda = self.root / "conda"
         self.python = self.root / "python"
+        self.runner_pid = self.root / "runner.pid"
+        self.runner_log = self.root / "runner.log"
         # These belong to the server's account.
         self.data = self.root / "data"
         self.cache = self.root / "cache"

@@ -1,4 +1,4 @@
-"""`madgpu up` and `down`: a private PostgreSQL with the extension created."""
+"""`madgpu up` and `down`: a private PostgreSQL with the extension and a runner."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
+from madgpu.devserver import runner
 from madgpu.devserver.account import Account
 from madgpu.devserver.control import SUPERUSER, Postmaster, settings_file_text
 from madgpu.devserver.layout import PORT, Layout, Record
@@ -62,6 +63,7 @@ def up(
         installation = readable_installation(installation, layout, account, log)
         if postmaster.is_running() and record.started_with != start_digest:
             log("Restarting the server, because its settings or variables changed")
+            runner.stop(layout)
             postmaster.stop()
         must_start = not postmaster.is_running()
         if must_start:
@@ -75,7 +77,9 @@ def up(
                 if not postmaster.has_data():
                     postmaster.create_data()
                 postmaster.start(settings_text, origin.bin_dir, environment)
-            return _create_extension(layout)
+            dsn = _create_extension(layout)
+            runner.start(layout, dsn)
+            return dsn
         except BaseException:
             if must_start:
                 _stop(layout, postmaster)
@@ -106,6 +110,7 @@ def _require_server(layout: Layout) -> None:
 
 
 def _stop(layout: Layout, postmaster: Postmaster) -> None:
+    runner.stop(layout)
     if postmaster.is_running():
         postmaster.stop()
     # It may lie outside the server's directory, where nobody else would remove it.

@@ -40,7 +40,14 @@ def take_inventory(
     if settings.gpus is not None:
         reason = 'left out by the host\'s "gpus" setting; see madgpu.configure_host'
         gpus = _only(allowed_by_setting(settings.gpus, found.cards), gpus, reason)
-    return Host(usable_cores(), tuple(gpus), settings.reserve_cores, found.reason, found.driver)
+    return Host(
+        usable_cores(),
+        tuple(gpus),
+        settings.reserve_cores,
+        found.reason,
+        found.driver,
+        settings.max_cpu_workers,
+    )
 
 
 def settled_inventory(

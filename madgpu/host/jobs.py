@@ -1,24 +1,88 @@
-"""The jobs that this host coordinates, live from any connection."""
+"""The jobs that this host coordinates, live from any connection, and what they have used."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import io
+import os
 import time
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
-from madgpu.host.ledger import Ledger, remove
+from madgpu.host import journal
+from madgpu.host.ledger import Ledger, LockedLedger, remove
+from madgpu.placement.fairness import HOLDING, QUEUED, Balance, Claim, Entry, Line, Phase
 
-_UPDATABLE = frozenset({"state", "epoch", "epochs", "loss", "gpu_uuids", "reason", "claim"})
-_FOR_THE_QUEUE = ("claim", "updated")
+_UPDATABLE = frozenset({"state", "epoch", "epochs", "loss", "gpu_uuids", "reason", "yields"})
+_INTERNAL = ("claim", "updated", "since", "priority", "arrived", "yields", "meter", "journal")
+_METERED = ("gpu_seconds", "cpu_seconds", "waited_seconds")
+_FORGOTTEN_SECONDS = 7 * 86_400
+
+Record = dict[str, Any]
+
+
+def _entry(record: Record) -> Entry:
+    claim = Claim(**{**record["claim"], "phase": Phase(record["claim"]["phase"])})
+    role = f"{record['server']}\n{record['username']}"
+    standing = {key: record[key] for key in ("priority", "arrived", "yields", "since")}
+    return Entry(record["job_id"], role, claim=claim, **standing)
+
+
+def _balances(ledger: LockedLedger) -> dict[str, Balance]:
+    return {role: Balance(**fields) for role, fields in ledger.totals().items()}
+
+
+def _charge(ledger: LockedLedger, entry: Entry, now: float) -> None:
+    if entry.claim.phase in HOLDING:
+        balances = {k: v for k, v in _balances(ledger).items() if now - v.at < _FORGOTTEN_SECONDS}
+        balances[entry.role] = balances.get(entry.role, Balance()).charged(entry, now)
+        ledger.write_totals({role: asdict(balance) for role, balance in balances.items()})
+
+
+def _meter(record: Record, now: float) -> dict[str, float]:
+    claim, meter = _entry(record).claim, record["meter"]
+    seconds, holds = max(0, now - meter["at"]), claim.phase in HOLDING
+    rates = (
+        holds * sum(claim.gpus.values()),
+        holds * sum(claim.cpus.values()),
+        claim.phase in QUEUED,
+    )
+    return {"at": now, **{key: meter[key] + rate * seconds for key, rate in zip(_METERED, rates)}}
+
+
+def _account(record: Record, state: str, now: float) -> None:
+    if record["journal"]:
+        meter = _meter(record, now)
+        row = {key: record[key] for key in ("job_id", "username", "model", "started_at")}
+        row.update({key: round(meter[key], 3) for key in _METERED}, state=state, finished_at=now)
+        journal.append(record["journal"], row)
+
+
+def _on_death(ledger: LockedLedger, record: Record, when: float) -> None:
+    _charge(ledger, _entry(record), when)
+    _account(record, "failed", when)
+
+
+class Queue(NamedTuple):
+    """The jobs at one moment."""
+
+    line: Line
+    records: Mapping[int, Record]
+
+
+def _queue(ledger: LockedLedger, own: Record) -> Queue:
+    # A server of version 0.1.0 that shares the directory is heeded through its leases alone.
+    records = {each["job_id"]: each for each in (*ledger.read(), own) if "meter" in each}
+    return Queue(Line(map(_entry, records.values()), _balances(ledger), time.time()), records)
 
 
 class Job:
     """Listed until it is closed or its process ends."""
 
-    def __init__(self, ledger: Ledger, record: io.FileIO, fields: dict[str, Any]) -> None:
+    def __init__(self, ledger: Ledger, record: io.FileIO, fields: Record) -> None:
         self.job_id: int = fields["job_id"]
-        self.path = str(record.name)
         self._ledger = ledger
         self._record = record
         self._fields = fields
@@ -27,28 +91,77 @@ class Job:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self.close("failed" if any(exception) else "done")
 
-    def close(self) -> None:
-        if not self._record.closed:
-            remove(self._record)
+    def fileno(self) -> int:
+        return self._record.fileno()
+
+    @property
+    def entry(self) -> Entry:
+        return _entry(self._fields)
+
+    def close(self, state: str = "done") -> OSError | None:
+        """Returns what kept it from the journal, if anything did."""
+        if self._record.closed:
+            return None
+        with contextlib.ExitStack() as stack:
+            stack.callback(remove, self._record)
+            with self._ledger.locked() as ledger:
+                try:
+                    self._give_up(ledger, now := time.time())
+                    _account(self._fields, state, now)
+                except OSError as error:
+                    return error
+                finally:
+                    stack.close()
+        return None
+
+    def _give_up(self, ledger: LockedLedger, now: float) -> None:
+        # Otherwise it has been found dead, and charged.
+        if os.fstat(self.fileno()).st_nlink:
+            _charge(ledger, self.entry, now)
+
+    def _write(self, ledger: LockedLedger, fields: Mapping[str, Any]) -> None:
+        # Read under the lock, this clock orders the updates of all the host's processes.
+        updated = {**self._fields, **fields, "updated": time.monotonic()}
+        ledger.write(self._record, updated)
+        self._fields = updated
 
     def update(self, **fields: Any) -> None:
         if unknown := fields.keys() - _UPDATABLE:
             raise TypeError(f"a job cannot update {', '.join(sorted(unknown))}")
-        updated = {**self._fields, **copy.deepcopy(fields)}
-        if updated == self._fields:
-            return
+        if any(self._fields[key] != value for key, value in fields.items()):
+            with self._ledger.locked() as ledger:
+                self._write(ledger, copy.deepcopy(fields))
+
+    def claim(self, claim: Claim, provided: Callable[[Line], bool] | None = None) -> bool:
+        """No other job's claim changes between the condition and this one."""
+        before = self.entry.claim
+        if claim == before:
+            return True
         with self._ledger.locked() as ledger:
-            # Read under the lock, this clock orders the updates of all the host's processes.
-            updated["updated"] = time.monotonic()
-            ledger.write(self._record, updated)
-        self._fields = updated
+            if provided and not provided(_queue(ledger, self._fields).line):
+                return False
+            now = time.time()
+            fields = {"claim": asdict(claim), "meter": _meter(self._fields, now)}
+            self._give_up(ledger, now)
+            restarts = claim.phase in HOLDING or before.phase in HOLDING
+            self._write(ledger, {**fields, "since": now} if restarts else fields)
+        return True
+
+    def queue(self) -> Queue:
+        with self._ledger.locked() as ledger:
+            return _queue(ledger, self._fields)
+
+    def is_asked_to_yield(self) -> bool:
+        if not (self._fields["yields"] and self._fields["claim"]["gpus"]):
+            return False
+        return any(self.job_id in each.claim.evicts for each in self.queue().line.by_id.values())
 
 
 class Jobs:
     def __init__(self, run_dir: str) -> None:
-        self._ledger = Ledger(run_dir, "job")
+        self._ledger = Ledger(run_dir, "job", _on_death)
 
     def register(
         self,
@@ -58,11 +171,16 @@ class Jobs:
         database: str,
         model: str | None,
         epochs: int | None,
+        priority: int = 0,
+        arrived: float | None = None,
+        journal_path: str | None = None,
     ) -> Job:
+        """`arrived` is its place in the queue, if that is earlier than now."""
         with self._ledger.locked() as ledger:
             # The live ids keep the order even if a cleaner of /tmp has removed the counter.
             newest = max((record["job_id"] for record in ledger.read()), default=0)
-            fields: dict[str, Any] = {
+            now = time.time()
+            fields: Record = {
                 "job_id": ledger.next_number(above=newest),
                 "server": server,
                 "pid": pid,
@@ -75,19 +193,26 @@ class Jobs:
                 "loss": None,
                 "gpu_uuids": [],
                 "reason": None,
-                "started_at": time.time(),
-                "claim": None,
+                "started_at": now,
+                "claim": asdict(Claim()),
                 "updated": time.monotonic(),
+                "since": now,
+                "priority": priority,
+                "arrived": min(now, arrived or now),
+                "yields": False,
+                "meter": {"at": now, **dict.fromkeys(_METERED, 0)},
+                "journal": journal_path,
             }
             return Job(self._ledger, ledger.add(fields), fields)
 
-    def live(self) -> list[dict[str, Any]]:
+    def live(self) -> list[Record]:
         """The jobs of every server that shares the run directory, in order of arrival."""
         return [
-            {key: value for key, value in job.items() if key not in _FOR_THE_QUEUE}
-            for job in self.with_claims()
+            {key: value for key, value in job.items() if key not in _INTERNAL}
+            for job in sorted(self._ledger.read(), key=lambda record: record["job_id"])
         ]
 
-    def with_claims(self) -> list[dict[str, Any]]:
-        """As live(), with what each job has told the queue ("claim") and when ("updated")."""
-        return sorted(self._ledger.read(), key=lambda record: record["job_id"])
+    def ended(self, journal_path: str) -> list[Record]:
+        with self._ledger.locked() as ledger:
+            ledger.read()
+        return journal.read(journal_path)

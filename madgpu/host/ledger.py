@@ -14,7 +14,7 @@ import io
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from madgpu import private_directory
@@ -25,6 +25,9 @@ from madgpu.host.installation import Installation
 LOCK_SECONDS = 10.0
 # How long a dead record's field "remembered" can still be read.
 REMEMBERED_SECONDS = 5.0
+
+# Is given a record that was found dead, and the time of its file's last change.
+OnDeath = Callable[["LockedLedger", dict[str, Any], float], None]
 
 
 def run_directory(installation: Installation) -> str:
@@ -42,9 +45,10 @@ def run_directory(installation: Installation) -> str:
 class Ledger:
     """The records of one kind in a run directory."""
 
-    def __init__(self, directory: str, kind: str) -> None:
+    def __init__(self, directory: str, kind: str, on_death: OnDeath | None = None) -> None:
         self._directory = directory
         self._kind = kind
+        self._on_death = on_death
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[LockedLedger]:
@@ -52,7 +56,7 @@ class Ledger:
             descriptor = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
                 self._lock(descriptor)
-                yield LockedLedger(self._directory, self._kind)
+                yield LockedLedger(self._directory, self._kind, self._on_death)
             finally:
                 # Closing is not enough while a child between fork and exec has a copy.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -80,9 +84,11 @@ class Ledger:
 class LockedLedger:
     """What may be done with a ledger while its directory is locked."""
 
-    def __init__(self, directory: str, kind: str) -> None:
+    def __init__(self, directory: str, kind: str, on_death: OnDeath | None) -> None:
         self._directory = directory
         self._kind = kind
+        self._on_death = on_death
+        self._totals_path = os.path.join(directory, f"{kind}.totals")
         self._memories_path = os.path.join(directory, f"{kind}.ended")
 
     def read(self) -> list[dict[str, Any]]:
@@ -100,7 +106,10 @@ class LockedLedger:
                     os.unlink(path)
                     # Its owner may have died while writing it, and the disk may be full.
                     with contextlib.suppress(ValueError, KeyError, OSError):
-                        self._remember(json.loads(file.readline())["remembered"])
+                        fields = json.loads(file.readline())
+                        if self._on_death:
+                            self._on_death(self, fields, os.fstat(file.fileno()).st_mtime)
+                        self._remember(fields["remembered"])
                 else:
                     records.append(json.loads(file.readline()))
         return records
@@ -122,6 +131,16 @@ class LockedLedger:
         """Of the records that were found dead a moment ago."""
         self.read()
         return [value for _, value in self._memories()]
+
+    def totals(self) -> dict[str, Any]:
+        """What outlives the records."""
+        with contextlib.suppress(FileNotFoundError, ValueError), open(self._totals_path) as file:
+            return dict(json.loads(file.readline()))
+        return {}
+
+    def write_totals(self, totals: Mapping[str, Any]) -> None:
+        with open(_open_private(self._totals_path, os.O_RDWR | os.O_CREAT), "rb") as file:
+            _write_line(file.fileno(), json.dumps(totals))
 
     def add(self, fields: Mapping[str, Any]) -> io.FileIO:
         """A new record, which lives until every copy of the returned file is closed."""

@@ -1,86 +1,49 @@
-"""Admits jobs to GPUs in order of arrival.
-
-There is no scheduler. Each job publishes a claim on the GPUs that it needs, and treats those that
-jobs ahead of it claim as full. So a later job passes only on GPUs that nobody ahead is waiting for,
-and the first job in line sees its GPUs drain.
-"""
+"""A job's wait for its devices. There is no scheduler: see `placement/admission.py`."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Callable
 
 from madgpu.errors import LOCK_NOT_AVAILABLE, MadgpuError
-from madgpu.host.jobs import Job, Jobs
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.placement.options import Placement
-from madgpu.placement.planner import Assignment, eligible_gpus, plan
+from madgpu.host.jobs import Job, Queue
+from madgpu.placement.admission import Admission, Decision, Demand, gpu_shares
+from madgpu.placement.cluster import Host
+from madgpu.placement.fairness import HOLDING, QUEUED, Claim, Entry, Line, Phase
+from madgpu.placement.planner import Assignment
 
 POLL_SECONDS = 0.1
 # How long a job that has not yet said which GPUs it needs holds up later ones.
 DECIDING_SECONDS = 3.0
 # How far wait_seconds is overrun while only another job's admission is in the way.
 OVERRUN_SECONDS = 30.0
+# A GPU that has just become free is left this long to the job that claims it.
+BORROWING_SECONDS = 1.0
 _NAMED_IN_A_MESSAGE = 8
 
-# The phases of a claim.
-_DECIDING = "deciding"  # has not made its first plan
-_WAITING = "waiting"  # its GPUs are full, or a job ahead waits for them
-_NEXT = "next"  # only another job's admission is in its way
-_STARTING = "starting"  # is taking its leases
 
+def _someone_decides_first(queue: Queue, own: Entry) -> bool:
+    """Newcomers plan one at a time. Otherwise they would all choose the same idle GPU."""
 
-class _Line:
-    """The queue as one job sees it at one moment."""
+    def updated(entry: Entry) -> float:
+        return float(queue.records[entry.job_id]["updated"])
 
-    def __init__(self, job: Job, jobs: Jobs) -> None:
-        records = {record["job_id"]: record for record in jobs.with_claims()}
-        self._own = records.pop(job.job_id, None)
-        self._job_id = job.job_id
-        self._others = list(records.values())
-
-    def someone_decides_first(self) -> bool:
-        """Newcomers plan one at a time. Otherwise they would all choose the same idle GPU."""
-        oldest = time.monotonic() - DECIDING_SECONDS
-        deciders = [o for o in self._others if _phase(o) == _DECIDING and o["updated"] > oldest]
-        if self._own and _phase(self._own) == _DECIDING:
-            # Not by job id: one that got here sooner may not have seen this job at all.
-            return any(other["updated"] < self._own["updated"] for other in deciders)
-        return any(other["job_id"] < self._job_id for other in deciders)
-
-    def claimed_ahead(self, *phases: str) -> set[str]:
-        ahead = (other for other in self._others if other["job_id"] < self._job_id)
-        return {uuid for other in ahead if _phase(other) in phases for uuid in _gpus(other)}
-
-    def being_leased(self) -> set[str]:
-        return {uuid for o in self._others if _phase(o) == _STARTING for uuid in _gpus(o)}
-
-    def obstacles(self, uuids: Collection[str]) -> str:
-        """Who is in the way on these GPUs, as the end of a sentence."""
-        holding, queued = [], []
-        for other in self._others:
-            if not any(uuid in uuids for uuid in _gpus(other)):
-                continue
-            # Never the model's name, which is its owner's business.
-            name = f"job {other['job_id']} (pid {other['pid']}, user {other['username']})"
-            if _phase(other) in (None, _STARTING):
-                holding.append(name)
-            elif other["job_id"] < self._job_id:
-                queued.append(name)
-        groups = (("held by", holding), ("queued behind", queued))
-        known = "; ".join(f"{verb} {_some(names)}" for verb, names in groups if names)
-        return known or "held by a worker that is exiting, or by another cluster's job"
+    if own.claim.phase == Phase.DECIDING:
+        # Not by their turns: one that got here sooner may not have seen this job at all.
+        deciders = [e for e in queue.line.in_phase(Phase.DECIDING) if updated(e) < updated(own)]
+    else:
+        deciders = queue.line.ahead_of(own, Phase.DECIDING)
+    return any(updated(each) > time.monotonic() - DECIDING_SECONDS for each in deciders)
 
 
 async def admit(
     job: Job,
-    jobs: Jobs,
-    segments: Sequence[Segment],
-    placement: Placement,
-    idle: Collection[int],
+    demand: Demand,
     hosts_now: Callable[[], Awaitable[Mapping[str, Host]]],
     start: Callable[[list[Assignment]], Awaitable[bool]],
     pause: Callable[[], Awaitable[None]],
@@ -92,47 +55,42 @@ async def admit(
     and says which. `pause` raises to cancel.
     """
 
-    def plan_around(claimed: Collection[str], hosts: Mapping[str, Host]) -> list[Assignment]:
-        return plan(segments, _as_full(claimed, hosts), placement, idle)
+    def keeps_limits(line: Line) -> bool:
+        return Admission(own, line, hosts, demand).keeps_limits(decision.assignments)
 
-    def claim(phase: str, uuids: Iterable[str] = ()) -> None:
-        job.update(claim={"phase": phase, "gpus": sorted(uuids)})
-
-    patience = _Patience(job, placement.wait_seconds, notify)
+    patience = _Patience(job, demand.placement.wait_seconds, notify)
+    may_borrow_at = math.inf
     try:
-        if placement.device != "cpu":
-            claim(_DECIDING)
+        if demand.placement.device != "cpu":
+            job.claim(Claim(Phase.DECIDING))
         while True:
             # In this order, a job that starts in between shows as a claim, a load or both.
-            line = _Line(job, jobs)
+            queue, own = job.queue(), job.entry
             hosts = await hosts_now()
-            claimed = line.claimed_ahead(_WAITING, _NEXT) | line.being_leased()
-            assignments = plan_around(claimed, hosts)
-            planned = {a.gpu.uuid: _name(a.segment.hostname, a.gpu) for a in assignments if a.gpu}
-            if planned and line.someone_decides_first():
+            decision = Admission(own, queue.line, hosts, demand).decide()
+            claim = decision.claim
+            if gpu_shares(decision.assignments) and _someone_decides_first(queue, own):
                 await pause()
                 time.sleep(POLL_SECONDS / 4)
                 continue
-
-            awaited = _awaited(assignments, hosts, placement)
-            if not awaited:
-                claim(_STARTING, planned)
-                if await start(assignments):
-                    job.update(state="running", gpu_uuids=sorted(planned), reason=None, claim=None)
-                    return assignments
-            # Another job's admission passes in a moment, and is no reason to fail or to notify.
-            blocked = awaited and any(
-                each.waits for each in plan_around(line.claimed_ahead(_WAITING), hosts)
-            )
-            claim(_WAITING if blocked else _NEXT, {*planned, *awaited})
-            if blocked or patience.overrun():
-                wanted = awaited or planned
-                patience.wait_for(f"{_some(wanted.values())}: {line.obstacles(wanted)}")
+            soon = time.monotonic() + BORROWING_SECONDS
+            may_borrow_at = min(may_borrow_at, soon) if claim.borrows else math.inf
+            if claim.phase == Phase.STARTING:
+                is_early = claim.borrows and time.monotonic() < may_borrow_at
+                claims = not is_early and job.claim(claim, keeps_limits)
+                if claims and await start(decision.assignments):
+                    job.claim(replace(claim, phase=Phase.RUNNING))
+                    job.update(state="running", gpu_uuids=sorted(claim.gpus), reason=None)
+                    return decision.assignments
+                claim = Claim(Phase.NEXT, claim.gpus)
+            job.claim(claim)
+            if claim.phase != Phase.NEXT or patience.overrun():
+                patience.wait_for(*_cause(queue, own, decision, hosts, demand))
             await pause()
             time.sleep(POLL_SECONDS)
     except BaseException:
         with contextlib.suppress(MadgpuError):
-            job.update(claim=None)
+            job.claim(Claim())
         raise
 
 
@@ -149,12 +107,12 @@ class _Patience:
     def overrun(self) -> bool:
         return time.monotonic() >= self._deadline + OVERRUN_SECONDS
 
-    def wait_for(self, cause: str) -> None:
+    def wait_for(self, cause: str, remedy: str) -> None:
         reason = f"waiting for {cause}"
         if time.monotonic() >= self._deadline:
             raise MadgpuError(
                 f"wait_seconds ({self._seconds:g}) ran out while {reason}. Raise wait_seconds,"
-                ' ask for less with max_gpus or gpu_fraction, or set device to "cpu"',
+                f" {remedy}",
                 LOCK_NOT_AVAILABLE,
             )
         if reason != self._told:
@@ -163,38 +121,44 @@ class _Patience:
             self._notify(reason)
 
 
-def _phase(job: Mapping[str, Any]) -> str | None:
-    return str(job["claim"]["phase"]) if job["claim"] else None
+def _cause(
+    queue: Queue, own: Entry, decision: Decision, hosts: Mapping[str, Host], demand: Demand
+) -> tuple[str, str]:
+    """What the job waits for and who is in the way; and a remedy."""
+    line = queue.line
+    others = [*line.in_phase(*HOLDING), *line.ahead_of(own, *QUEUED)]
+    remedy = 'ask for less with max_gpus or gpu_fraction, or set device to "cpu"'
+    if decision.capped:
+        subject = f"room under its role's max_gpus ({demand.placement.role_max_gpus})"
+        ours = (each for each in others if each.role == own.role)
+        others = [each for each in ours if each.claim.gpus or each.claim.phase == Phase.CAPPED]
+    elif decision.crowded and not decision.awaited:
+        limits = (f"{name} ({hosts[name].max_cpu_workers})" for name in decision.crowded)
+        subject, remedy = f"room under max_cpu_workers on {_some(limits)}", "or run it later"
+        others = [each for each in others if each.claim.cpus.keys() & decision.crowded]
+    else:
+        wanted = decision.awaited or decision.claim.gpus
+        names = {
+            gpu.uuid: f"GPU {gpu.index} on {hostname} ({gpu.uuid})"
+            for hostname, host in hosts.items()
+            for gpu in host.gpus
+        }
+        subject = _some(names[uuid] for uuid in wanted)
+        others = [each for each in others if each.claim.gpus.keys() & wanted]
+    return f"{subject}: {_obstacles(queue, own, others, decision.claim.evicts)}", remedy
 
 
-def _gpus(job: Mapping[str, Any]) -> list[str]:
-    return list(job["claim"]["gpus"] if job["claim"] else job["gpu_uuids"] or ())
-
-
-def _as_full(uuids: Collection[str], hosts: Mapping[str, Host]) -> Mapping[str, Host]:
-    if not uuids:
-        return hosts
-    return {
-        name: host.with_loads({g.uuid: 1.0 if g.uuid in uuids else g.load for g in host.gpus})
-        for name, host in hosts.items()
-    }
-
-
-def _awaited(
-    assignments: Sequence[Assignment], hosts: Mapping[str, Host], placement: Placement
-) -> dict[str, str]:
-    """Every GPU that the job could use on a host where it is blocked: UUID to name."""
-    blocked = {a.segment.hostname: a.gpu.name for a in assignments if a.waits and a.gpu}
-    return {
-        gpu.uuid: _name(hostname, gpu)
-        for hostname, model in blocked.items()
-        for gpu in eligible_gpus(hosts[hostname], placement)
-        if gpu.name == model or not placement.same_gpu_model
-    }
-
-
-def _name(hostname: str, gpu: Gpu) -> str:
-    return f"GPU {gpu.index} on {hostname} ({gpu.uuid})"
+def _obstacles(queue: Queue, own: Entry, others: Sequence[Entry], evicts: Sequence[int]) -> str:
+    groups = defaultdict(list)
+    for each in sorted(others, key=lambda each: (each.claim.phase in QUEUED, each.job_id)):
+        record = queue.records[each.job_id]
+        verb = "held by" if each.claim.phase in HOLDING else "queued behind"
+        rule = "asked to yield" if each.job_id in evicts else queue.line.advantage(each, own)
+        # Never the model's name, which is its owner's business.
+        name = f"job {each.job_id} (pid {record['pid']}, user {record['username']})"
+        groups[verb, rule and f", {rule}"].append(name)
+    known = "; ".join(f"{verb} {_some(names)}{rule}" for (verb, rule), names in groups.items())
+    return known or "held by a worker that is exiting, or by another cluster's job"
 
 
 def _some(names: Iterable[str]) -> str:

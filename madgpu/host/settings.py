@@ -32,6 +32,7 @@ def _simulated(key: str, value: Any) -> int | tuple[str, ...]:
 _RULES: dict[str, Rule] = {
     "gpus": _allow_list,
     "reserve_cores": integer(0, 1_000_000),
+    "max_cpu_workers": integer(1, 1_000_000),
     "cache_mb": integer(0, 10**9),
     "simulated_gpus": _simulated,
     "idle_seconds": number(0, 86_400),
@@ -46,6 +47,7 @@ class HostSettings:
     # Indexes and UUIDs. None allows every GPU.
     gpus: tuple[int | str, ...] | None = None
     reserve_cores: int = 0
+    max_cpu_workers: int | None = None
     cache_mb: int = 4096
     # A count or model names. Anything but None, even 0, hides the real GPUs.
     simulated_gpus: int | tuple[str, ...] | None = None

@@ -2,12 +2,12 @@
 
 A backend notices a lost client only when it next writes, which in a queue or a long epoch may be
 hours away, so this cancels the statement. And if the statement ends without its clean-up, this
-takes the job out of the queue.
+takes the job out of the queue, and notes the time for its account.
 """
 
 from __future__ import annotations
 
-import contextlib
+import fcntl
 import os
 import select
 import signal
@@ -16,7 +16,7 @@ import sys
 _LIFELINE = 0
 
 
-def watch(client: int, backend_pid: int, record: str) -> None:
+def watch(client: int, backend_pid: int, record: int) -> None:
     poller = select.poll()
     poller.register(_LIFELINE, select.POLLIN)
     if client >= 0:
@@ -24,9 +24,9 @@ def watch(client: int, backend_pid: int, record: str) -> None:
     while _LIFELINE not in dict(poller.poll()):
         os.kill(backend_pid, signal.SIGINT)
         poller.unregister(client)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(record)
+    os.utime(record)
+    fcntl.flock(record, fcntl.LOCK_UN)
 
 
 if __name__ == "__main__":
-    watch(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    watch(*map(int, sys.argv[1:]))

@@ -54,6 +54,7 @@ class Host:
     reason: str = ""
     # The NVIDIA driver's version, if one answered.
     driver: str = ""
+    max_cpu_workers: int | None = None
 
     def with_loads(self, loads: Mapping[str, float]) -> Host:
         """The same inventory under other leases, given by GPU UUID."""

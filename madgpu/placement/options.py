@@ -29,6 +29,12 @@ class Placement:
     wait_seconds: float | None = None
     workers: int = 1
     backend: str = "tensorflow"
+    # No option, but the role's setting.
+    role_max_gpus: int | None = None
+
+    @property
+    def gpu_limit(self) -> int | None:
+        return min((n for n in (self.max_gpus, self.role_max_gpus) if n is not None), default=None)
 
     @classmethod
     def from_options(cls, parsed: Mapping[str, Any]) -> Placement:

@@ -30,6 +30,8 @@ class Assignment:
     reason: str
     # Other jobs leave no room on the GPU now.
     waits: bool
+    # It would compute on the CPU, but for its host's max_cpu_workers.
+    held_back: bool = False
 
     def row(self) -> dict[str, Any]:
         """The columns of device_map."""
@@ -67,14 +69,19 @@ class _Allotment:
         # This job's own fractions, by UUID because two hostnames may see one GPU.
         self.taken: dict[str, float] = {}
         self._placement = placement
-        for segment in order:
-            pick = self._best(offered[segment.hostname])
-            if pick:
-                self.picks[segment.content] = pick
-                self.taken[pick.gpu.uuid] = self.taken.get(pick.gpu.uuid, 0.0) + pick.fraction
+        # Under a limit, segments with a free GPU choose first.
+        for may_wait in (True,) if placement.gpu_limit is None else (False, True):
+            for segment in order:
+                if segment.content in self.picks:
+                    continue
+                pick = self._best(offered[segment.hostname])
+                if pick and (may_wait or not pick.waits):
+                    self.picks[segment.content] = pick
+                    self.taken[pick.gpu.uuid] = self.taken.get(pick.gpu.uuid, 0.0) + pick.fraction
 
     def at_cap(self) -> bool:
-        return self._placement.max_gpus is not None and len(self.taken) >= self._placement.max_gpus
+        limit = self._placement.gpu_limit
+        return limit is not None and len(self.taken) >= limit
 
     def merit(self) -> tuple[int, int, bool]:
         picks = self.picks.values()
@@ -129,7 +136,10 @@ def plan(
     gpu_only = placement.device == "gpu"
     if gpu_only and order and not picks:
         raise _no_gpu_error(shortage)
-    worker_counts = Counter(s.hostname for s in order if s.content in picks or not gpu_only)
+    on_cpu = (
+        set() if gpu_only else _cpu_workers([s for s in order if s.content not in picks], hosts)
+    )
+    worker_counts = Counter(s.hostname for s in order if s.content in picks or s.content in on_cpu)
 
     assignments = []
     for segment in segments:
@@ -141,8 +151,11 @@ def plan(
             device, reason = "none", "the segment has no rows"
         elif gpu_only:
             device, reason = "none", f"sends its rows to a segment with a GPU: {shortage[name]}"
-        else:
+        elif segment.content in on_cpu:
             device, reason = "cpu", shortage[name]
+        else:
+            limit = f"max_cpu_workers is {host.max_cpu_workers} on {name}"
+            device, reason = "none", f"sends its rows to another segment: {limit}"
         cores = host.cores - host.reserve_cores
         assignments.append(
             Assignment(
@@ -157,9 +170,17 @@ def plan(
                 cpu_threads=0 if device == "none" else max(1, cores // worker_counts[name]),
                 reason=reason,
                 waits=pick.waits if pick else False,
+                held_back=device == "none" and not (gpu_only or segment.content in idle),
             )
         )
     return assignments
+
+
+def _cpu_workers(candidates: Sequence[Segment], hosts: Mapping[str, Host]) -> set[int]:
+    by_host = defaultdict(list)
+    for segment in candidates:
+        by_host[segment.hostname].append(segment.content)
+    return {each for name, own in by_host.items() for each in own[: hosts[name].max_cpu_workers]}
 
 
 def _allot(order: Sequence[Segment], hosts: Mapping[str, Host], placement: Placement) -> _Allotment:
@@ -214,7 +235,8 @@ def _shortage(name: str, host: Host, allotment: _Allotment, placement: Placement
     offered = allotment.offered.get(name, ())
     notes = []
     if any(shares.memory_limit(g, wanted, allotment.taken.get(g.uuid, 0.0)) for g in offered):
-        notes.append(f"the job has reached max_gpus ({placement.max_gpus})")
+        whose = "" if placement.gpu_limit == placement.max_gpus else "its role's "
+        notes.append(f"the job has reached {whose}max_gpus ({placement.gpu_limit})")
     elif offered:
         count = "the 1 GPU" if len(offered) == 1 else f"the {len(offered)} GPUs"
         notes.append(f"other segments of this job fill {count} that it can use on {name}")

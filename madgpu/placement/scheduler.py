@@ -14,7 +14,7 @@ class Scheduler:
     """
 
     def __init__(self, devices: Mapping[int, str | None], max_active: int) -> None:
-        self._devices = devices
+        self._devices = dict(devices)
         self._max_active = max_active
         self.running: dict[int, int] = {}
         self._ready: dict[int, Collection[int]] = {}
@@ -37,7 +37,7 @@ class Scheduler:
         started = []
         # A trial that has few slots left to visit must not lose them to one that has many.
         for trial in sorted(self._ready, key=lambda trial: (len(self._ready[trial]), trial)):
-            free = [slot for slot in self._ready[trial] if slot not in self.running]
+            free = [s for s in self._ready[trial] if s in self._devices and s not in self.running]
             if free:
                 del self._ready[trial]
                 started.append(self._start(trial, free))
@@ -48,6 +48,18 @@ class Scheduler:
                 break
             started.append(self._start(trial_or_none, free))
         return started
+
+    def retire_spare(self, trials_left: int) -> list[int]:
+        """Gives up the idle GPU slots beyond what the trials can use, if any slot serves any."""
+        busy = Counter(self._devices[slot] for slot in self.running)
+        on_gpus = [slot for slot, gpu in self._devices.items() if gpu]
+        # Those on an idle GPU come last, so that whole GPUs are freed.
+        on_gpus.sort(key=lambda slot: (slot not in self.running, -busy[self._devices[slot]], slot))
+        needed = max(1, min(trials_left, self._max_active))
+        spare = [slot for slot in on_gpus[needed:] if slot not in self.running]
+        for slot in spare:
+            del self._devices[slot]
+        return spare
 
     def _start(self, trial: int, free: list[int]) -> tuple[int, int]:
         busy = Counter(self._devices[slot] for slot in self.running)

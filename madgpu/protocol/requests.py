@@ -213,6 +213,14 @@ class Get(WorkerRequest[replies.Piece]):
 
 
 @dataclass(frozen=True)
+class Keep(WorkerRequest[Done]):
+    """Makes a buffer of the payload."""
+
+    buffer: str
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
 class Forget(WorkerRequest[Done]):
     buffer: str
 

@@ -102,6 +102,11 @@ class Buffers:
         file, length = self._complete(request.buffer), min(request.piece, PIECE_BYTES)
         return Piece(file.size, os.pread(file.descriptor, length, request.offset))
 
+    def keep(self, request: requests.Keep) -> Done:
+        self.put(requests.Put(request.payload))
+        self.rename(requests.INCOMING, request.buffer)
+        return Done()
+
     def forget(self, request: requests.Forget) -> Done:
         self.drop(request.buffer)
         return Done()

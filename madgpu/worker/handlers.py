@@ -43,6 +43,7 @@ HANDLERS = dict(
         _at_once(requests.Drain, lambda server: server.drain),
         _at_once(requests.Put, lambda server: server.job.buffers.put),
         _at_once(requests.Get, lambda server: server.job.buffers.get),
+        _at_once(requests.Keep, lambda server: server.job.buffers.keep),
         _at_once(requests.Forget, lambda server: server.job.buffers.forget),
         _at_once(requests.LendBuffer, lambda server: server.job.buffers.lend),
         _at_once(requests.AdoptBuffer, lambda server: server.job.buffers.adopt),

@@ -3,9 +3,10 @@
 import asyncio
 
 from madgpu.host import queue
+from madgpu.placement.admission import Demand
 
 
-def admit(job, jobs, segments, placement, idle, hosts_now, start, pause, notify):
+def admit(job, segments, placement, idle, hosts_now, start, pause, notify):
     def awaitable(callback):
         async def call(*arguments):
             return callback(*arguments)
@@ -13,4 +14,4 @@ def admit(job, jobs, segments, placement, idle, hosts_now, start, pause, notify)
         return call
 
     callbacks = map(awaitable, (hosts_now, start, pause))
-    return asyncio.run(queue.admit(job, jobs, segments, placement, idle, *callbacks, notify))
+    return asyncio.run(queue.admit(job, Demand(segments, placement, idle), *callbacks, notify))

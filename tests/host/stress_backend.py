@@ -58,7 +58,7 @@ def run_job(run_dir, order):
     placement = Placement(gpu_fraction=order["fraction"])
     with jobs.register("server", os.getpid(), "user", "db", None, None) as job:
         callbacks = (hosts_now, start, lambda: None, lambda notice: log(notice=notice))
-        plan = blocking.admit(job, jobs, segments, placement, (), *callbacks)
+        plan = blocking.admit(job, segments, placement, (), *callbacks)
         began = time.monotonic()
         time.sleep(order["seconds"])
         shares = [(a.gpu.uuid, a.gpu_fraction) for a in plan if a.gpu]

@@ -38,7 +38,7 @@ class Client:
         segments = [Segment(content, name) for content, name in enumerate(hostnames)]
         callbacks = (self.hosts_now, self.start, self.pause, self.notices.append)
         self.admission = pool.submit(
-            blocking.admit, self.job, self.jobs, segments, Placement(**options), (), *callbacks
+            blocking.admit, self.job, segments, Placement(**options), (), *callbacks
         )
 
     def step(self, name):

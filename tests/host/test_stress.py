@@ -78,4 +78,4 @@ def test_jobs_with_random_fractions_and_kills(tmp_path):
     assert peak_load(runs) <= 1 + 1e-6
     until(lambda: not Leases(str(run_dir)).loads())
     assert Jobs(str(run_dir)).live() == []
-    assert os.listdir(run_dir) == ["job.counter"]
+    assert sorted(os.listdir(run_dir)) == ["job.counter", "job.totals"]

@@ -1,5 +1,8 @@
+import uuid
+
 import pytest
 from mlxtend.data import iris_data
+from psycopg.conninfo import make_conninfo
 
 from madgpu.cli.demo import load_digits
 from tests.database import Database, eventually
@@ -103,6 +106,31 @@ def table(db):
     eventually(db.recovered)
     for kind, name in reversed(created):
         db.run(f"DROP {kind.removeprefix('TEMPORARY ')} IF EXISTS {name} CASCADE")
+
+
+@pytest.fixture
+def new_role(db, dsn):
+    """Makes a member of madgpu_user that can log in, and gives its connection."""
+    made = []
+
+    def new_role(**settings):
+        name = f"madgpu_test_{uuid.uuid4().hex[:8]}"
+        db.run(f"CREATE ROLE {name} LOGIN IN ROLE madgpu_user")
+        db.run(f"CREATE SCHEMA AUTHORIZATION {name}")
+        db.run(f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO {name}")
+        db.call("configure_role", name, settings)
+        made.append(own := Database(make_conninfo(dsn, user=name)))
+        own.role = name
+        return own
+
+    yield new_role
+    sessions = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s"
+    for own in made:
+        own.__exit__()
+        db.run(f"ALTER ROLE {own.role} NOLOGIN")
+        eventually(lambda own=own: not db.rows(sessions, own.role))
+        db.call("configure_role", own.role, {})
+        db.run(f"DROP OWNED BY {own.role}; DROP ROLE {own.role}")
 
 
 @pytest.fixture

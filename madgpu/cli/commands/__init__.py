@@ -7,7 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from madgpu.cli.commands import loading, model_files, reports, scoring, server, status, training
+from madgpu.cli.commands import (
+    background,
+    loading,
+    model_files,
+    reports,
+    scoring,
+    server,
+    shares,
+    status,
+    training,
+)
 from madgpu.cli.declaration import Command
 
 COMMANDS: Mapping[str, Command] = {
@@ -36,5 +46,13 @@ COMMANDS: Mapping[str, Command] = {
         model_files.plot,
         model_files.export_model,
         model_files.import_model,
+        background.submit,
+        background.submissions,
+        background.wait,
+        background.cancel,
+        background.runner,
+        shares.usage,
+        shares.configure_role,
+        shares.configure_host,
     )
 }

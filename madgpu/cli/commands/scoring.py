@@ -9,6 +9,7 @@ import madgpu
 from madgpu.cli.declaration import command, flag
 from madgpu.cli.flags import (
     ANY_OPTION,
+    BACKGROUND,
     CONNECTION,
     MODEL,
     PLACEMENT,
@@ -19,7 +20,7 @@ from madgpu.cli.flags import (
     pick,
     switch,
 )
-from madgpu.cli.output import json_line, show
+from madgpu.cli.output import json_line, show, show_submitted
 from madgpu.cli.values import as_names
 from madgpu.client.terminal import output_console, printable, row_table, rows_table
 from madgpu.errors import WRONG_OBJECT, MadgpuError
@@ -39,15 +40,18 @@ _PRINTED_PREDICTIONS = 100
         switch("--replace", "replace the output table's rows"),
         switch("--append", "add to the output table"),
         PLACEMENT,
+        BACKGROUND,
         ANY_OPTION,
         CONNECTION,
     ],
 )
 def predict(arguments: Namespace) -> None:
-    flags = pick(arguments, "model", "source", "output", "keep")
+    flags = pick(arguments, "model", "source", "output", "keep", "background")
     with connect(arguments) as client:
         result = client.predict(**flags, **options_for(arguments, madgpu.Client.predict))
-    if arguments.output is not None:
+    if arguments.background:
+        show_submitted(arguments, result)
+    elif arguments.output is not None:
         summary = printable(f"Wrote {result:,} predictions to {arguments.output}.")
         show(arguments, {"table": arguments.output, "rows": result}, summary)
     elif arguments.json:

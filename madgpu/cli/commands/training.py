@@ -8,6 +8,7 @@ import madgpu
 from madgpu.cli.declaration import command, flag, together
 from madgpu.cli.flags import (
     ANY_OPTION,
+    BACKGROUND,
     CONNECTION,
     MODEL,
     PLACEMENT,
@@ -19,7 +20,7 @@ from madgpu.cli.flags import (
     pick,
     switch,
 )
-from madgpu.cli.output import narrowed, show
+from madgpu.cli.output import narrowed, show, show_submitted
 from madgpu.cli.values import as_integers, as_json_object, as_json_text, as_names, as_table
 from madgpu.client.terminal import row_table, rows_table
 
@@ -73,14 +74,17 @@ _TRIAL_COLUMNS = ("trial", "params", "state", "epochs", "val_loss", "val_metrics
         _TABLE,
         option("--max-seconds", float, "N", "end the training after about this long"),
         PLACEMENT,
+        BACKGROUND,
         ANY_OPTION,
         CONNECTION,
     ],
 )
 def autofit(arguments: Namespace) -> None:
-    flags = pick(arguments, "model", "source", "label", "features", "validation")
+    flags = pick(arguments, "background", "model", "source", "label", "features", "validation")
     with connect(arguments) as client:
         result = client.autofit(**flags, **options_for(arguments, madgpu.Client.autofit))
+    if arguments.background:
+        return show_submitted(arguments, result)
     show(arguments, result, row_table(result))
 
 
@@ -98,14 +102,25 @@ def autofit(arguments: Namespace) -> None:
             help="commit every N epochs; rerun to resume",
         ),
         PLACEMENT,
+        BACKGROUND,
         ANY_OPTION,
         CONNECTION,
     ],
 )
 def fit(arguments: Namespace) -> None:
-    flags = pick(arguments, "model", "source", "label", "checkpoint_every", *_TRAINING_ARGUMENTS)
+    flags = pick(
+        arguments,
+        "background",
+        "model",
+        "source",
+        "label",
+        "checkpoint_every",
+        *_TRAINING_ARGUMENTS,
+    )
     with connect(arguments) as client:
         result = client.fit(**flags, **options_for(arguments, madgpu.Client.fit))
+    if arguments.background:
+        return show_submitted(arguments, result)
     show(arguments, result, row_table(result))
 
 
@@ -127,12 +142,15 @@ def fit(arguments: Namespace) -> None:
         option("--max-concurrent-trials", int, "N", "how many may run at once"),
         option("--objective", str, "NAME", "what decides the best trial"),
         PLACEMENT,
+        BACKGROUND,
         ANY_OPTION,
         CONNECTION,
     ],
 )
 def tune(arguments: Namespace) -> None:
-    flags = pick(arguments, "model", "source", "label", "space", *_TRAINING_ARGUMENTS)
+    flags = pick(arguments, "background", "model", "source", "label", "space", *_TRAINING_ARGUMENTS)
     with connect(arguments) as client:
         trials = client.tune(**flags, **options_for(arguments, madgpu.Client.tune))
+    if arguments.background:
+        return show_submitted(arguments, trials)
     show(arguments, trials, rows_table(narrowed(trials, _TRIAL_COLUMNS)))

@@ -7,7 +7,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from madgpu import errors
-from madgpu.db.api import exchange, few_rows, fit, hosts, inference, reports, tune, understanding
+from madgpu.db.api import (
+    background,
+    exchange,
+    few_rows,
+    fit,
+    hosts,
+    inference,
+    reports,
+    shares,
+    tune,
+    understanding,
+)
 from madgpu.db.api.results import as_row
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
@@ -15,8 +26,10 @@ from madgpu.errors import MadgpuError
 # By the name of the SQL function, whose arguments each takes by name.
 _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "autofit": fit.autofit,
+    "cancel": background.cancel,
     "class_report": understanding.class_report,
     "configure_host": hosts.configure_host,
+    "configure_role": shares.configure_role,
     "confusion_matrix": understanding.confusion_matrix,
     "device_map": hosts.device_map,
     "devices_used": reports.devices_used,
@@ -31,14 +44,18 @@ _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "import_madlib_model": exchange.import_madlib_model,
     "import_model": exchange.import_model,
     "predict": inference.predict,
+    "submit": background.submit,
     "thresholds": understanding.thresholds,
     "trials": reports.trials,
     "tune": tune.tune,
+    "wait": background.wait,
     "_gpus": hosts.gpus,
     "_hosts": hosts.hosts,
     "_jobs": hosts.jobs,
     "_models": reports.models,
     "_predict_rows": few_rows.predict_rows,
+    "_sweep": background.sweep,
+    "_usage": shares.usage,
 }
 
 

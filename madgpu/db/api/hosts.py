@@ -6,10 +6,11 @@ import json
 from collections import Counter
 from dataclasses import asdict
 
-from madgpu import errors
+from madgpu.db.api.background import runner_check
 from madgpu.db.coordinator.cluster import cluster_for
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
 from madgpu.db.coordinator.jobs import visible
+from madgpu.db.coordinator.roles import require_superuser, within_cap
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError, suggestion
@@ -28,6 +29,7 @@ async def device_map(session: Session, options: str | None) -> list[Row]:
     placement = Placement.from_options(parse_options(options, PLACEMENT_RULES))
     cluster = await cluster_for(session, placement.workers)
     hosts = await inventory(cluster, placement, probe=True)
+    placement = await within_cap(session, placement)
     return [assignment.row() for assignment in plan(cluster.segments, hosts, placement)]
 
 
@@ -87,16 +89,13 @@ async def doctor(session: Session, options: str | None) -> list[Row]:
     if cluster.coordinator not in reports:
         own = await cluster.call({HELPER: requests.Examine(backend, None)})
         reports[cluster.coordinator] = own[HELPER]
-    return [
-        {"hostname": hostname, **check}
-        for hostname, report in reports.items()
-        for check in report.checks
-    ]
+    checks = [(hostname, check) for hostname, report in reports.items() for check in report.checks]
+    checks.append((cluster.coordinator, await runner_check(session)))
+    return [{"hostname": hostname, **check} for hostname, check in checks]
 
 
 async def configure_host(session: Session, hostname: str | None, settings: str | None) -> None:
-    if await session.callers_setting("is_superuser") != "on":
-        raise MadgpuError("only a superuser may configure a host", errors.NO_PRIVILEGE)
+    require_superuser("configure a host")
     HostSettings.parse(settings)
     given = {k: v for k, v in (json.loads(settings or "null") or {}).items() if v is not None}
     known = ["*", (await cluster_for(session)).coordinator]

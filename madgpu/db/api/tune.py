@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from madgpu import errors
+from madgpu.db.coordinator.checkpoints import Checkpoints
 from madgpu.db.coordinator.cluster import cluster_for
 from madgpu.db.coordinator.hosts import inventory
 from madgpu.db.coordinator.preparation import Arguments, Preparation
+from madgpu.db.coordinator.roles import within_cap
 from madgpu.db.coordinator.search import Search
 from madgpu.db.coordinator.store import Slot
 from madgpu.db.coordinator.trial import Objective, Setting, model_for
@@ -47,10 +49,11 @@ def _method_and_trials(space: Space, options: Json) -> tuple[str, int]:
 async def _local_slots(session: Session, placement: Placement, wanted: int) -> int:
     """PostgreSQL: a worker for each share of a GPU or, with no GPU, for each core."""
     most = await cluster_for(session, min(wanted, limits.WORKERS))
-    hosts = await inventory(most, placement)
+    hosts, placement = await inventory(most, placement), await within_cap(session, placement)
     on_gpus = sum(bool(each.gpu) for each in plan(most.segments, hosts, placement))
     (host,) = hosts.values()
-    return on_gpus or min(len(most.segments), max(1, host.cores - host.reserve_cores))
+    cores = max(1, host.cores - host.reserve_cores)
+    return on_gpus or min(len(most.segments), cores, host.max_cpu_workers or cores)
 
 
 async def tune(
@@ -68,13 +71,19 @@ async def tune(
     holds_out = arguments["validation"] is None and not given.get("validation_split")
     if holds_out:
         given["validation_split"] = _HELD_OUT
-    preparation = Preparation(Arguments(**arguments), given)
-    cluster.prepare_scans()
-    await preparation.examine(cluster, "architecture" in searched.dimensions)
-    for point in searched.probes():
-        draft = model_for(preparation, point)[0]
-        objective = Objective.of(given.get("objective", "val_loss"), draft)
-    async with running_job(cluster, placement, slot.name, trials * preparation.epochs) as group:
+    checkpoints = Checkpoints(session, model, space, given, arguments)
+
+    async def prepare() -> tuple[Preparation, Objective]:
+        preparation = Preparation(Arguments(**arguments), given, checkpoints)
+        cluster.prepare_scans()
+        await preparation.examine(cluster, "architecture" in searched.dimensions)
+        for point in searched.probes():
+            draft = model_for(preparation, point)[0]
+            objective = Objective.of(given.get("objective", "val_loss"), draft)
+        return preparation, objective
+
+    async def run_search(prepared: tuple[Preparation, Objective]) -> list[Row]:
+        preparation, objective = prepared
         shared, prunes = not session.greenplum, method == "hyperband"
         setting = Setting(group, preparation, searched, objective, shared, prunes)
         search = Search(setting, method, trials)
@@ -84,12 +93,12 @@ async def tune(
         await search.load()
         best = await search.run()
         rows = [trial.row(trial is best) for trial in search.trials]
-        devices = [
-            {**device, "rows": best.trained.get(worker, 0), "seconds": best.seconds[worker]}
-            for worker, device in group.devices.items()
-            if worker in best.seconds
-        ]
+        devices = [best.devices[worker] for worker in sorted(best.devices)]
         chosen = replace(best.model, history=best.loop.history, devices=devices, trials=rows)
         chosen.best_epoch = best.loop.kept["epoch"]
         await slot.write(chosen, group.fetch(best.final_state))
-    return rows
+        return rows
+
+    first = await prepare()
+    async with running_job(cluster, placement, slot.name, trials * first[0].epochs) as group:
+        return await checkpoints.run(group, first, prepare, run_search)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from madgpu import errors
 from madgpu.db.coordinator import columns
+from madgpu.db.coordinator.checkpoints import Checkpoints
 from madgpu.db.coordinator.chosen_features import ChosenFeatures
 from madgpu.db.coordinator.cluster import Cluster
 from madgpu.db.coordinator.phases import Phases
@@ -35,8 +36,8 @@ _OF_ERRORS = [{"class_name": "RootMeanSquaredError", "config": {"name": "rmse"}}
 class AutoPreparation(Preparation):
     regimen: Regimen
 
-    def __init__(self, arguments: Arguments, options: Json) -> None:
-        super().__init__(arguments, {"nulls": "impute", **options, "scale": "robust"})
+    def __init__(self, arguments: Arguments, options: Json, checkpoints: Checkpoints) -> None:
+        super().__init__(arguments, {"nulls": "impute", **options, "scale": "robust"}, checkpoints)
         if options.get("validation_split") == 0 and arguments.validation is None:
             raise MadgpuError(
                 "autofit needs rows to find its best epoch; leave validation_split out"
@@ -93,7 +94,7 @@ class AutoPreparation(Preparation):
 
     async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
         await super().load(group)
-        encoding, rows = self.encoding, sum(self.rows.values())
+        encoding, rows = self.encoding, self._settled("rows", sum(self.rows.values()))
         outputs = sum(label.encoded_size for label in encoding.labels)
         self.regimen = chosen = Regimen.of(rows, encoding.input_size, outputs)
         self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
@@ -155,6 +156,16 @@ class AutoTraining(Training):
         # When the first round, which traces the network, had ended.
         self._since: float | None = None
 
+    def _progress(self, request: requests.Train) -> Json:
+        now = time.monotonic()
+        clock = now - (self._since or now), self._deadline - now
+        return {**super()._progress(request), "clock": clock}
+
+    async def _resume(self, progress: Json) -> None:
+        await super()._resume(progress)
+        spent, left = progress["clock"]
+        self._since, self._deadline = time.monotonic() - spent, time.monotonic() + left
+
     def _time_used(self) -> float:
         now = time.monotonic()
         if self._since is None:
@@ -167,7 +178,7 @@ class AutoTraining(Training):
             self._preparation.train_request(epoch), parts=chosen.rounds, even_batches=True
         )
         for part in range(chosen.rounds):
-            if part and self._time_used() >= 1:
+            if part and self._has_trained and self._time_used() >= 1:
                 return
             progress = max((epoch - 1 + part / chosen.rounds) / chosen.epochs, self._time_used())
             yield replace(request, part=part, learning_rate=regimen.learning_rate(progress))

@@ -44,9 +44,16 @@ class EpochLoop:
         self.kept: Json = {}
         self.score = math.inf
 
+    def progress(self) -> Json:
+        return {"history": self.history, "kept": self.kept, "score": self.score}
+
+    def resume(self, progress: Json) -> None:
+        self.history[:] = progress["history"]
+        self.kept, self.score = progress["kept"], progress["score"]
+
     async def run(self, trainee: Trainee) -> None:
         patience = self._patience
-        for epoch in range(self.first, self.last + 1):
+        for epoch in range(len(self.history) + 1, self.last + 1):
             record = await self._epoch(trainee, epoch)
             self.history.append(record)
             score = trainee.judge(record)

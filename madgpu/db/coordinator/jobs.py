@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from madgpu import errors
+from madgpu.db.coordinator.roles import Submission
+from madgpu.db.coordinator.server_files import path_of, server_name
 from madgpu.db.runtime.process import Lifeline, client_socket
 from madgpu.db.runtime.session import Row, Session
+from madgpu.db.runtime.statements import DatabaseError
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation, child_environment
 from madgpu.host.jobs import Job, Jobs
 from madgpu.host.ledger import run_directory
 
 _OWNER_ONLY = ("model", "epoch", "epochs", "loss", "reason")
+_JOURNAL = "usage.jsonl"
 
 # This connection's job, if it has one.
 _running: list[Job] = []
@@ -25,25 +29,21 @@ def registry(session: Session) -> Jobs:
     return Jobs(run_directory(session.installation))
 
 
-def _server() -> str:
-    # A server process's working directory is its data directory.
-    return os.getcwd()
-
-
 @contextlib.contextmanager
 def _watched(installation: Installation, job: Job) -> Iterator[None]:
     """See `host/watcher.py`."""
     client = client_socket()
     script = os.path.join(installation.package_dir, "host", "watcher.py")
+    arguments = client, os.getpid(), job.fileno()
     with contextlib.ExitStack() as stack:
         lifeline = stack.enter_context(contextlib.closing(Lifeline()))
         # Without an interpreter no worker starts either, and that error says more.
         with contextlib.suppress(OSError):
             watcher = subprocess.Popen(
-                [installation.python, "-I", "-S", script, str(client), str(os.getpid()), job.path],
+                [installation.python, "-I", "-S", script, *map(str, arguments)],
                 env=child_environment(),
                 stdin=lifeline.readable,
-                pass_fds=[client] if client >= 0 else [],
+                pass_fds=[each for each in (client, job.fileno()) if each >= 0],
                 start_new_session=True,
             )
             stack.callback(watcher.wait)
@@ -52,30 +52,60 @@ def _watched(installation: Installation, job: Job) -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def registered(session: Session, model: str | None, epochs: int | None) -> AsyncIterator[Job]:
+async def registered(
+    session: Session, model: str | None, epochs: int | None, priority: int
+) -> AsyncIterator[Job]:
+    """`priority` is the role's."""
     if _running:
         raise MadgpuError(
             "the source of one madgpu call cannot make another; store that result in a table",
             errors.NOT_SUPPORTED,
         )
     (who,) = await session.rows("SELECT current_user AS name, current_database() AS database")
+    submission, journal = Submission.this(), None
+    try:
+        journal = path_of(session, _JOURNAL)
+    except MadgpuError as error:
+        session.warning(f"this job will be missing from madgpu.usage: {error}")
     job = registry(session).register(
-        _server(), os.getpid(), who["name"], who["database"], model, epochs
+        server_name(),
+        os.getpid(),
+        who["name"],
+        who["database"],
+        model,
+        epochs,
+        min(priority, submission.priority) if submission else priority,
+        submission.submitted_at if submission else None,
+        journal,
     )
-    with job, _watched(session.installation, job):
-        _running.append(job)
-        try:
+    state = "failed"
+    try:
+        with _watched(session.installation, job):
+            _running.append(job)
             yield job
-        finally:
-            _running.clear()
+        state = "done"
+    except DatabaseError as error:
+        state = "cancelled" if error.sqlstate == errors.CANCELLED else state
+        raise
+    finally:
+        _running.clear()
+        if unwritten := job.close(state):
+            session.warning(f"this job is missing from madgpu.usage: {unwritten}")
 
 
-async def visible(session: Session) -> list[Row]:
+async def _masked(session: Session, jobs: Sequence[Row]) -> list[Row]:
     """As in pg_stat_activity, all see who runs something, and only its role sees what."""
     roles = await session.rows("SELECT rolname FROM pg_roles WHERE pg_has_role(oid, 'USAGE')")
     own = {role["rolname"] for role in roles}
     return [
-        job if job["username"] in own else {**job, **dict.fromkeys(_OWNER_ONLY)}
-        for job in registry(session).live()
-        if job["server"] == _server()
+        job if job["username"] in own else {**job, **dict.fromkeys(_OWNER_ONLY)} for job in jobs
     ]
+
+
+async def visible(session: Session) -> list[Row]:
+    live = registry(session).live()
+    return await _masked(session, [job for job in live if job["server"] == server_name()])
+
+
+async def ended(session: Session) -> list[Row]:
+    return await _masked(session, registry(session).ended(path_of(session, _JOURNAL)))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from madgpu.db.coordinator import columns, holding_out, store, warm_start, weights
+from madgpu.db.coordinator.checkpoints import Checkpoints
 from madgpu.db.coordinator.cluster import Cluster
 from madgpu.db.coordinator.features import Features
 from madgpu.db.coordinator.opening import open_source
@@ -23,6 +26,7 @@ from madgpu.model.compile.outputs import by_position
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.choosing import Style
+from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.training_options import check_batch_size, check_epochs
 from madgpu.protocol import requests
 
@@ -46,13 +50,23 @@ class Arguments:
 class Preparation:
     """Construction and `examine` check all that can be checked before any worker starts."""
 
-    def __init__(self, arguments: Arguments, options: Json, previous: Model | None = None) -> None:
+    def __init__(
+        self,
+        arguments: Arguments,
+        options: Json,
+        checkpoints: Checkpoints,
+        previous: Model | None = None,
+    ) -> None:
+        self.checkpoints = checkpoints
+        # What it takes from the rows. A resumed job keeps that, whatever rows have come since.
+        self.learnt: Json = {}
         self._arguments = arguments
         self.options = options
         self.epochs = check_epochs("epochs", arguments.epochs)
         self.batch_size = check_batch_size("batch_size", arguments.batch_size)
         self.previous = previous
-        self.seed = options.get("seed", previous.seed if previous else secrets.randbits(31))
+        seed = options.get("seed", previous.seed if previous else secrets.randbits(31))
+        self.seed: int = self._settled("seed", seed)
         given = arguments.architecture
         self.architecture = None if given is None else parse_architecture(given)
         self.compile = parse_compile_params(arguments.compile_params)
@@ -66,6 +80,18 @@ class Preparation:
         # By worker, once the rows are loaded.
         self.rows: dict[int, int] = {}
         self.validation_rows: dict[int, int] = {}
+
+    def _settled(self, name: str, found: Any) -> Any:
+        """The checkpoint's value in place of the one found now, if there is a checkpoint."""
+        self.learnt[name] = (self.checkpoints.preparation or {}).get(name, found)
+        return copy.deepcopy(self.learnt[name])
+
+    def _settled_encoding(self, found: Encoding) -> Encoding:
+        saved = self.checkpoints.preparation
+        if saved and not Encoding.from_json(saved["encoding"]).can_replace(found):
+            self.checkpoints.discard("the source's columns or classes have changed")
+        settled = self._settled("encoding", copy.deepcopy(found.to_json()))
+        return Encoding.from_json(settled) if self.checkpoints.preparation else found
 
     def _say(self, text: str) -> None:
         """Once, though many trials have the same to say."""
@@ -167,7 +193,8 @@ class Preparation:
         outputs = assembly.output_names(self.architecture, [column.name for column in labels])
         losses = by_position(self.compile, outputs)["loss"] or [None] * len(labels)
         regressions = [await self._is_regression(*pair) for pair in zip(labels, losses)]
-        self.encoding = await columns.describe(source, chosen, labels, losses, regressions)
+        described = await columns.describe(source, chosen, labels, losses, regressions)
+        self.encoding = self._settled_encoding(described)
         self._left_out = chosen.left_out
         if not task:
             await self._doubt_labels(losses)
@@ -224,9 +251,10 @@ class Preparation:
         seal = requests.Seal(self.options.get("shuffle", True))
         await self.training.run(group, "train", workers, seal=seal)
         if share := self.options.get("validation_split"):
-            self._holdout = await holding_out.choose(
+            chosen = await holding_out.choose(
                 group, workers, self.encoding, share, self.seed, self.previous
             )
+            self._holdout = self._settled("holdout", chosen)
         balanced = self.options.get("class_weight") == "balanced"
         read = {each.name: self._source.read_by(each) for each in self.encoding.features}
         measured = learning.columns_to_measure(self.encoding, read, self._scale, not self.previous)
@@ -234,7 +262,8 @@ class Preparation:
         shards = await group.ask(request, workers)
         self.rows = {worker: each.rows for worker, each in shards.items()}
         self.validation_rows = {worker: each.held_out for worker, each in shards.items()}
-        self._found = found = learning.Findings([e.columns for e in shards.values() if e.rows])
+        statistics = self._settled("statistics", [e.columns for e in shards.values() if e.rows])
+        self._found = found = learning.Findings(statistics)
         if not self.is_sized:
             found.teach(self.encoding)
             self._assembler.sized = True

@@ -10,11 +10,14 @@ from dataclasses import replace
 from typing import Any, cast
 
 from madgpu import errors
+from madgpu.db.coordinator.checkpoints import Part
 from madgpu.db.coordinator.epochs import in_words
 from madgpu.db.coordinator.trial import Outcome, Setting, Step, Trial
 from madgpu.errors import MadgpuError
+from madgpu.model.description import Json
 from madgpu.placement.scheduler import Scheduler, explain
-from madgpu.protocol import replies, requests
+from madgpu.protocol import Message, replies, requests
+from madgpu.protocol.typed import parse
 
 _POLL_SECONDS = 0.005, 0.05
 
@@ -49,6 +52,11 @@ class Search:
         self._steps: dict[int, Step] = {}
         self._step_starts: dict[int, float] = {}
         self._best: Trial | None = None
+        self._checkpoints = setting.preparation.checkpoints
+        # Whether it is bringing its trials to the ends of their epochs, to yield its GPUs.
+        self._yields = False
+        # Trials between two epochs that the scheduler does not have.
+        self._paused: list[int] = []
 
     async def start(self) -> None:
         group, preparation = self._group, self._setting.preparation
@@ -72,15 +80,74 @@ class Search:
         await group.confirm_devices()
         await self._setting.preparation.donate(group)
         self._setting.started = time.time()
+        if progress := self._checkpoints.progress:
+            await self._resume(progress)
+
+    def _snapshot(self) -> tuple[Json, dict[str, Part]]:
+        trials = [trial.progress() for trial in self.trials]
+        parts: dict[str, Part] = {
+            name: functools.partial(self._group.fetch, trial.states[name])
+            for trial, saved in zip(self.trials, trials)
+            for name in filter(None, saved["buffers"])
+        }
+        setting, best = self._setting, self._best and self._best.number
+        progress = {"asked": setting.asked, "started": setting.started, "best": best}
+        return {**progress, "trials": trials}, parts
+
+    async def _resume(self, progress: Json) -> None:
+        group, holder = self._group, min(self._group.workers)
+        self._setting.started = progress["started"]
+        for header in progress["asked"]:
+            await self._setting.ask_sampler(parse(Message(header), requests.WorkerRequest))
+        for number, saved in enumerate(progress["trials"], 1):
+            self.trials.append(trial := Trial(self._setting, number))
+            trial.resume(saved, holder)
+            for name in trial.states:
+                await group.ask_one(holder, requests.Keep(name), self._checkpoints.state(name))
+        self._paused = [trial.number for trial in self.trials if trial.state == "running"]
+        self._best = self.trials[progress["best"] - 1] if progress["best"] else None
+        group.session.notice(f"resuming from the checkpoint after {self._finished} finished trials")
+
+    @property
+    def _finished(self) -> int:
+        return sum(trial.state != "running" for trial in self.trials)
+
+    @property
+    def _epochs_done(self) -> int:
+        epochs = self._setting.preparation.epochs
+        return sum(len(t.loop.history) if t.state == "running" else epochs for t in self.trials)
 
     async def run(self) -> Trial:
         group = self._group
         devices = {worker: device["gpu_uuid"] for worker, device in group.devices.items()}
         # Hopping trials wait for one another's shards; spare ones keep those shards busy.
         scheduler = Scheduler(devices, self._most or 2 * len(devices))
+        learnt = self._setting.preparation.learnt
+        await self._run_trials(scheduler)
+        while self._finished < self._count:
+            snapshot = self._snapshot if self.trials else None
+            await self._checkpoints.between_rounds(group, learnt, snapshot, yields=True)
+            # It could not be saved, so it goes on.
+            self._yields = False
+            await self._run_trials(scheduler)
+        if self._best is None:
+            raise MadgpuError(
+                f"all {self._count} trials failed; the first: {self.trials[0].error}",
+                errors.DIVERGED,
+            )
+        group.session.notice(f"trial {self._best.number} is the best, and is stored as the model")
+        return self._best
+
+    async def _run_trials(self, scheduler: Scheduler) -> None:
+        """Until all have ended, or the search is ready to yield."""
+        group, learnt = self._group, self._setting.preparation.learnt
         shortest, longest = _POLL_SECONDS
-        waited = 0.0
+        waited, saved = 0.0, self._epochs_done
         while await self._fill_workers(scheduler):
+            await self._give_back(scheduler)
+            if self._epochs_done > saved and self._checkpoints.is_due:
+                saved = self._epochs_done
+                await self._checkpoints.between_rounds(group, learnt, self._snapshot, yields=False)
             seconds = min(longest, max(shortest, waited / 10))
             waited += seconds
             collected = await group.ask(requests.Collect(seconds), scheduler.running)
@@ -91,20 +158,26 @@ class Search:
                     step = await self._advance(trial, cast(Outcome, (worker, reply)))
                     scheduler.finish(worker, step.workers if step else [])
                     waited = 0
+            self._yields = group.job.is_asked_to_yield()
             await group.session.pause()
-        if self._best is None:
-            raise MadgpuError(
-                f"all {self._count} trials failed; the first: {self.trials[0].error}",
-                errors.DIVERGED,
-            )
-        group.session.notice(f"trial {self._best.number} is the best, and is stored as the model")
-        return self._best
+
+    async def _give_back(self, scheduler: Scheduler) -> None:
+        """A worker that has a shard of the rows is needed by every trial."""
+        if self._setting.shared and (spare := scheduler.retire_spare(self._count - self._finished)):
+            keeper = min(self._group.workers.keys() - spare)
+            for trial in self.trials:
+                await trial.move_states(spare, keeper)
+            await self._group.release(spare)
 
     async def _fill_workers(self, scheduler: Scheduler) -> bool:
         """Starts a step wherever it can, and says whether any worker is busy."""
         while started := scheduler.assign(self._new_trial):
             for number, worker in started:
                 trial = self.trials[number - 1]
+                if self._yields and trial.is_between_epochs:
+                    self._paused.append(number)
+                    scheduler.finish(worker, [])
+                    continue
                 step = self._steps.get(number) or await self._advance(trial, None)
                 if step is None:
                     scheduler.finish(worker, [])
@@ -118,7 +191,9 @@ class Search:
         return bool(scheduler.running)
 
     def _new_trial(self) -> int | None:
-        if len(self.trials) == self._count:
+        if self._paused and not self._yields:
+            return self._paused.pop(0)
+        if self._yields or len(self.trials) == self._count:
             return None
         self.trials.append(Trial(self._setting, len(self.trials) + 1))
         return len(self.trials)
@@ -132,9 +207,8 @@ class Search:
             self._runs[trial.number], self._steps[trial.number] = run, step
         else:
             await self._end(trial)
-        epochs = self._setting.preparation.epochs
-        done = sum(len(t.loop.history) if t.state == "running" else epochs for t in self.trials)
-        self._group.job.update(epoch=done, loss=self._best and self._best.loop.kept["val_loss"])
+        loss = self._best and self._best.loop.kept["val_loss"]
+        self._group.job.update(epoch=self._epochs_done, loss=loss)
         return step
 
     async def _end(self, trial: Trial) -> None:
@@ -146,10 +220,11 @@ class Search:
             loser, self._best = best, trial
         if loser:
             await loser.drop_state()
-        done = sum(each.state != "running" for each in self.trials)
+        done, epochs = self._finished, self._count * self._setting.preparation.epochs
         detail = trial.error or in_words(trial.loop.kept)
         step = {"unit": "trial", "done": done, "total": self._count, "detail": detail}
+        counts = {"epochs_done": self._epochs_done, "epochs_total": epochs}
         self._group.session.notice(
             f"trial {trial.number} {trial.state} ({done}/{self._count} done): {detail}",
-            progress={**step, "failed": trial.state == "failed"},
+            progress={**step, **counts, "failed": trial.state == "failed"},
         )

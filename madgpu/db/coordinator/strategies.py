@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from madgpu.db.coordinator import transfers
 from madgpu.db.coordinator.transfers import State
 from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
+from madgpu.model.description import Json
 from madgpu.protocol import requests
 from madgpu.protocol.replies import Built, Passed, Tally
 
@@ -23,24 +24,36 @@ class Strategy(abc.ABC):
         # By worker: the rows of its last epoch, and its time in all.
         self.trained: dict[int, int] = {}
         self.seconds: dict[int, float] = defaultdict(float)
-        # How much of the last epoch was spent waiting for workers to compute.
+        # Of the last epoch: the time spent waiting for workers to compute, and its tallies.
         self.epoch_work = 0.0
+        self.tallies: list[Tally] = []
 
     def _take_pending_weights(self) -> Payload:
         pending, self._pending_weights = self._pending_weights, None
         return pending
 
-    async def train_epoch(self, rounds: Iterable[requests.Train]) -> list[Tally]:
-        self.trained, self.epoch_work = defaultdict(int), 0.0
-        tallies = []
-        for request in rounds:
-            finished = await self._round(request)
-            self.epoch_work += self._waited([reply.seconds for reply in finished.values()])
-            for worker, reply in finished.items():
-                self.trained[worker] += reply.rows
-                self.seconds[worker] += reply.seconds
-                tallies.append(reply.tally)
-        return tallies
+    async def train(self, request: requests.Train) -> None:
+        """One round."""
+        if not request.part:
+            self.trained, self.epoch_work, self.tallies = defaultdict(int), 0.0, []
+        finished = await self._round(request)
+        self.epoch_work += self._waited([reply.seconds for reply in finished.values()])
+        for worker, reply in finished.items():
+            self.trained[worker] += reply.rows
+            self.seconds[worker] += reply.seconds
+            self.tallies.append(reply.tally)
+
+    def progress(self) -> Json:
+        by_worker = {"trained": list(self.trained.items()), "seconds": list(self.seconds.items())}
+        return {**by_worker, "tallies": self.tallies}
+
+    async def resume(self, progress: Json, state: Payload, remembered: Payload) -> None:
+        self.trained, self.tallies = defaultdict(int, progress["trained"]), progress["tallies"]
+        self.seconds.update(progress["seconds"])
+        if remembered:
+            self._pending_weights = remembered
+            await self.remember()
+        self._pending_weights = state
 
     async def evaluate(self, request: requests.Evaluate) -> list[Tally]:
         replies = await self._group.ask(request, payload=self._take_pending_weights())
@@ -58,6 +71,10 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     async def final_state(self) -> State: ...
+
+    @abc.abstractmethod
+    async def present_state(self) -> State:
+        """Training can go on after this, or after `final_state` and then this."""
 
 
 class Hopping(Strategy):
@@ -89,7 +106,20 @@ class Hopping(Strategy):
 
     async def remember(self) -> None:
         self._keeper = self._holder
-        await self._group.ask_one(self._keeper, requests.Remember())
+        stored = None if isinstance(self._pending_weights, State) else self._take_pending_weights()
+        await self._group.ask_one(self._keeper, requests.Remember(), stored)
+
+    def progress(self) -> Json:
+        return {**super().progress(), "holder": self._holder}
+
+    async def resume(self, progress: Json, state: Payload, remembered: Payload) -> None:
+        if progress.get("holder") in self._rows:
+            self._holder = progress["holder"]
+        await super().resume(progress, state, remembered)
+
+    async def present_state(self) -> State:
+        await self._group.ask_one(self._holder, requests.Build(send="all"))
+        return State([self._holder])
 
     async def final_state(self) -> State:
         worker = self._holder if self._keeper is None else self._keeper
@@ -133,5 +163,9 @@ class Averaging(Strategy):
         await self._group.ask(requests.Remember(), self._rows, self._take_pending_weights())
 
     async def final_state(self) -> State:
-        await self._group.ask(requests.Recall(), self._rows, self._take_pending_weights())
+        await self._group.ask(requests.Recall(), payload=self._take_pending_weights())
+        return await self._merge(self._rows, self._built.state_bytes, [min(self._rows)])
+
+    async def present_state(self) -> State:
+        await self._group.ask(requests.Build(send="all"), payload=self._take_pending_weights())
         return await self._merge(self._rows, self._built.state_bytes, [min(self._rows)])

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from madgpu.db.coordinator.checkpoints import Part
 from madgpu.db.coordinator.epochs import EpochLoop, Trainee, duration, in_words
 from madgpu.db.coordinator.phases import Phases
 from madgpu.db.coordinator.preparation import Preparation
 from madgpu.db.coordinator.store import Slot, Stored
 from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
+from madgpu.db.coordinator.transfers import State
 from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
 from madgpu.model.description import Json, Model
 from madgpu.protocol import requests
@@ -24,6 +28,10 @@ class Training(Trainee):
 
     def __init__(self, group: WorkerGroup, preparation: Preparation, phases: Phases) -> None:
         self._group, self._preparation, self._phases = group, preparation, phases
+        self._checkpoints = preparation.checkpoints
+        self._has_trained = False
+        # Of a resumed epoch: the rounds that are done, and all its rounds.
+        self._resumed_at = 0, 0
 
     async def start(self, draft: Model | None = None, stored: Stored | None = None) -> None:
         """Leaves every worker with its rows and the model. `stored` is that of a warm start."""
@@ -44,6 +52,8 @@ class Training(Trainee):
         self.model = replace(model, history=self._loop.history)
         averages = len(group.workers) > 1 and options.get("strategy") != "hop"
         self.strategy = await self._build(averages, stored)
+        if progress := self._checkpoints.progress:
+            await self._resume(progress)
         self._warn_of_mixed_devices()
         phases.lap("start")
 
@@ -66,9 +76,44 @@ class Training(Trainee):
         if not averages:
             return Hopping(group, rows, state)
         strategy = Averaging(group, rows, state, built)
-        if not stored:
+        if not (stored or self._checkpoints.progress):
             await strategy.agree_on_weights()
         return strategy
+
+    def _progress(self, request: requests.Train) -> Json:
+        """Ahead of this round."""
+        remembers = self._loop.kept and self._preparation.options.get("patience") is not None
+        return {
+            "loop": self._loop.progress(),
+            "strategy": self.strategy.progress(),
+            "round": (request.part, request.parts),
+            "state": f"state {secrets.token_hex(8)}",
+            "remembered": f"best {self._loop.kept['epoch']}" if remembers else None,
+        }
+
+    def _snapshot(self, request: requests.Train) -> tuple[Json, dict[str, Part]]:
+        async def fetch(put_out: Callable[[], Awaitable[State]]) -> AsyncIterator[bytes]:
+            async for piece in self._group.fetch(await put_out()):
+                yield piece
+
+        progress, strategy = self._progress(request), self.strategy
+        parts = {
+            progress["remembered"]: strategy.final_state,
+            progress["state"]: strategy.present_state,
+        }
+        return progress, {name: partial(fetch, each) for name, each in parts.items() if name}
+
+    async def _resume(self, progress: Json) -> None:
+        state, remembered = (
+            self._checkpoints.state(name) if name else None
+            for name in (progress["state"], progress["remembered"])
+        )
+        self._loop.resume(progress["loop"])
+        await self.strategy.resume(progress["strategy"], state, remembered)
+        self._resumed_at = tuple(progress["round"])
+        done = len(self._loop.history)
+        self._group.job.update(epoch=done)
+        self._group.session.notice(f"resuming from the checkpoint after epoch {done}")
 
     def _keeps_optimizer(self, previous: Model) -> bool:
         def variables(model: Model) -> tuple[Any, ...]:
@@ -104,7 +149,17 @@ class Training(Trainee):
         return requests.Evaluate("validation")
 
     async def train(self, epoch: int) -> Scores:
-        scores = await self._scores(await self.strategy.train_epoch(self._rounds(epoch)))
+        group, (done, parts), self._resumed_at = self._group, self._resumed_at, (0, 0)
+        for request in self._rounds(epoch):
+            # With another number of rounds, the epoch starts again.
+            if request.parts == parts and request.part < done:
+                continue
+            snapshot = partial(self._snapshot, request) if self._has_trained else None
+            learnt, yields = self._preparation.learnt, group.job.is_asked_to_yield()
+            await self._checkpoints.between_rounds(group, learnt, snapshot, yields)
+            await self.strategy.train(request)
+            self._has_trained = True
+        scores = await self._scores(self.strategy.tallies)
         self._phases.lap("merge")
         self._phases.move(self.strategy.epoch_work, "merge", "train")
         return scores

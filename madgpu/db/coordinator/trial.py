@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
 from typing import Union
 
@@ -18,9 +18,11 @@ from madgpu.model.description import Json, Model
 from madgpu.model.space import Choices, Space
 from madgpu.protocol import requests
 from madgpu.protocol.replies import Failed, Passed, Scores, Tally
+from madgpu.protocol.typed import Answer, Request
 
 Pass = Union[requests.Train, requests.Evaluate]
 
+_SAVED = ("params", "state", "error", "placements", "started_at", "finished_at", "steps")
 _LOWER_IS_BETTER = ("Error", "Crossentropy", "Hinge", "Divergence", "Poisson", "False")
 
 
@@ -86,6 +88,12 @@ class Setting:
     shared: bool
     prunes: bool
     started: float = field(default_factory=time.time)
+    # All that the sampler has been asked. The same requests bring a new one to the same state.
+    asked: list[Json] = field(default_factory=list)
+
+    async def ask_sampler(self, request: Request[Answer]) -> Answer:
+        self.asked.append(request.to_message().header)
+        return await self.group.ask_helper(request)
 
 
 class Trial(Trainee):
@@ -100,17 +108,63 @@ class Trial(Trainee):
         self.error: str | None = None
         self.loop = EpochLoop([], preparation.epochs, preparation.options.get("patience"))
         self.placements: list[Json] = []
-        self.trained: dict[int, int] = {}
-        self.seconds: dict[int, float] = {}
+        # Rows of devices_used.
+        self.devices: dict[int, Json] = {}
         self.started_at = self.finished_at = time.time()
+        self.steps = 0
         self.latest_state: State | None = None
         self._remembered: State | None = None
+        # Only for checkpoints: the state with which the present epoch began.
+        self._epoch_state: State | None = None
+        self.is_between_epochs = True
+
+    def progress(self) -> Json:
+        """As of the start of its present epoch."""
+        state = self._epoch_state if self.state == "running" else self.latest_state
+        return {
+            **{name: getattr(self, name) for name in _SAVED},
+            "loop": self.loop.progress(),
+            "devices": list(self.devices.values()),
+            "weights_bytes": self.model.weights_bytes if state else 0,
+            "buffers": [each and each.buffer for each in (state, self._remembered)],
+        }
+
+    def resume(self, progress: Json, holder: int) -> None:
+        """The holder must be given its `states`."""
+        for name in _SAVED:
+            setattr(self, name, progress[name])
+        self.loop.resume(progress["loop"])
+        self.devices = {each["segment_id"]: each for each in progress["devices"]}
+        self.latest_state, self._remembered = (
+            State([holder], name) if name else None for name in progress["buffers"]
+        )
+        if self.latest_state:
+            self._epoch_state = self.latest_state if self.state == "running" else None
+            self._choose_model()
+            self.model.weights_bytes = progress["weights_bytes"]
+
+    @property
+    def states(self) -> dict[str, State]:
+        """All that it has with the workers, by buffer."""
+        every = self.latest_state, self._remembered, self._epoch_state
+        return {each.buffer: each for each in every if each}
+
+    async def move_states(self, away_from: Collection[int], to: int) -> None:
+        for name, state in self.states.items():
+            if state.holders[0] in away_from:
+                await self._group.ask_one(to, requests.Keep(name), state)
+        self.latest_state, self._remembered, self._epoch_state = (
+            State([to], each.buffer) if each and each.holders[0] in away_from else each
+            for each in (self.latest_state, self._remembered, self._epoch_state)
+        )
 
     async def run(self) -> None:
-        sample = await self._group.ask_helper(requests.Suggest(self.number))
-        self.params = self._setting.space.point(sample.point)
+        if not self.params:
+            sample = await self._setting.ask_sampler(requests.Suggest(self.number))
+            self.params = self._setting.space.point(sample.point)
         try:
-            self._choose_model()
+            if not self.latest_state:
+                self._choose_model()
             await self.loop.run(self)
             if self.state == "running" and math.isinf(self.loop.score):
                 raise _TrialError(f"{self._setting.objective.name} is not one finite number")
@@ -118,7 +172,12 @@ class Trial(Trainee):
             self.state, self.error = "failed", str(error)
         if self.state == "running":
             self.state = "complete"
-        await self._group.ask_helper(requests.Conclude(self.number, self.state, self.loop.score))
+        await self._begin_epoch(None)
+        await self._setting.ask_sampler(requests.Conclude(self.number, self.state, self.loop.score))
+
+    async def _begin_epoch(self, state: State | None) -> None:
+        previous, self._epoch_state = self._epoch_state, state
+        await self._forget(previous)
 
     def _choose_model(self) -> None:
         try:
@@ -128,7 +187,11 @@ class Trial(Trainee):
             raise _TrialError(error) from None
 
     async def train(self, epoch: int) -> Scores:
-        self.trained = {}
+        self.is_between_epochs = True
+        await self._begin_epoch(
+            self.latest_state if self._preparation.checkpoints.are_kept else None
+        )
+        self._rows_this_epoch: dict[int, int] = {}
         request = self._preparation.train_request(epoch, self._batch_size)
         return await self._visit(replace(request, send="all"), self._preparation.rows)
 
@@ -143,7 +206,7 @@ class Trial(Trainee):
         while True:
             recipe = self.model.recipe(restart=not self.latest_state)
             if isinstance(request, requests.Train):
-                request = replace(request, buffer=f"trial {self.number}.{len(self.placements)}")
+                request = replace(request, buffer=f"trial {self.number}.{self.steps}")
             worker, reply = await Step(replace(request, recipe=recipe, earlier=earlier), left)
             if isinstance(reply, Failed):
                 raise _TrialError(reply.cause)
@@ -155,14 +218,17 @@ class Trial(Trainee):
                 return Scores(reply.loss, reply.metrics)
 
     async def _keep(self, worker: int, reply: Passed, buffer: str) -> None:
-        self.trained[worker] = reply.rows
-        self.seconds[worker] = self.seconds.get(worker, 0) + reply.seconds
+        self._rows_this_epoch[worker] = reply.rows
+        seconds = self.devices.get(worker, {}).get("seconds", 0) + reply.seconds
+        self.devices[worker] = {**self._group.devices[worker], "seconds": seconds}
+        for each, device in self.devices.items():
+            device["rows"] = self._rows_this_epoch.get(each, 0)
         self.model.weights_bytes = reply.weights_bytes
         previous, self.latest_state = self.latest_state, State([worker], buffer)
         await self._forget(previous)
 
     async def _forget(self, state: State | None) -> None:
-        if state and state not in (self.latest_state, self._remembered):
+        if state and state.buffer not in self.states:
             await self._group.ask(requests.Forget(state.buffer), state.holders)
 
     def judge(self, record: Json) -> float | None:
@@ -177,7 +243,7 @@ class Trial(Trainee):
 
     async def gives_up(self, epoch: int, score: float) -> bool:
         prune = requests.Prune(self.number, epoch, score)
-        if self._setting.prunes and (await self._group.ask_helper(prune)).yes:
+        if self._setting.prunes and (await self._setting.ask_sampler(prune)).yes:
             self.state = "pruned"
         return self.state == "pruned"
 
@@ -198,7 +264,13 @@ class Trial(Trainee):
         self.finished_at = time.time()
         device = self._group.devices[worker]["gpu_uuid"] or "cpu"
         start, end = (round(t - self._setting.started, 3) for t in (start, self.finished_at))
-        self.placements.append({"segment_id": worker, "device": device, "start": start, "end": end})
+        self.steps, self.is_between_epochs = self.steps + 1, False
+        stay = {"segment_id": worker, "device": device}
+        # Steps that follow one another on one worker are one stay.
+        if self.placements and stay.items() <= self.placements[-1].items():
+            self.placements[-1]["end"] = end
+        else:
+            self.placements.append({**stay, "start": start, "end": end})
 
     def row(self, best: bool) -> Json:
         record = self.loop.kept
@@ -213,16 +285,5 @@ class Trial(Trainee):
             "started_at": self.started_at,
             "finished_at": self.finished_at,
             "error": self.error,
-            "placements": _joined(self.placements),
+            "placements": self.placements,
         }
-
-
-def _joined(placements: list[Json]) -> list[Json]:
-    """Steps that follow one another on one worker, as one stay."""
-    stays: list[Json] = []
-    for step in placements:
-        if stays and stays[-1]["segment_id"] == step["segment_id"]:
-            stays[-1]["end"] = step["end"]
-        else:
-            stays.append(dict(step))
-    return stays

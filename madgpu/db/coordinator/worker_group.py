@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, Union, cast
 
 from madgpu import errors
-from madgpu.db.coordinator import jobs, transfers
+from madgpu.db.coordinator import jobs, roles, transfers
 from madgpu.db.coordinator.cluster import Cluster
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
 from madgpu.db.coordinator.transfers import State
@@ -19,7 +20,9 @@ from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError
 from madgpu.host.jobs import Job
 from madgpu.host.queue import admit
+from madgpu.placement.admission import Demand, gpu_shares
 from madgpu.placement.cluster import Host
+from madgpu.placement.fairness import Claim
 from madgpu.placement.options import Placement
 from madgpu.placement.planner import Assignment, plan
 from madgpu.protocol import requests
@@ -83,20 +86,29 @@ class WorkerGroup:
                 idle = idle if sum(bool(each.gpu) for each in trial) == with_rows else ()
             except MadgpuError:
                 idle = ()
+        demand, session = Demand(self.cluster.segments, self.placement, idle), self.session
+        if self.placement.role_max_gpus is not None:
+            self._notice_cap(demand, await self._hosts_now())
         assignments = await admit(
-            self.job,
-            jobs.registry(self.session),
-            self.cluster.segments,
-            self.placement,
-            idle,
-            self._hosts_now,
-            self._launch,
-            self.session.pause,
-            self.session.notice,
+            self.job, demand, self._hosts_now, self._launch, session.pause, session.notice
         )
+        for reason in {each.reason for each in assignments if each.held_back}:
+            session.notice(f"this job shrinks to fit: a segment {reason}")
         self.workers = {a.segment.content: a for a in assignments if a.device != "none"}
         if any(each.gpu and each.gpu.simulated for each in assignments):
             self.session.notice("this job uses simulated GPUs: the arithmetic runs on the CPU")
+
+    def _notice_cap(self, demand: Demand, hosts: Mapping[str, Host]) -> None:
+        idle_hosts = {name: host.with_loads({}) for name, host in hosts.items()}
+        asked, given = (
+            len(gpu_shares(plan(demand.segments, idle_hosts, placement, demand.idle)))
+            for placement in (replace(self.placement, role_max_gpus=None), self.placement)
+        )
+        if given < asked:
+            self.session.notice(
+                f"this job shrinks from {asked} GPU{'s' * (asked > 1)} to {given}, to fit its "
+                "role's max_gpus; see madgpu.configure_role"
+            )
 
     def _threads_of(self, assignment: Assignment) -> int:
         if assignment.gpu or self._threads == "share":
@@ -148,8 +160,30 @@ class WorkerGroup:
                 "gpu_uuid": opened.gpu_uuid,
                 "gpu_name": gpu.name if gpu and opened.gpu_uuid else None,
             }
-        uuids = {device["gpu_uuid"] for device in self.devices.values()} - {None}
-        self.job.update(gpu_uuids=sorted(uuids))
+        self._publish_holdings()
+
+    def _publish_holdings(self) -> None:
+        on_gpus = {w for w in self.workers if self.devices[w]["gpu_uuid"]}
+        gpus = gpu_shares([self.workers[worker] for worker in on_gpus])
+        cpus = Counter(self.cluster.hostnames[worker] for worker in self.workers.keys() - on_gpus)
+        self.job.claim(replace(self.job.entry.claim, gpus=gpus, cpus=dict(cpus)))
+        self.job.update(gpu_uuids=sorted(gpus))
+
+    async def release(self, workers: Collection[int]) -> None:
+        """The others go on."""
+        await self.ask(requests.Stop(keep=False), workers)
+        for worker in workers:
+            del self.workers[worker]
+        self._publish_holdings()
+
+    async def give_way(self) -> None:
+        """Ends all workers, so that the job can be placed afresh."""
+        await self.stop(keep=False)
+        self.workers, self.devices, self._started, self._hosts = {}, {}, set(), {}
+        self.job.claim(Claim())
+        self.job.update(state="waiting", gpu_uuids=[])
+        # It did start in time.
+        self.placement = replace(self.placement, wait_seconds=None)
 
     def count(self, device: str) -> int:
         return sum(each["device"] == device for each in self.devices.values())
@@ -226,7 +260,9 @@ async def running_job(
     threads: Threads = "share",
 ) -> AsyncIterator[WorkerGroup]:
     await cluster.lock_own_tables()
-    async with jobs.registered(cluster.session, model, epochs) as job:
+    role = await roles.role_settings(cluster.session)
+    placement = replace(placement, role_max_gpus=role.max_gpus)
+    async with jobs.registered(cluster.session, model, epochs, role.priority) as job:
         group = WorkerGroup(cluster, placement, job, threads)
         try:
             yield group

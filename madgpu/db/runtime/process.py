@@ -20,6 +20,7 @@ _server.GetCurrentStatementStartTimestamp.restype = ctypes.c_int64
 _server.GetCurrentTransactionStartTimestamp.restype = ctypes.c_int64
 _server.GetActiveSnapshot.restype = ctypes.c_void_p
 _server.ActiveSnapshotSet.restype = ctypes.c_bool
+_server.superuser.restype = ctypes.c_bool
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def _variable(name: str, kind: Any) -> Any:
         return None
 
 
-def _setting(name: str) -> str | None:
+def setting(name: str) -> str | None:
     _server.GetConfigOption.restype = ctypes.c_char_p
     value: bytes | None = _server.GetConfigOption(name.encode(), True, False)
     return None if value is None else value.decode()
@@ -53,17 +54,21 @@ class Process:
 
     @classmethod
     def this(cls) -> Process:
-        version, content = int(_setting("server_version_num") or 0), _setting("gp_contentid")
-        if content is None or _setting("gp_internal_is_singlenode") == "on":
+        version, content = int(setting("server_version_num") or 0), setting("gp_contentid")
+        if content is None or setting("gp_internal_is_singlenode") == "on":
             return cls(version)
-        role = _setting("gp_session_role") or _setting("gp_role")
-        writes = role != "execute" or _setting("gp_is_writer") == "on"
+        role = setting("gp_session_role") or setting("gp_role")
+        writes = role != "execute" or setting("gp_is_writer") == "on"
         return cls(version, True, int(content), role == "dispatch", writes)
 
 
 def role_id() -> int:
     """current_user's. A caller can hand the driver false results, but cannot falsify this."""
     return int(_server.GetUserId())
+
+
+def is_superuser() -> bool:
+    return bool(_server.superuser())
 
 
 def database_id() -> int:

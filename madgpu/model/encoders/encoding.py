@@ -79,6 +79,21 @@ class Encoding:
     def columns(self, labelled: bool) -> list[Encoder]:
         return [*self.features, *(self.labels if labelled else [])]
 
+    def can_replace(self, other: Encoding) -> bool:
+        """Whether it reads the same columns, and has all the other's classes."""
+
+        def outline(encoding: Encoding) -> set[object]:
+            return {
+                (each.column_name, each.declared, each.size if each.key is None else None)
+                for each in encoding.columns(labelled=True)
+            }
+
+        return outline(self) == outline(other) and all(
+            type(own) is type(label)
+            and set(getattr(label, "values", ())) <= set(getattr(own, "values", ()))
+            for own, label in zip(self.labels, other.labels)
+        )
+
     def by_column(self) -> dict[str, list[Encoder]]:
         """The features. A JSON column has one for each key."""
         columns: dict[str, list[Encoder]] = {}

@@ -1,0 +1,1 @@
+"""`madgpu runner`: the service that runs a database's submissions."""

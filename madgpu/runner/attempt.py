@@ -1,0 +1,154 @@
+"""One run of a submission, in a login of its submitter's own.
+
+Under SET ROLE, the statement could take the runner's rights back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import psycopg
+from psycopg.errors import Diagnostic
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
+from psycopg.types.numeric import FloatLoader
+from psycopg.types.string import TextLoader
+
+from madgpu import errors
+from madgpu.client.session import message_of
+from madgpu.model.submissions import SETTING
+from madgpu.runner.report import Report
+from madgpu.runner.submissions import Submission
+
+_LARGEST_RESULT = 16 * 2**20
+_LOGIN_SECONDS = 30
+# Python cannot hold all their values, and JSON has no form for them.
+_KEPT_AS_TEXT = ("date", "time", "timetz", "timestamp", "timestamptz", "interval", "bytea")
+# A lost connection, a rolled-back transaction, a server that stops, a lost worker or segment.
+_PASSING_FAULTS = ("08", "40", "57P", "58", errors.INTERNAL_ERROR)
+
+
+class Ending(NamedTuple):
+    state: Literal["done", "failed", "cancelled", "interrupted"]
+    error: str = ""
+
+
+class Attempt:
+    def __init__(
+        self, dsn: str, submission: Submission, role: str, statement: str, search_path: str
+    ) -> None:
+        self.submission = submission
+        self.report = Report()
+        self.pid: int | None = None
+        self.ending: Ending | None = None
+        self._dsn, self._role = dsn, role
+        self._statement, self._search_path = statement, search_path
+        self._connection: psycopg.Connection[Any] | None = None
+        self._is_stopped = False
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def stop(self) -> None:
+        """It will not commit. Call this until it has ended: a cancel may come too early."""
+        self._is_stopped = True
+        if connection := self._connection:
+            with contextlib.suppress(psycopg.Error):
+                connection.cancel_safe(timeout=2)
+
+    def _run(self) -> None:
+        try:
+            self.ending = self._log_in_and_execute()
+        except Exception as error:
+            self.ending = Ending("failed", f"the runner could not handle this statement: {error!r}")
+
+    def _log_in_and_execute(self) -> Ending:
+        try:
+            connection = psycopg.connect(
+                self._dsn,
+                user=self._role,
+                application_name=f"madgpu submission {self.submission.id}",
+                client_encoding="utf8",
+                connect_timeout=_LOGIN_SECONDS,
+                autocommit=True,
+                prepare_threshold=None,
+            )
+        except psycopg.Error as error:
+            return Ending(
+                "interrupted",
+                f'the runner cannot log in as "{self._role}" ({str(error).strip()}); let it do so '
+                "without a password, as docs/background.md shows",
+            )
+        with contextlib.closing(connection):
+            self._connection, self.pid = connection, connection.info.backend_pid
+            try:
+                return self._execute(connection)
+            except psycopg.Error as error:
+                code = error.sqlstate or ""
+                if code == errors.CANCELLED:
+                    return Ending("cancelled", message_of(error))
+                passes = connection.broken or code.startswith(_PASSING_FAULTS)
+                return Ending("interrupted" if passes else "failed", message_of(error))
+
+    def _execute(self, connection: psycopg.Connection[Any]) -> Ending:
+        own = self.submission
+        context = {"id": own.id, "priority": own.priority, "submitted_at": own.submitted_at}
+        connection.execute("SET ROLE NONE; SET client_min_messages = notice")
+        (who,) = connection.execute("SELECT session_user")
+        if who[0] != self._role:
+            return Ending("failed", "the runner's login is another role's; connect it directly")
+        connection.execute(
+            "SELECT pg_catalog.set_config(%s, %s, false),"
+            " pg_catalog.set_config('search_path', %s, false)",
+            [SETTING, json.dumps(context), self._search_path],
+        )
+        connection.add_notice_handler(self._on_notice)
+        connection.execute("BEGIN READ WRITE")
+        result = None if self._is_stopped else self._result(connection)
+        if self._is_stopped:
+            return Ending("cancelled")
+        # With the statement's own effects. The key refuses it if the submission has ended.
+        connection.execute("SET ROLE NONE")
+        connection.execute(
+            "INSERT INTO madgpu._outcomes"
+            " (id, role, state, result, epoch, epochs, progress, notices, finished_at) VALUES"
+            " (%s, %s::pg_catalog.oid, 'done', %s, %s, %s, %s, %s, pg_catalog.clock_timestamp())",
+            [own.id, own.role, result, *self.report.columns()],
+        )
+        connection.execute("COMMIT")
+        return Ending("done")
+
+    def _on_notice(self, notice: Diagnostic) -> None:
+        self.report = self.report.after(notice)
+
+    def _result(self, connection: psycopg.Connection[Any]) -> str:
+        """A JSON array of the statement's rows."""
+        kept, size = [], 0
+        for row in self._rows(connection):
+            if size <= _LARGEST_RESULT:
+                # jsonb has no NaN.
+                text = json.dumps(json.loads(json.dumps(row, default=str), parse_constant=str))
+                if (size := size + len(text)) <= _LARGEST_RESULT:
+                    kept.append(text)
+        if size > _LARGEST_RESULT:
+            cut = f"the result keeps only its first {len(kept)} rows; store them in a table"
+            self.report = self.report.saying("warning", cut)
+        return f"[{', '.join(kept)}]"
+
+    def _rows(self, connection: psycopg.Connection[Any]) -> Iterator[dict[str, Any]]:
+        """Streaming bounds the runner's memory, and takes one statement only."""
+        with connection.cursor(row_factory=dict_row) as cursor:
+            cursor.adapters.register_loader("numeric", FloatLoader)
+            for name in _KEPT_AS_TEXT:
+                cursor.adapters.register_loader(name, TextLoader)
+            try:
+                yield from cursor.stream(self._statement.encode())
+            except psycopg.ProgrammingError as error:
+                # That is how psycopg reports a statement that succeeds and returns no rows.
+                if (
+                    error.sqlstate
+                    or connection.info.transaction_status != TransactionStatus.INTRANS
+                ):
+                    raise

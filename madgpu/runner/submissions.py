@@ -1,0 +1,158 @@
+"""The runner's own connection, and what it reads and writes through it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import psycopg
+from psycopg.rows import class_row
+
+from madgpu.errors import NO_PRIVILEGE, MadgpuError
+from madgpu.model.submissions import RUNNER, RUNNERS
+from madgpu.runner.report import Report
+
+KEPT_DAYS, KEPT_SUBMISSIONS = 30, 10_000
+
+_SETTINGS = (
+    "SET search_path = pg_catalog, pg_temp; SET default_transaction_isolation = 'read committed';"
+    # A user's open transaction must not hold the runner up.
+    " SET lock_timeout = '1s'; SET statement_timeout = '60s'"
+)
+_UNFINISHED = """
+SELECT s.id, s.role, s.retries, s.priority,
+    floor(extract(epoch FROM submitted_at))::int8 AS submitted_at,
+    coalesce(p.attempts, 0) AS attempts, coalesce(p.excused, 0) AS excused, p.error
+FROM madgpu._submissions s
+LEFT JOIN madgpu._outcomes o ON (o.id, o.role) = (s.id, s.role)
+LEFT JOIN madgpu._progress p ON p.id = s.id
+WHERE o.id IS NULL ORDER BY s.id
+"""
+_ROLES = """
+SELECT r.oid, rolname AS name, rolcanlogin AS can_log_in,
+    (rolsuper OR rolconnlimit < 0
+        OR rolconnlimit > (SELECT count(*) FROM pg_stat_activity WHERE usesysid = r.oid))
+    AND (SELECT count(datid) FROM pg_stat_activity) < current_setting('max_connections')::int
+        - current_setting('superuser_reserved_connections')::int AS has_room
+FROM pg_roles r WHERE r.oid = ANY (%s::oid[])
+"""
+_EXPIRED = """
+SELECT id FROM (
+    SELECT s.id, finished_at, row_number() OVER (ORDER BY s.id DESC) AS age
+    FROM madgpu._submissions s JOIN madgpu._outcomes o ON (o.id, o.role) = (s.id, s.role)
+) AS finished WHERE age > %s OR finished_at < now() - %s * interval '1 day'
+"""
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: int
+    role: int
+    retries: int
+    priority: int
+    submitted_at: int
+    attempts: int
+    excused: int
+    # That of its last attempt.
+    error: str | None
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.attempts - self.excused > self.retries
+
+
+@dataclass(frozen=True)
+class Role:
+    oid: int
+    name: str
+    can_log_in: bool
+    # Whether the server would take one more of its connections.
+    has_room: bool
+
+
+class Submissions:
+    def __init__(self, dsn: str) -> None:
+        self.connection = psycopg.connect(
+            dsn,
+            autocommit=True,
+            application_name=RUNNER,
+            client_encoding="utf8",
+            prepare_threshold=None,
+        )
+        if self.connection.info.parameter_status("is_superuser") != "on":
+            self.connection.close()
+            raise MadgpuError(
+                "the runner must connect as a superuser; name one in --dsn", NO_PRIVILEGE
+            )
+        self.connection.execute(_SETTINGS)
+        self._run("SELECT set_config(name, 'off', false) FROM pg_settings WHERE name = 'optimizer'")
+
+    def _run(self, sql: str, *parameters: Any) -> psycopg.Cursor[Any]:
+        return self.connection.execute(sql, parameters or None)
+
+    def leads(self) -> bool:
+        """The oldest runner starts the attempts, and the others stand by."""
+        (oldest,) = self._run(f"{RUNNERS} ORDER BY backend_start, pid LIMIT 1")
+        return bool(oldest[0] == self.connection.info.backend_pid)
+
+    def unfinished(self) -> list[Submission]:
+        with self.connection.cursor(row_factory=class_row(Submission)) as cursor:
+            return cursor.execute(_UNFINISHED).fetchall()
+
+    def connected(self) -> set[str]:
+        """See madgpu._attempts."""
+        return set(next(self._run("SELECT madgpu._attempts()"))[0])
+
+    def roles(self, oids: set[int]) -> dict[int, Role]:
+        with self.connection.cursor(row_factory=class_row(Role)) as cursor:
+            return {role.oid: role for role in cursor.execute(_ROLES, [list(oids)])}
+
+    def text_of(self, submission: Submission) -> tuple[str, str]:
+        sql = "SELECT statement, search_path FROM madgpu._submissions WHERE id = %s"
+        statement, search_path = next(self._run(sql, submission.id))
+        return statement, search_path
+
+    def begin_attempt(self, submission: Submission) -> bool:
+        """False if another runner has just begun one."""
+        if submission.attempts:
+            sql = (
+                "UPDATE madgpu._progress SET attempts = attempts + 1, error = NULL"
+                " WHERE id = %s AND attempts = %s"
+            )
+            return bool(self._run(sql, submission.id, submission.attempts).rowcount)
+        sql = "INSERT INTO madgpu._progress (id, attempts, started_at) VALUES (%s, 1, now())"
+        try:
+            return bool(self._run(sql, submission.id).rowcount)
+        except psycopg.errors.UniqueViolation:
+            return False
+
+    def note(self, submission: Submission, pid: int | None, report: Report) -> None:
+        self._run(
+            "UPDATE madgpu._progress SET pid = %s, epoch = coalesce(%s, epoch),"
+            " epochs = coalesce(%s, epochs), progress = %s::json, notices = %s WHERE id = %s",
+            pid,
+            *report.columns(),
+            submission.id,
+        )
+
+    def end_attempt(self, submission: Submission, error: str, excused: bool) -> None:
+        sql = (
+            "UPDATE madgpu._progress SET pid = NULL, error = %s, excused = excused + %s"
+            " WHERE id = %s"
+        )
+        self._run(sql, error, int(excused), submission.id)
+
+    def conclude(self, submission: Submission, state: str, error: str) -> None:
+        sql = "SELECT madgpu._conclude(%s, %s::oid, %s, %s)"
+        self._run(sql, submission.id, submission.role, state, error)
+
+    def sweep(self, unfinished: list[int]) -> None:
+        self._run("SELECT madgpu._sweep(%s::int8[])", unfinished)
+
+    def expire(self) -> None:
+        if expired := [row[0] for row in self._run(_EXPIRED, KEPT_SUBMISSIONS, KEPT_DAYS)]:
+            with self.connection.transaction():
+                for table in ("_submissions", "_outcomes", "_progress"):
+                    self._run(f"DELETE FROM madgpu.{table} WHERE id = ANY (%s)", expired)
+        # Greenplum has no autovacuum.
+        self._run("VACUUM madgpu._progress")

@@ -1,0 +1,25 @@
+"""Which submissions get a connection next. Their jobs then queue for devices like any other."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from madgpu.runner.submissions import Submission
+
+
+def to_start(
+    queued: Sequence[Submission], running: Sequence[Submission], max_jobs: int
+) -> list[Submission]:
+    """One of each role at a time, so that its jobs reach the queue in order."""
+    firsts: dict[int, Submission] = {}
+    for each in sorted(queued, key=lambda each: (-each.priority, each.id)):
+        firsts.setdefault(each.role, each)
+    counts = Counter(each.role for each in running)
+    chosen: list[Submission] = []
+    for each in sorted(firsts.values(), key=lambda e: (-e.priority, counts[e.role], e.id)):
+        # Another role's backlog, or its own of a lower priority, must not keep it from the queue.
+        is_unserved = not any(r.role == each.role and r.priority >= each.priority for r in running)
+        if len(running) + len(chosen) < max_jobs * (2 if is_unserved else 1):
+            chosen.append(each)
+    return chosen

@@ -1,0 +1,166 @@
+-- Background jobs and fair shares: see "Background jobs" in docs/architecture.md.
+
+DO $$
+DECLARE
+    is_spread boolean := to_regclass('madgpu._routes') IS NOT NULL;
+    by_id text := CASE WHEN is_spread THEN 'WITH (appendonly = false) DISTRIBUTED BY (id)' END;
+    copied text := CASE WHEN is_spread THEN 'WITH (appendonly = false) DISTRIBUTED REPLICATED' END;
+    report text := 'epoch integer, epochs integer, progress json, notices text[]';
+BEGIN
+    IF to_regclass('madgpu.role_settings') IS NOT NULL THEN
+        RETURN;
+    END IF;
+    EXECUTE format(
+        'CREATE TABLE madgpu.role_settings (role text PRIMARY KEY, settings jsonb NOT NULL) %s',
+        copied
+    );
+    PERFORM pg_extension_config_dump('madgpu.role_settings', '');
+
+    -- Users only ever insert, so no transaction of theirs holds up another's, even on Greenplum.
+    EXECUTE format($table$
+        CREATE TABLE madgpu._submissions (
+            id bigserial PRIMARY KEY,
+            role oid NOT NULL CHECK (pg_get_userbyid(role) = current_user),
+            statement text NOT NULL,
+            search_path text NOT NULL,
+            retries integer NOT NULL CHECK (retries BETWEEN 0 AND 100),
+            priority integer NOT NULL CHECK (priority BETWEEN -1000 AND 1000),
+            submitted_at timestamptz NOT NULL DEFAULT now()
+        ) %s
+    $table$, by_id);
+
+    -- The key lets a submission end once. A row under another role than the submitter's is ignored.
+    EXECUTE format($table$
+        CREATE TABLE madgpu._outcomes (
+            id bigint,
+            role oid CHECK (pg_has_role(role, 'USAGE') IS TRUE),
+            state text NOT NULL CHECK (state IN ('done', 'failed', 'cancelled')),
+            result jsonb,
+            error text,
+            %s,
+            finished_at timestamptz NOT NULL,
+            PRIMARY KEY (id, role)
+        ) %s
+    $table$, report, by_id);
+
+    -- Only runners write it. An excused attempt is one that a runner ended because it was stopped.
+    EXECUTE format($table$
+        CREATE TABLE madgpu._progress (
+            id bigint PRIMARY KEY,
+            attempts integer NOT NULL,
+            excused integer NOT NULL DEFAULT 0,
+            pid integer,
+            error text,
+            %s,
+            started_at timestamptz NOT NULL
+        ) %s
+    $table$, report, by_id);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._enqueue(
+    submitter oid, sql text, schemas text, most_retries integer, own_priority integer
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    number bigint;
+BEGIN
+    INSERT INTO madgpu._submissions (role, statement, search_path, retries, priority)
+    VALUES (submitter, sql, schemas, most_retries, own_priority) RETURNING id INTO number;
+    RETURN number;
+END
+$$;
+
+-- False if the submission has ended already.
+CREATE OR REPLACE FUNCTION madgpu._conclude(number bigint, submitter oid, ending text, cause text)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO madgpu._outcomes (id, role, state, error, finished_at)
+    VALUES (number, submitter, ending, cause, pg_catalog.clock_timestamp());
+    RETURN true;
+EXCEPTION WHEN unique_violation THEN
+    RETURN false;
+END
+$$;
+
+-- "role's oid/submission's id" of each attempt under way. It ends with its connection, whatever ends that.
+CREATE OR REPLACE FUNCTION madgpu._attempts()
+RETURNS text[] STABLE LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT usesysid || '/' || split_part(application_name, ' ', 3) FROM pg_stat_activity
+        WHERE datname = current_database() AND application_name LIKE 'madgpu submission %'
+    );
+END
+$$;
+
+-- All see who has submitted something, and only its role sees what.
+CREATE OR REPLACE VIEW madgpu.submissions AS
+SELECT s.id, pg_get_userbyid(s.role)::text AS username,
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN s.statement END AS statement,
+    COALESCE(o.state, CASE WHEN s.role || '/' || s.id = ANY ((SELECT madgpu._attempts())::text[])
+        THEN 'running' ELSE 'queued' END) AS state,
+    COALESCE(p.attempts, 0) AS attempts,
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.epoch, p.epoch) END AS epoch,
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.epochs, p.epochs) END AS epochs,
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN o.result END AS result,
+    CASE WHEN NOT pg_has_role(s.role, 'USAGE') THEN NULL
+        WHEN o.id IS NULL THEN p.error ELSE o.error END AS error,
+    s.submitted_at, p.started_at, o.finished_at
+FROM madgpu._submissions s
+LEFT JOIN madgpu._outcomes o ON (o.id, o.role) = (s.id, s.role)
+LEFT JOIN madgpu._progress p ON p.id = s.id;
+
+CREATE OR REPLACE VIEW madgpu.submission_details AS
+SELECT s.id, s.role AS role_id, s.priority, s.retries,
+    CASE WHEN o.id IS NULL THEN p.pid END AS pid,
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.progress, p.progress) END AS progress,
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.notices, p.notices) END AS notices
+FROM madgpu._submissions s
+LEFT JOIN madgpu._outcomes o ON (o.id, o.role) = (s.id, s.role)
+LEFT JOIN madgpu._progress p ON p.id = s.id;
+
+CREATE OR REPLACE FUNCTION madgpu.submit(statement text, options jsonb DEFAULT '{}')
+RETURNS bigint LANGUAGE sql AS $$
+SELECT (madgpu._call('submit', pg_catalog.json_build_object(
+    'statement', statement, 'options', options::pg_catalog.text
+))).value::bigint
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu.wait(id bigint, seconds double precision DEFAULT NULL)
+RETURNS text LANGUAGE sql AS $$
+SELECT (madgpu._call('wait', pg_catalog.json_build_object(
+    'number', id, 'seconds', seconds::pg_catalog.text
+))).value
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu.cancel(id bigint) RETURNS boolean LANGUAGE sql AS $$
+SELECT (madgpu._call('cancel', pg_catalog.json_build_object('number', id))).value::boolean
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._sweep(unfinished bigint[]) RETURNS void LANGUAGE sql AS $$
+SELECT NULL::pg_catalog.void FROM madgpu._call('_sweep', pg_catalog.json_build_object(
+    'unfinished', unfinished
+))
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu.configure_role(role text, settings jsonb)
+RETURNS void LANGUAGE sql AS $$
+SELECT NULL::pg_catalog.void FROM madgpu._call('configure_role', pg_catalog.json_build_object(
+    'role', role, 'settings', settings::pg_catalog.text
+))
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu._usage()
+RETURNS TABLE (
+    job_id bigint, username text, model text, state text, gpu_seconds double precision,
+    cpu_seconds double precision, waited_seconds double precision, started_at timestamptz,
+    finished_at timestamptz
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_usage'))) AS (
+    job_id bigint, username pg_catalog.text, model pg_catalog.text, state pg_catalog.text,
+    gpu_seconds double precision, cpu_seconds double precision, waited_seconds double precision,
+    started_at pg_catalog.timestamptz, finished_at pg_catalog.timestamptz
+)
+$$;
+
+CREATE OR REPLACE VIEW madgpu.usage AS SELECT * FROM madgpu._usage();
