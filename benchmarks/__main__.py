@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from benchmarks import expressions, raw_tables, rounds, scale, speed
+from benchmarks import background, expressions, raw_tables, rounds, scale, speed
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS
 from madgpu.devserver import server
@@ -25,6 +25,8 @@ _SECTIONS = {
         speed.prediction,
         speed.warm,
         expressions.expressions,
+        background.checkpoints,
+        background.yielding,
         scale.rows,
         scale.accuracy,
         scale.images,

@@ -14,7 +14,8 @@ from benchmarks import harness, workloads
 from benchmarks.harness import Bench, Connection, report, timed, value
 
 _ROWS = 100_000
-_CONNECTIONS, _SECONDS = 50, 10
+# Long enough to outlast the import of madgpu in each connection.
+_CONNECTIONS, _SECONDS = 50, 40
 _ALL = "SELECT avg(madgpu.predict_probability('bench_model', s, '1')) FROM scored s"
 _BY_KEY = "SELECT madgpu.predict_class('bench_model', s) FROM scored s WHERE id = {}"
 _BY_JSON = "SELECT madgpu.predict_class('bench_model', %s::jsonb)"

@@ -6,11 +6,12 @@
 DO $$
 DECLARE
     name text;
-BEGIN
-    PERFORM set_config('madgpu.earlier_relations', ARRAY(
+    relations oid[] := ARRAY(
         SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
         WHERE nspname = 'madgpu'
-    )::text, true);
+    );
+BEGIN
+    PERFORM set_config('madgpu.earlier_relations', COALESCE(relations, '{}')::text, true);
     IF to_regclass('madgpu.host_settings') IS NULL THEN
         CREATE SCHEMA madgpu;
         PERFORM set_config('madgpu.earlier_functions', '{}', true);

@@ -1,7 +1,7 @@
 -- Predictions as expressions: see "Scoring by expression" in docs/architecture.md.
 --
--- A function here either sets its search path, or qualifies every name and uses no operator. None
--- catches errors: on Greenplum that takes the segments, which the query around it may be using.
+-- A function here either pins its search path, or qualifies every name and operator. None catches
+-- errors: on Greenplum that takes the segments, which the query around it may be using.
 
 -- These depend on the server. Greenplum 6 is PostgreSQL 9.4.
 DO $outer$
@@ -13,38 +13,38 @@ DECLARE
         THEN $$pg_catalog.texteq(pg_catalog.current_setting('gp_role'), 'execute')$$
         ELSE 'false' END;
     -- ORCA may be in the middle of planning the query that calls.
-    settings text := 'SET search_path = pg_catalog, pg_temp'
-        || CASE WHEN is_greenplum THEN ' SET optimizer = off' ELSE '' END;
+    settings text := CASE WHEN is_greenplum THEN 'SET optimizer = off' END;
 BEGIN
     -- Reading any other table could run its author's code with the reader's rights. That includes
     -- the expressions of indexes, constraints and statistics, which the planner evaluates.
-    EXECUTE format($function$
+    EXECUTE replace(format($function$
         CREATE OR REPLACE FUNCTION madgpu._is_model(id oid)
         RETURNS boolean STABLE STRICT LANGUAGE plpgsql %s AS $$
         BEGIN
             RETURN EXISTS (
-                SELECT 1 FROM pg_class c WHERE c.oid = id AND relkind = 'r' AND relchecks = 0 AND %s
+                SELECT 1 FROM pg_catalog.pg_class c
+                WHERE c.oid == id AND relkind == 'r' AND relchecks == 0 AND %s
                 AND NOT EXISTS (
-                    SELECT 1 FROM pg_index
-                    WHERE indrelid = id AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
+                    SELECT 1 FROM pg_catalog.pg_index
+                    WHERE indrelid == id AND (indexprs IS NOT NULL OR indpred IS NOT NULL)
                 )
-                AND 5 = (
-                    SELECT count(*) FROM pg_attribute WHERE attrelid = id
-                    AND atttypid = CASE attname
-                        WHEN 'madgpu_format' THEN 'integer'::regtype
-                        WHEN 'piece' THEN 'integer'::regtype
-                        WHEN 'revision' THEN 'text'::regtype
-                        WHEN 'info' THEN 'json'::regtype
-                        WHEN 'data' THEN 'bytea'::regtype END
+                AND 5 == (
+                    SELECT pg_catalog.count(*) FROM pg_catalog.pg_attribute WHERE attrelid == id
+                    AND atttypid == CASE
+                        WHEN attname == 'madgpu_format' THEN 'pg_catalog.int4'
+                        WHEN attname == 'piece' THEN 'pg_catalog.int4'
+                        WHEN attname == 'revision' THEN 'pg_catalog.text'
+                        WHEN attname == 'info' THEN 'pg_catalog.json'
+                        WHEN attname == 'data' THEN 'pg_catalog.bytea'::pg_catalog.regtype END
                 )
             );
         END
         $$
-    $function$, settings, CASE WHEN is_old THEN $$relstorage <> 'x'$$ ELSE $$
+    $function$, settings, CASE WHEN is_old THEN $$NOT (relstorage == 'x')$$ ELSE $$
         NOT relrowsecurity AND NOT relispartition
-        AND NOT EXISTS (SELECT 1 FROM pg_statistic_ext WHERE stxrelid = id)
-        AND NOT EXISTS (SELECT 1 FROM pg_attrdef WHERE adrelid = id)
-    $$ END);
+        AND NOT EXISTS (SELECT 1 FROM pg_catalog.pg_statistic_ext WHERE stxrelid == id)
+        AND NOT EXISTS (SELECT 1 FROM pg_catalog.pg_attrdef WHERE adrelid == id)
+    $$ END), '==', 'OPERATOR(pg_catalog.=)');
 
     -- Locks the table of that name, if it is a model that this process can read. Being volatile, it
     -- sees what the lock's last holder has done, who may have put another table in its place.
@@ -73,14 +73,18 @@ BEGIN
         CREATE OR REPLACE FUNCTION madgpu._version(id regclass)
         RETURNS text STABLE STRICT LANGUAGE plpgsql %s AS $$
         DECLARE
-            version text;
+            version pg_catalog.text;
         BEGIN
-            EXECUTE format('SELECT ARRAY(SELECT concat(madgpu_format, revision, %s)'
-                ' FROM ONLY %%s WHERE piece = 0)::text', id) INTO version;
-            RETURN CASE WHEN version <> '{}' THEN id::oid || '/' || md5(version) END;
+            EXECUTE pg_catalog.format(
+                'SELECT ARRAY(SELECT pg_catalog.concat(madgpu_format, revision, %s)'
+                ' FROM ONLY %%s WHERE pg_catalog.int4eq(piece, 0))::pg_catalog.text', id
+            ) INTO version;
+            RETURN CASE WHEN pg_catalog.textne(version, '{}')
+                THEN pg_catalog.concat(id::pg_catalog.oid, '/', pg_catalog.md5(version)) END;
         END
         $$
-    $function$, settings, CASE WHEN is_greenplum THEN 'md5(info::text)' ELSE 'xmin, ctid' END);
+    $function$, settings, CASE WHEN is_greenplum
+        THEN 'pg_catalog.md5(info::pg_catalog.text)' ELSE 'xmin, ctid' END);
 
     -- Runs the rest of what a PL/Python function below could not finish without a query.
     EXECUTE format($function$
@@ -88,13 +92,21 @@ BEGIN
         RETURNS text STABLE STRICT LANGUAGE plpgsql %s SET extra_float_digits = 3 AS $$
         BEGIN
             PERFORM madgpu._load();
+            PERFORM madgpu._pin_path(true);
             PERFORM madgpu._run(number);
+            PERFORM madgpu._pin_path(false);
             RETURN (madgpu._finish(number)).value;
         END
         $$
-    $function$, settings);
+    $function$, COALESCE(settings, 'SET search_path = pg_catalog, pg_temp'));
 END
 $outer$;
+
+-- On Greenplum, in place of SET search_path: see override_search_path in process.py.
+CREATE OR REPLACE FUNCTION madgpu._pin_path(pin boolean) RETURNS void LANGUAGE plpython3u AS $$
+GD["madgpu"].interruptible.value = False
+GD["madgpu"].pin_path(pin)
+$$;
 
 CREATE OR REPLACE FUNCTION madgpu._unfinished() RETURNS integer LANGUAGE plpython3u AS $$
 GD["madgpu"].interruptible.value = False

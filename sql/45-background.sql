@@ -82,22 +82,17 @@ EXCEPTION WHEN unique_violation THEN
 END
 $$;
 
--- "role's oid/submission's id" of each attempt under way. It ends with its connection, whatever ends that.
-CREATE OR REPLACE FUNCTION madgpu._attempts()
-RETURNS text[] STABLE LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT usesysid || '/' || split_part(application_name, ' ', 3) FROM pg_stat_activity
-        WHERE datname = current_database() AND application_name LIKE 'madgpu submission %'
-    );
-END
-$$;
+-- "role's oid/submission's id" of each attempt under way. It ends with its connection, whatever
+-- ends that.
+CREATE OR REPLACE VIEW madgpu._attempts AS
+SELECT usesysid || '/' || split_part(application_name, ' ', 3) AS attempt FROM pg_stat_activity
+WHERE datname = current_database() AND application_name LIKE 'madgpu submission %';
 
 -- All see who has submitted something, and only its role sees what.
 CREATE OR REPLACE VIEW madgpu.submissions AS
 SELECT s.id, pg_get_userbyid(s.role)::text AS username,
     CASE WHEN pg_has_role(s.role, 'USAGE') THEN s.statement END AS statement,
-    COALESCE(o.state, CASE WHEN s.role || '/' || s.id = ANY ((SELECT madgpu._attempts())::text[])
+    COALESCE(o.state, CASE WHEN s.role || '/' || s.id = ANY (ARRAY(TABLE madgpu._attempts))
         THEN 'running' ELSE 'queued' END) AS state,
     COALESCE(p.attempts, 0) AS attempts,
     CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.epoch, p.epoch) END AS epoch,

@@ -64,6 +64,7 @@ $$;
 -- whatever the default privileges are.
 DO $$
 DECLARE
+    earlier oid[] := current_setting('madgpu.earlier_relations');
     added record;
     grantee text;
     grantees text := $query$
@@ -85,10 +86,11 @@ BEGIN
             ('_submissions', 'SELECT (id), INSERT (role, statement, search_path, retries, priority)'),
             ('_submissions_id_seq', 'USAGE'),
             ('_outcomes', 'INSERT'),
-            ('_progress', NULL)
+            ('_progress', NULL),
+            ('_attempts', NULL)
         ) AS t(name, privileges)
         JOIN pg_class c ON c.oid = ('madgpu.' || name)::regclass
-        WHERE c.oid <> ALL (current_setting('madgpu.earlier_relations')::oid[])
+        WHERE c.oid <> ALL (earlier)
     LOOP
         FOR grantee IN EXECUTE grantees USING added.relacl, added.relowner LOOP
             EXECUTE format('REVOKE ALL ON %s FROM %s', added.name, grantee);

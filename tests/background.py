@@ -13,7 +13,7 @@ from tests.database import eventually
 
 class Runner:
     def __init__(self, db, *flags):
-        self._db, known = db, set(db.column(RUNNERS))
+        self.db, known = db, set(db.column(RUNNERS))
         command = [sys.executable, "-m", "madgpu", "runner", "--dsn", db.dsn, *flags]
         self.process = subprocess.Popen(command)
         (self._backend,) = eventually(lambda: set(db.column(RUNNERS)) - known)
@@ -21,7 +21,7 @@ class Runner:
     def end(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         self.process.wait(30)
-        eventually(lambda: self._db.recovered() and self._backend not in self._db.column(RUNNERS))
+        eventually(lambda: self.db.recovered() and self._backend not in self.db.column(RUNNERS))
 
 
 def statement(function, *positional, **named):
@@ -38,39 +38,39 @@ def statement(function, *positional, **named):
 
 class Submitted:
     def __init__(self, db, text, **options):
-        self._db, self.id = db, db.call("submit", text, options)[0]["submit"]
+        self.db, self.id = db, db.call("submit", text, options)[0]["submit"]
 
     def __getitem__(self, column):
         both = "madgpu.submissions JOIN madgpu.submission_details USING (id)"
-        return self._db.row(f"SELECT * FROM {both} WHERE id = %s", self.id)[column]
+        return self.db.row(f"SELECT * FROM {both} WHERE id = %s", self.id)[column]
 
     def reaches(self, epoch):
         eventually(lambda: (self["epoch"] or 0) >= epoch or self["state"] in FINAL_STATES, 120)
         assert self["state"] == "running", self["error"]
 
     def wait(self):
-        return self._db.value("SELECT madgpu.wait(%s, 240)", self.id)
+        return self.db.value("SELECT madgpu.wait(%s, 240)", self.id)
 
     def finishes(self):
         assert self.wait() == "done", self["error"]
         return self["result"]
 
     def cancel(self):
-        return self._db.value("SELECT madgpu.cancel(%s)", self.id)
+        return self.db.value("SELECT madgpu.cancel(%s)", self.id)
 
     def said(self, text):
         return [notice for notice in self["notices"] or () if text in notice]
 
     def kill_a_worker(self):
         """It must have a GPU, whose lease names it."""
-        segments = {row["hostname"]: row["segment_id"] for row in self._db.call("device_map")}
+        segments = {row["hostname"]: row["segment_id"] for row in self.db.call("device_map")}
         hostname, pid = next(
             (gpu["hostname"], lease["worker_pid"])
-            for gpu in self._db.rows("SELECT * FROM madgpu.gpus")
+            for gpu in self.db.rows("SELECT * FROM madgpu.gpus")
             for lease in gpu["leases"]
             if lease["pid"] == self["pid"]
         )
-        self._db.signal(segments[hostname] if self._db.greenplum else -1, pid, "SIGKILL")
+        self.db.signal(segments[hostname] if self.db.greenplum else -1, pid, "SIGKILL")
 
     def terminate(self):
-        assert self._db.value("SELECT pg_terminate_backend(%s)", self["pid"])
+        assert self.db.value("SELECT pg_terminate_backend(%s)", self["pid"])

@@ -1,23 +1,27 @@
-"""`make soak`: 100 mixed jobs from 4 connections, with random cancels and kills."""
+"""`make soak`: 300 mixed jobs, half of them submitted, with random cancels and kills."""
 
 import contextlib
 import random
+import signal
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psycopg
 
+from tests.background import Submitted, statement
 from tests.database import Database, eventually
 
-CONNECTIONS, JOBS_EACH = 4, 25
+CONNECTIONS, JOBS_EACH = 3, 50
 SERVER_STATE = """
 place = installation()
+import glob
 from madgpu.host import ledger
 siblings = [p for p in os.listdir('/proc') if f'PPid:\\t{os.getppid()}\\n' in read(p, 'status')]
 result = {
     'checkpointer': [p for p in siblings if 'checkpointer' in read(p, 'cmdline')],
-    'files': [n for n in os.listdir(ledger.run_directory(place)) if n != 'job.counter']
+    'files': sorted({*os.listdir(ledger.run_directory(place))} - {'job.counter', 'job.totals'})
+    + glob.glob(place.cache_dir + '/madgpu-*/checkpoints/*')
     + [e.name for e in os.scandir(place.cache_dir) if 'madgpu' in e.name and e.is_file()],
     'watchers': [p for p in os.listdir('/proc') if 'host/watcher.py' in read(p, 'cmdline')],
 }
@@ -82,7 +86,34 @@ def one_connection(dsn, number):
         return outcomes, db.backend_pids()
 
 
-def test_soak(db, dsn, configure):
+def one_submitter(dsn, number):
+    """Each statement stores a model and a mark, so a mark shows that it has committed."""
+    generator, outcomes = random.Random(-1 - number), Counter()
+    with Database(dsn) as db:
+        for mark in range(number * JOBS_EACH, (number + 1) * JOBS_EACH):
+            options = {"epochs": generator.choice([2, 40]), "device": "gpu", "max_gpus": 1}
+            call = "fit", f"submitted_{number}", "soaked", "y"
+            if generator.random() < 0.25:
+                call, options["epochs"] = ("tune", *call[1:], {"learning_rate": [0.1, 0.01]}), 4
+            trains = statement(*call, **options)
+            text = f"INSERT INTO soak_marks SELECT {mark} FROM ({trains}) f LIMIT 1"
+            job = Submitted(db, text, priority=generator.choice([0, -1]), retries=3)
+            fault = generator.choice([None, "cancel", "kill_a_worker", "terminate"])
+            time.sleep(generator.uniform(0, 8) if fault else 0)
+            # It may not have begun, or be over.
+            with contextlib.suppress(StopIteration, AssertionError, psycopg.Error):
+                cancelled = False
+                cancelled = fault and getattr(job, fault)()
+            state = job.wait()
+            assert state == ("cancelled" if cancelled else "done"), job["error"]
+            marks = db.value("SELECT count(*) FROM soak_marks WHERE mark = %s", mark)
+            assert marks == (state == "done")
+            outcomes[f"submission {state}"] += 1
+            outcomes["retries"] += max(0, job["attempts"] - 1)
+    return outcomes
+
+
+def test_soak(db, dsn, configure, start_runner):
     configure(simulated_gpus=2)
     db.run(
         "CREATE TABLE soaked AS SELECT i AS id, sin(i) AS x, sin(i) > 0 AS y"
@@ -90,14 +121,25 @@ def test_soak(db, dsn, configure):
     )
     db.fit("soak_base", "soaked", "y", epochs=1)
     before = db.probe(SERVER_STATE)
-    with ThreadPoolExecutor(CONNECTIONS) as threads:
-        results = list(threads.map(one_connection, [dsn] * CONNECTIONS, range(CONNECTIONS)))
+    db.run("CREATE TABLE soak_marks (mark int)")
+    runners, kills = [start_runner(), start_runner()], 0
+    with ThreadPoolExecutor(2 * CONNECTIONS) as threads:
+        direct, submitting = (
+            [threads.submit(work, dsn, number) for number in range(CONNECTIONS)]
+            for work in (one_connection, one_submitter)
+        )
+        while wait(submitting, timeout=60).not_done:
+            runners.pop(0).end(signal.SIGKILL)
+            runners.append(start_runner())
+            kills += 1
+    results = [each.result() for each in direct]
     outcomes = sum((outcomes for outcomes, _ in results), Counter())
-    print(dict(outcomes))
-    assert sum(outcomes.values()) == 100 and set(outcomes) == {"done", "cancel", "kill"}
+    submitted = sum((each.result() for each in submitting), Counter())
+    print(dict(outcomes), dict(submitted), f"{kills} runners killed")
+    assert set(outcomes) == {"done", "cancel", "kill"} and len(+submitted) == 3 and kills
+    eventually(lambda: not db.rows("SELECT * FROM madgpu.jobs"), 10)
     eventually(lambda: not any(db.workers_of(backends) for _, backends in results), 5)
-    assert db.rows("SELECT * FROM madgpu.jobs") == []
     assert db.value("SELECT sum(load) FROM madgpu.gpus") == 0
     # A restart after a crash would have replaced the checkpointer.
-    assert db.probe(SERVER_STATE) == before
+    eventually(lambda: db.probe(SERVER_STATE) == before, 10)
     assert all(state["checkpointer"] and not state["files"] for state in before.values())

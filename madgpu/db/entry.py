@@ -18,7 +18,12 @@ from madgpu.db.expressions.memo import Memos
 from madgpu.db.expressions.scoring import Expressions
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
 from madgpu.db.runtime.direct import DirectDriver
-from madgpu.db.runtime.process import Process, hold_interrupts, python_interruptible
+from madgpu.db.runtime.process import (
+    Process,
+    hold_interrupts,
+    override_search_path,
+    python_interruptible,
+)
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError, Result, Statement
 from madgpu.db.segment import dispatch, feeder, packed, parcels, predictions
@@ -95,6 +100,10 @@ class Extension:
     def unfinished(self) -> int | None:
         number, self._unfinished = self._unfinished, None
         return number
+
+    def pin_path(self, pin: bool) -> None:
+        if self._process.greenplum:
+            override_search_path(pin)
 
     def provide(self, model: str, ticket: str | None, schemas: list[str]) -> str | None:
         session = self._session()

@@ -11,7 +11,7 @@ HALF_LIFE_SECONDS = 24 * 3600
 # In a role's recent use, a CPU worker counts as this much of a GPU.
 CPU_WORKER_SHARE = 1 / 16
 # Jobs of a role and a priority that have had nothing for so long go first. They are lifted to the
-# highest priority that waits, and keep it for a while once they run.
+# highest priority of any job, and keep it for a while once they run.
 STARVING_SECONDS, LIFTED_SECONDS = 3600, 900
 
 
@@ -104,7 +104,7 @@ class Line:
         self._used = {each.role: self._balance(each).value(now) for each in every}
         for each in every:
             self._used[each.role] += _use(each, now)
-        self._top = max((each.priority for each in self.in_phase(*QUEUED)), default=-math.inf)
+        self._top = max((each.priority for each in every), default=0)
         self._starving = {each.job_id for each in self.in_phase(*QUEUED) if self._starves(each)}
         self._priorities = {each.job_id: self._present_priority(each) for each in every}
 
@@ -115,7 +115,7 @@ class Line:
         if entry.claim.phase in HOLDING:
             lasts = self._now - entry.since < LIFTED_SECONDS and entry.claim.priority is not None
             return int(entry.claim.priority or 0) if lasts else entry.priority
-        return int(self._top) if entry.job_id in self._starving else entry.priority
+        return self._top if entry.job_id in self._starving else entry.priority
 
     def _starves(self, entry: Entry) -> bool:
         """A role's backlog that is being served does not, however old it is."""

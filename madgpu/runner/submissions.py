@@ -101,7 +101,7 @@ class Submissions:
 
     def connected(self) -> set[str]:
         """See madgpu._attempts."""
-        return set(next(self._run("SELECT madgpu._attempts()"))[0])
+        return {row[0] for row in self._run("TABLE madgpu._attempts")}
 
     def roles(self, oids: set[int]) -> dict[int, Role]:
         with self.connection.cursor(row_factory=class_row(Role)) as cursor:

@@ -200,3 +200,26 @@ def test_score_append_and_onnx(run, db, points_model, points_table, table, tmp_p
     db.call("predict", points_model, points_table, table)
     run("predict", points_model, points_table, "--output", table, "--append")
     assert db.value(f"SELECT count(*) FROM {table}") == 600
+
+
+def test_the_commands_for_background_jobs_and_shares(run, db, points_table, runner):
+    training = "cli_later", points_table, "--label", "Side", "--max-seconds", "0.01"
+    number = run("autofit", *training, "--background", "--retries", "0").strip()
+    assert json.loads(run("wait", number, "--json"))["result"][0]["model"] == "cli_later"
+    assert "nothing to cancel" in run("cancel", number)
+    mistaken = run("submit", "SELECT 1 / 0").strip()
+    assert "failed: division by zero" in run("wait", mistaken, code=1)
+    assert "done" in run("submissions")
+    me, jobs = db.row(
+        "SELECT current_user, count(*) FROM madgpu.usage WHERE username = user"
+    ).values()
+    by_role = {row["username"]: row for row in json.loads(run("usage", "--days", "9999", "--json"))}
+    assert by_role[me]["jobs"] == jobs and by_role[me]["cpu_seconds"] > 0
+    for command, flags, table, stored in (
+        ("configure-role", ["--max-gpus", "3"], "role_settings", {"max_gpus": 3}),
+        ("configure-host", ["-o", "max_cpu_workers=2"], "host_settings", {"max_cpu_workers": 2}),
+    ):
+        run(command, "*", *flags)
+        found = db.column(f"SELECT settings FROM madgpu.{table}")
+        run(command, "*")
+        assert found == [stored]

@@ -19,6 +19,8 @@ from madgpu.devserver.server import bin_directory, down, up
 from madgpu.devserver.staging import readable_installation
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
+from tests.background import Submitted, statement
+from tests.database import Database, eventually
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root's servers run as another user")
 
@@ -260,3 +262,15 @@ def test_mirror_follows_changes_and_survives_bad_links(tmp_path):
     assert {path.name: path.read_text() for path in target.iterdir()} == {
         "becomes_file": "now a file"
     }
+
+
+def test_a_submission_survives_a_restart(directory, private_dsn):
+    with Database(private_dsn) as db:
+        db.run("CREATE TABLE kept AS SELECT sin(i) x, sin(i) > 0 y FROM generate_series(1, 3000) i")
+        job = Submitted(db, statement("fit", "restarted", "kept", "y", epochs=10**6), retries=0)
+        job.reaches(3)
+    down(directory)
+    assert not Layout(directory).runner_pid.exists()
+    with Database(up(directory)) as job.db:
+        eventually(lambda: job.said("resuming"))
+        assert job["attempts"] == 2 and job.cancel()

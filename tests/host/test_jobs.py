@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from madgpu.host import journal
 from madgpu.host.jobs import Jobs
 
 
@@ -36,6 +37,17 @@ def test_a_job_is_listed_while_it_lasts(tmp_path):
         with pytest.raises(TypeError, match="job_id"):
             job.update(job_id=0)
     assert list(tmp_path.glob("*.record")) == []
+
+
+def test_the_journal_is_bounded_and_survives_a_torn_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "FILE_BYTES", 1000)
+    jobs, path = Jobs(str(tmp_path)), tmp_path / "usage"
+    for _ in range(40):
+        jobs.register("server", 41, "ann", "db", "model", 1, journal_path=str(path)).close()
+        with path.open("a") as file:
+            file.write('\n{"job_id": ')
+    ids = [row["job_id"] for row in jobs.ended(str(path))]
+    assert 5 <= len(ids) <= 12 and ids == list(range(41 - len(ids), 41))
 
 
 def test_ids_only_rise(tmp_path):

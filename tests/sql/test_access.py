@@ -117,9 +117,12 @@ def test_the_callers_path_finds_tables_but_cannot_replace_functions(ann, iris):
             "current_setting(text) RETURNS text",
             "format_type(oid, int) RETURNS text",
             "same(name, text) RETURNS bool",
+            "same(int2, int4) RETURNS bool",
+            "md5(text) RETURNS text",
         ):
             ann.run(f"CREATE FUNCTION {signature} {trap}")
         ann.run("CREATE OPERATOR = (LEFTARG = name, RIGHTARG = text, PROCEDURE = same)")
+        ann.run("CREATE OPERATOR = (LEFTARG = int2, RIGHTARG = int4, PROCEDURE = same)")
         ann.run("CREATE FUNCTION half(real) RETURNS real LANGUAGE sql AS 'SELECT ($1 / 2)::real'")
         ann.run("CREATE FUNCTION via(real) RETURNS real LANGUAGE sql AS 'SELECT half($1)'")
         rows = "ARRAY[via(sl), sw] AS v, species, 'a'::text AS c"
@@ -127,6 +130,7 @@ def test_the_callers_path_finds_tables_but_cannot_replace_functions(ann, iris):
         ann.run(f"SET LOCAL search_path = {ann.role}, public, pg_catalog")
         assert ann.fit("shadowed", iris, "species", epochs=1)["rows"] == 60
         assert len(ann.predict("shadowed", iris)) == 60
+        assert all(ann.column(f"SELECT madgpu.predict_class('shadowed', f) FROM {iris} f"))
 
 
 def writes_a_file(path):

@@ -162,6 +162,14 @@ def test_rows_are_scored_on_their_segments(greenplum, connect, live, optimizer):
         db.run(f"SELECT madgpu.predict_value(name, s) FROM {ROWS}")
 
 
+def test_a_statement_with_parameters_outside_a_transaction_block(connect, live):
+    """Greenplum evaluates the model's name while it binds them."""
+    own, by_key = connect(), f"SELECT {CALL.format('s')} FROM {ROWS} WHERE id = {{}}"
+    assert own.value(by_key.format("%s"), 1) == own.value(by_key.format(1))
+    own.run("SELECT madgpu._pin_path(false)")
+    assert own.value("SELECT count(*) FROM petals WHERE id = %s", 1) == 1
+
+
 def test_only_a_small_model_is_replicated(greenplum, iris, iris_model):
     db = greenplum
     db.fit("spread_model", iris, "species", epochs=1, hidden_units=[1500, 1500])

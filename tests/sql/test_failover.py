@@ -9,6 +9,7 @@ import time
 import psycopg
 import pytest
 
+from tests.background import Submitted, statement
 from tests.database import eventually
 
 ON_HOST = shlex.split(os.environ.get("MADGPU_TEST_ON_HOST", ""))
@@ -83,12 +84,16 @@ def training(greenplum, configure, connect, iris):
     eventually(greenplum.recovered)
 
 
-def test_a_failover_during_a_fit(db, training):
+def stop_primary(db, segment):
     sql = "SELECT datadir FROM gp_segment_configuration WHERE role = 'p' AND content = %s"
-    datadir = db.value(sql, training.last["segment_id"])
-    postmaster = on_host(training.host, "head", "-n1", f"{datadir}/postmaster.pid").strip()
-    on_host(training.host, "kill", "-QUIT", postmaster)
+    datadir, host = db.value(sql, segment["segment_id"]), segment["hostname"]
+    postmaster = on_host(host, "head", "-n1", f"{datadir}/postmaster.pid").strip()
+    on_host(host, "kill", "-QUIT", postmaster)
     db.run("SELECT gp_request_fts_probe_scan()")
+
+
+def test_a_failover_during_a_fit(db, training):
+    stop_primary(db, training.last)
     training.failed_and_left_nothing()
     assert not training.workers_on_host()
 
@@ -107,3 +112,24 @@ def test_a_short_outage_costs_nothing(db, training):
     assert not training.job.done() and training.workers_on_host() == training.pids
     training.own.connection.cancel_safe()
     assert training.job.exception().sqlstate == "57014"
+
+
+def test_a_background_fit_finishes_on_the_promoted_mirror(greenplum, iris, configure, runner):
+    db, epochs = greenplum, 300
+    configure(simulated_gpus=len(db.call("device_map")))
+    job = Submitted(db, statement("fit", "promoted", iris, "species", epochs=epochs, device="gpu"))
+    job.reaches(epochs // 3)
+    last, reached = db.call("device_map")[-1], job["epoch"]
+    try:
+        stop_primary(db, last)
+        eventually(db.recovered, 300)
+        assert job.finishes()[0]["rows"] == 150 and job["attempts"] > 1
+        history = db.call("history", "promoted")
+        assert [row["epoch"] for row in history] == list(range(1, epochs + 1))
+        resumed = int(job.said("resuming")[0].split()[-1])
+        print(f"stopped after epoch {reached}, resumed after {resumed}")
+        assert resumed > reached / 2
+        assert db.call("devices_used", "promoted")[-1]["hostname"] != last["hostname"]
+    finally:
+        subprocess.run(RECOVER, shell=True, check=True)
+        eventually(db.recovered)

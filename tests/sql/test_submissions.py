@@ -24,7 +24,7 @@ def test_a_fit_outlives_its_connection(db, connect, iris, runner):
     job = Submitted(own, statement("fit", "outlived", iris, "species", epochs=3))
     assert not own.said("no runner")
     own.connection.close()
-    job._db = db
+    job.db = db
     (result,) = job.finishes()
     assert (result["model"], result["epochs"], result["rows"]) == ("outlived", 3, 150)
     assert len(db.call("history", "outliving.outlived")) == 3

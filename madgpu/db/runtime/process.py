@@ -14,6 +14,8 @@ from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 _MOST_LIFELINES = 200
 
 _lifelines: set[Lifeline] = set()
+# Each with its subtransaction.
+_overrides: list[tuple[Lifeline, int]] = []
 _server = ctypes.CDLL(None)
 _server.GetUserId.restype = ctypes.c_uint32
 _server.GetCurrentStatementStartTimestamp.restype = ctypes.c_int64
@@ -130,6 +132,25 @@ def hold_interrupts(hold: bool) -> None:
     back what they have released, and the statement then fails with an internal error.
     """
     _variable("InterruptHoldoffCount", ctypes.c_int32).value = int(hold)
+
+
+def override_search_path(pin: bool) -> None:
+    """Makes names resolve in pg_catalog alone, or ends that. So does an error's rollback.
+
+    A function with SET search_path may be evaluated while Greenplum binds a statement. Outside a
+    transaction block it then commits to tell its segments, and the statement's portal is gone.
+    """
+    while _overrides and _overrides[-1][0].is_cut:
+        _overrides.pop()[0].close()
+    level = _server.GetCurrentSubTransactionId()
+    if pin:
+        _overrides.append((Lifeline(), level))
+        # No schemas, and then the flag that adds pg_catalog.
+        _server.PushOverrideSearchPath((ctypes.c_uint64 * 3)(0, 1, 0))
+    # Anyone may call this, and a pop without its push would raise an error through Python.
+    elif _overrides and _overrides[-1][1] == level:
+        _overrides.pop()[0].close()
+        _server.PopOverrideSearchPath()
 
 
 def client_socket() -> int:
