@@ -65,6 +65,9 @@ $$;
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_relations');
+    -- Greenplum 6 asks for UPDATE in nextval.
+    to_draw text := CASE WHEN current_setting('server_version_num')::integer < 90500
+        THEN 'USAGE, UPDATE' ELSE 'USAGE' END;
     added record;
     grantee text;
     grantees text := $query$
@@ -84,7 +87,7 @@ BEGIN
             ('submission_details', 'SELECT'),
             ('usage', 'SELECT'),
             ('_submissions', 'SELECT (id), INSERT (role, statement, search_path, retries, priority)'),
-            ('_submissions_id_seq', 'USAGE'),
+            ('_submissions_id_seq', to_draw),
             ('_outcomes', 'INSERT'),
             ('_progress', NULL),
             ('_attempts', NULL)

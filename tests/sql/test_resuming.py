@@ -19,7 +19,7 @@ found = glob.glob(installation().cache_dir + '/madgpu-*/checkpoints/*-{}-*/manif
 def waves(shared_db):
     shared_db.run(
         "CREATE TABLE waves AS SELECT sin(i) AS a, cos(3 * i) AS b, 'k' || i % 5 AS kind,"
-        " sin(i) + cos(3 * i) + sin(7 * i) > 0 AS up FROM generate_series(1, 3000) i"
+        " sin(i) + cos(3 * i) + sin(7 * i) > 0 AS up FROM generate_series(1, 1200) i"
     )
     return "waves"
 
@@ -52,7 +52,7 @@ def figures(db, model):
 
 
 def test_a_fit_has_the_same_weights_after_each_kind_of_fault(db, waves, start_runner):
-    options = {"epochs": 100, "batch_size": 16, "validation_split": 0.2, "patience": 100}
+    options = {"epochs": 100, "batch_size": 8, "validation_split": 0.2, "patience": 100}
     text = statement("fit", "resumed", waves, "up", **options, **ONE_GPU)
     runner, job, done = start_runner(), Submitted(db, text, retries=3), 0
     for fault in (job.kill_a_worker, job.terminate, lambda: runner.end(signal.SIGKILL)):
@@ -85,7 +85,7 @@ def test_autofit_keeps_what_it_chose(db, waves, runner):
 def test_several_workers_resume_with_the_rows_that_have_come(db, waves, table, runner, strategy):
     table("growing", f"AS SELECT * FROM {waves}")
     options = {"strategy": strategy, "syncs_per_epoch": 3, "patience": 40, **db.several(2)}
-    text = statement("fit", "grown", "growing", "up", epochs=40, seed=None, **options)
+    text = statement("fit", "grown", "growing", "up", epochs=40, batch_size=16, seed=None, **options)
     job = Submitted(db, text)
     has_saved(db, job, 1)
     before = saved(db, job)["loop"]["history"]
@@ -93,7 +93,7 @@ def test_several_workers_resume_with_the_rows_that_have_come(db, waves, table, r
     job.terminate()
     (result,) = job.finishes()
     history = db.call("history", "grown")
-    assert resumed_after(job) >= len(before) and result["rows"] == 3001
+    assert resumed_after(job) >= len(before) and result["rows"] == 1201
     assert [row["epoch"] for row in history] == list(range(1, 41))
     assert [row["loss"] for row in history[: len(before)]] == [row["loss"] for row in before]
     assert history[resumed_after(job) + 1]["loss"] < history[0]["loss"]
