@@ -113,7 +113,7 @@ def test_usage_has_every_job(db, iris, configure, new_role):
     own, other = new_role(), new_role()
     half = {"device": "gpu", "max_gpus": 1, "gpu_fraction": 0.5}
     with own.connection.transaction(force_rollback=True):
-        own.fit("undone", iris, "species", **half, **BRIEF)
+        share = own.fit("undone", iris, "species", **half, **BRIEF)["gpu_workers"] / 2
     with pytest.raises(psycopg.Error, match="diverged"):
         own.fit("diverged", iris, "sl", compile_params="optimizer=SGD(1e9)", device="cpu")
     fit = own.later("fit", "terminated", iris, "species", **half, **FOR_EVER)
@@ -126,6 +126,6 @@ def test_usage_has_every_job(db, iris, configure, new_role):
     assert undone["model"] == f"{own.role}.undone"
     for row in (undone, terminated):
         seconds = (row["finished_at"] - row["started_at"]).total_seconds()
-        assert 0 < row["gpu_seconds"] <= seconds / 2 + 0.01 and row["cpu_seconds"] == 0
+        assert 0 < row["gpu_seconds"] <= seconds * share + 0.01 and row["cpu_seconds"] == 0
     assert diverged["gpu_seconds"] == 0 < diverged["cpu_seconds"]
     assert usage_of(other, own) == [{**row, "model": None} for row in rows]

@@ -196,4 +196,5 @@ def test_a_role_must_be_able_to_log_in(db, start_runner, new_role):
     with pytest.raises(psycopg.errors.InsufficientPrivilege, match="cannot log in"):
         Submitted(ann, "SELECT 1")
     start_runner()
+    job.db = db
     assert job.wait() == "failed" and "log in" in job["error"]
