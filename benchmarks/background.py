@@ -42,8 +42,11 @@ def checkpoints(bench: Bench) -> None:
     bench.load(_IMAGES)
     with bench.connect() as connection:
         _fit(connection, False)
-        pairs = [(_fit(connection, False), _fit(connection, True)) for _ in range(2 * bench.runs)]
-        connection.execute("SELECT madgpu._sweep('{}')")
+        pairs = []
+        for order in [(False, True), (True, False)] * bench.runs:
+            results = {kept: _fit(connection, kept) for kept in order}
+            pairs.append((results[False], results[True]))
+            connection.execute("SELECT madgpu._sweep('{}')")
     ratios = sorted(kept[0] / plain[0] for plain, kept in pairs)
     report("time with checkpoints", median(ratios), 1.03, f"{ratios[0]:.2f} to {ratios[-1]:.2f}")
     count = median(len(spent) for _, (_, spent) in pairs)
