@@ -23,6 +23,11 @@ _FORGOTTEN_SECONDS = 7 * 86_400
 Record = dict[str, Any]
 
 
+def _is_metered(record: Record) -> bool:
+    """A job of version 0.1.0 that shares the directory is heeded through its leases alone."""
+    return "meter" in record
+
+
 def _entry(record: Record) -> Entry:
     claim = Claim(**{**record["claim"], "phase": Phase(record["claim"]["phase"])})
     role = f"{record['server']}\n{record['username']}"
@@ -61,8 +66,9 @@ def _account(record: Record, state: str, now: float) -> None:
 
 
 def _on_death(ledger: LockedLedger, record: Record, when: float) -> None:
-    _charge(ledger, _entry(record), when)
-    _account(record, "failed", when)
+    if _is_metered(record):
+        _charge(ledger, _entry(record), when)
+        _account(record, "failed", when)
 
 
 class Queue(NamedTuple):
@@ -73,8 +79,7 @@ class Queue(NamedTuple):
 
 
 def _queue(ledger: LockedLedger, own: Record) -> Queue:
-    # A server of version 0.1.0 that shares the directory is heeded through its leases alone.
-    records = {each["job_id"]: each for each in (*ledger.read(), own) if "meter" in each}
+    records = {each["job_id"]: each for each in (*ledger.read(), own) if _is_metered(each)}
     return Queue(Line(map(_entry, records.values()), _balances(ledger), time.time()), records)
 
 
@@ -115,6 +120,10 @@ class Job:
                 finally:
                     stack.close()
         return None
+
+    def abandon(self) -> None:
+        """It ended some time ago. Whoever finds its record dead accounts for it."""
+        self._record.close()
 
     def _give_up(self, ledger: LockedLedger, now: float) -> None:
         # Otherwise it has been found dead, and charged.

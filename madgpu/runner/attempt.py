@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -48,12 +49,12 @@ class Attempt:
         self._dsn, self._role = dsn, role
         self._statement, self._search_path = statement, search_path
         self._connection: psycopg.Connection[Any] | None = None
-        self._is_stopped = False
+        self.stopped_at: float | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
     def stop(self) -> None:
         """It will not commit. Call this until it has ended: a cancel may come too early."""
-        self._is_stopped = True
+        self.stopped_at = self.stopped_at or time.monotonic()
         if connection := self._connection:
             with contextlib.suppress(psycopg.Error):
                 connection.cancel_safe(timeout=2)
@@ -106,8 +107,8 @@ class Attempt:
         )
         connection.add_notice_handler(self._on_notice)
         connection.execute("BEGIN READ WRITE")
-        result = None if self._is_stopped else self._result(connection)
-        if self._is_stopped:
+        result = None if self.stopped_at else self._result(connection)
+        if self.stopped_at:
             return Ending("cancelled")
         # With the statement's own effects. The key refuses it if the submission has ended.
         connection.execute("SET ROLE NONE")

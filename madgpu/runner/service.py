@@ -19,7 +19,7 @@ from madgpu.runner.turns import to_start
 
 _POLL_SECONDS = 0.25
 _REPORT_SECONDS, _EXPIRY_SECONDS = 0.5, 600
-_LONGEST_PAUSE_SECONDS, _STOP_SECONDS = 60, 10
+_LONGEST_PAUSE_SECONDS, _CANCEL_SECONDS, _STOP_SECONDS = 60, 5, 10
 
 _log = logging.getLogger("madgpu.runner")
 
@@ -74,7 +74,10 @@ class Runner:
         connected = store.connected()
         unfinished = {each.id: each for each in store.unfinished()}
         for number in self._attempts.keys() - unfinished.keys():
-            self._attempts[number].stop()
+            (attempt := self._attempts[number]).stop()
+            # A statement can catch a cancel.
+            if time.monotonic() - (attempt.stopped_at or 0) > _CANCEL_SECONDS:
+                store.terminate(attempt.submission, attempt.pid)
         self._report(store)
         if not store.leads():
             return

@@ -146,6 +146,11 @@ class Submissions:
         sql = "SELECT madgpu._conclude(%s, %s::oid, %s, %s)"
         self._run(sql, submission.id, submission.role, state, error)
 
+    def terminate(self, submission: Submission, pid: int | None) -> None:
+        sql = "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND usesysid = %s::oid"
+        if self._run(sql, pid, submission.role).rowcount:
+            self._run("SELECT pg_terminate_backend(%s)", pid)
+
     def sweep(self, unfinished: list[int]) -> None:
         self._run("SELECT madgpu._sweep(%s::int8[])", unfinished)
 

@@ -50,6 +50,11 @@ def test_the_journal_is_bounded_and_survives_a_torn_line(tmp_path, monkeypatch):
     assert 5 <= len(ids) <= 12 and ids == list(range(41 - len(ids), 41))
 
 
+def test_a_record_that_the_last_release_left_is_swept(tmp_path):
+    (tmp_path / "job-old.record").write_text('{"job_id": 1, "claim": null}\n')
+    assert Jobs(str(tmp_path)).live() == [] and not list(tmp_path.glob("*.record"))
+
+
 def test_ids_only_rise(tmp_path):
     jobs = Jobs(str(tmp_path))
     ids = []

@@ -85,7 +85,9 @@ def test_autofit_keeps_what_it_chose(db, waves, runner):
 def test_several_workers_resume_with_the_rows_that_have_come(db, waves, table, runner, strategy):
     table("growing", f"AS SELECT * FROM {waves}")
     options = {"strategy": strategy, "syncs_per_epoch": 3, "patience": 40, **db.several(2)}
-    text = statement("fit", "grown", "growing", "up", epochs=40, batch_size=16, seed=None, **options)
+    text = statement(
+        "fit", "grown", "growing", "up", epochs=40, batch_size=16, seed=None, **options
+    )
     job = Submitted(db, text)
     has_saved(db, job, 1)
     before = saved(db, job)["loop"]["history"]

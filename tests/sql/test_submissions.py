@@ -122,6 +122,23 @@ def test_a_cancel_frees_the_gpu_and_stores_nothing(db, iris, configure, runner):
     assert not db.exists("never") and db.value("SELECT madgpu.cancel(-1)") is False
 
 
+def test_a_statement_that_ignores_a_cancel_is_terminated(db, runner):
+    sleep = "BEGIN PERFORM pg_sleep(600); EXCEPTION WHEN query_canceled THEN NULL; END"
+    job = Submitted(db, f"DO 'BEGIN LOOP {sleep}; END LOOP; END'")
+    pid = eventually(lambda: job["pid"])
+    assert job.cancel()
+    eventually(lambda: not db.rows("SELECT 1 FROM pg_stat_activity WHERE pid = %s", pid))
+
+
+def test_old_submissions_expire(db, start_runner):
+    old, recent = Submitted(db, "SELECT 1"), Submitted(db, "SELECT 2")
+    assert old.cancel() and recent.cancel()
+    db.run("UPDATE madgpu._outcomes SET finished_at = '2001-01-01' WHERE id = %s", old.id)
+    start_runner()
+    eventually(lambda: not db.rows("SELECT 1 FROM madgpu.submissions WHERE id = %s", old.id))
+    assert recent["state"] == "cancelled"
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -87,6 +87,9 @@ async def registered(
     except DatabaseError as error:
         state = "cancelled" if error.sqlstate == errors.CANCELLED else state
         raise
+    except GeneratorExit:
+        job.abandon()
+        raise
     finally:
         _running.clear()
         if unwritten := job.close(state):
