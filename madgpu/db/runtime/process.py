@@ -16,13 +16,27 @@ _MOST_LIFELINES = 200
 _lifelines: set[Lifeline] = set()
 # Each with its subtransaction.
 _overrides: list[tuple[Lifeline, int]] = []
-_server = ctypes.CDLL(None)
-_server.GetUserId.restype = ctypes.c_uint32
-_server.GetCurrentStatementStartTimestamp.restype = ctypes.c_int64
-_server.GetCurrentTransactionStartTimestamp.restype = ctypes.c_int64
-_server.GetActiveSnapshot.restype = ctypes.c_void_p
-_server.ActiveSnapshotSet.restype = ctypes.c_bool
-_server.superuser.restype = ctypes.c_bool
+_RESULT_TYPES = {
+    "ActiveSnapshotSet": ctypes.c_bool,
+    "GetActiveSnapshot": ctypes.c_void_p,
+    "GetConfigOption": ctypes.c_char_p,
+    "GetCurrentStatementStartTimestamp": ctypes.c_int64,
+    "GetCurrentTransactionStartTimestamp": ctypes.c_int64,
+    "GetUserId": ctypes.c_uint32,
+    "superuser": ctypes.c_bool,
+}
+
+
+class _Server(ctypes.CDLL):
+    """Finds each function at its first use, so that this module loads outside a server too."""
+
+    def __getitem__(self, name: str) -> Any:
+        function = super().__getitem__(name)
+        function.restype = _RESULT_TYPES.get(name, ctypes.c_int)
+        return function
+
+
+_server = _Server(None)
 
 
 @functools.cache
@@ -35,7 +49,6 @@ def _variable(name: str, kind: Any) -> Any:
 
 
 def setting(name: str) -> str | None:
-    _server.GetConfigOption.restype = ctypes.c_char_p
     value: bytes | None = _server.GetConfigOption(name.encode(), True, False)
     return None if value is None else value.decode()
 
