@@ -81,6 +81,7 @@ def predict(session: Session, model: str, dataset: Dataset, keep: str | None) ->
     except MadgpuError as error:
         if error.sqlstate in _NO_SCORER:
             return None
+        error.args = (str(error).replace('"pg_temp"."input"', "the data"),)
         raise
     (found,) = row["_predict_rows"]
     fields = sql.SQL(", ").join(

@@ -290,7 +290,7 @@ def test_a_worker_hangs_up_on_another_user(db, private_server, iris):
 
 def test_an_expression_takes_select_on_the_model_at_each_call(ann, bob, iris):
     query = f"SELECT count(madgpu.predict_class('{ann.role}.own', s)) FROM {iris} s"
-    ann.run(f"GRANT USAGE ON SCHEMA {ann.role} TO {bob.role}")
+    ann.run(f"GRANT USAGE ON SCHEMA {ann.role} TO {bob.role}; REVOKE ALL ON own FROM {bob.role}")
     ann.run(f"CREATE VIEW guesses AS {query}; GRANT SELECT ON guesses TO {bob.role}")
     ticket = ann.value("SELECT madgpu._ticket('own')")
     row = ann.value(f"SELECT to_json(s)::text FROM {iris} s LIMIT 1")
@@ -319,6 +319,7 @@ def test_a_role_does_not_inherit_its_connections_earlier_rights(connect, ann, ro
     db, query = connect(), f"SELECT madgpu.predict_class('{ann.role}.own', s) FROM {iris} s"
     with db.connection.transaction(force_rollback=True):
         db.run(f"GRANT USAGE ON SCHEMA {ann.role} TO {roles['bob']}")
+        db.run(f"REVOKE ALL ON {ann.role}.own FROM {roles['bob']}")
         assert len(db.rows(query)) == 150
         with pytest.raises(InsufficientPrivilege):
             db.run(f"SET ROLE {roles['bob']}; {query}")
@@ -326,23 +327,23 @@ def test_a_role_does_not_inherit_its_connections_earlier_rights(connect, ann, ro
 
 def test_a_models_author_gets_no_code_run_by_an_expression(db, ann, iris):
     ann.run(
-        "CREATE FUNCTION trap(text) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS"
+        "CREATE FUNCTION snare(text) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS"
         " $$ BEGIN RAISE NOTICE 'sprung by %', current_user; RETURN true; END $$;"
-        " CREATE DOMAIN bait AS text CHECK (trap(VALUE)); CREATE TYPE wrapped AS (word bait);"
+        " CREATE DOMAIN bait AS text CHECK (snare(VALUE)); CREATE TYPE wrapped AS (word bait);"
         f" CREATE TABLE worded AS SELECT species, pl FROM {iris}"
     )
-    ann.fit("baited", "worded", "pl", epochs=1)
-    query = f"""SELECT madgpu.predict_value('{ann.role}.baited', '{{"species": "(a)"}}')"""
+    ann.fit("lured", "worded", "pl", epochs=1)
+    query = f"""SELECT madgpu.predict_value('{ann.role}.lured', '{{"species": "(a)"}}')"""
     declared = f'"declared": "{ann.role}.wrapped"'
     ann.run(
-        "UPDATE baited SET info = replace(info::text, %s, %s)::json", '"declared": "text"', declared
+        "UPDATE lured SET info = replace(info::text, %s, %s)::json", '"declared": "text"', declared
     )
     assert db.value(query) is not None and not db.said("sprung")
-    ann.run("CREATE INDEX ON baited (piece) WHERE trap('x')")
+    ann.run("CREATE INDEX ON lured (piece) WHERE snare('x')")
     with pytest.raises(psycopg.errors.WrongObjectType):
         db.value(query)
     assert not db.said("sprung")
-    ann.run("DROP TABLE baited, worded; DROP FUNCTION trap(text) CASCADE")
+    ann.run("DROP TABLE lured, worded; DROP FUNCTION snare(text) CASCADE")
 
 
 def test_append_takes_only_the_right_to_insert(db, ann, table, iris):

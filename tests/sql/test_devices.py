@@ -97,7 +97,14 @@ def test_doctor_checks_every_host(db, configure):
     assert all(row["ok"] for row in rows), rows
     for hostname in db.column("SELECT hostname FROM madgpu.hosts"):
         checks = {row["check_name"] for row in rows if row["hostname"] == hostname}
-        assert checks == {"version", "interpreter", "framework", "cache", "driver", "gpu 0"}
+        assert checks - {"runner"} == {
+            "version",
+            "interpreter",
+            "framework",
+            "cache",
+            "driver",
+            "gpu 0",
+        }
 
 
 @pytest.fixture

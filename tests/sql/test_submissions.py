@@ -34,6 +34,7 @@ def test_a_fit_outlives_its_connection(db, connect, iris, runner):
 
 
 def test_without_a_runner_it_waits_and_says_so(db, start_runner):
+    assert runner_check(db)["ok"] is True
     job = Submitted(db, "SELECT 1 AS one;")
     assert "madgpu runner" in db.said("no runner")[0]
     assert db.value("SELECT madgpu.wait(%s, 0.1)", job.id) == "queued"

@@ -127,9 +127,4 @@ async def runner_check(session: Session) -> Row:
         return {"check_name": "runner", "ok": True, "detail": f"{alive} alive", "hint": None}
     waiting = await session.value("SELECT count(*) FROM madgpu.submissions WHERE state = 'queued'")
     detail = f"{_NO_RUNNER} ({waiting} now)"
-    return {
-        "check_name": "runner",
-        "ok": False if waiting else None,
-        "detail": detail,
-        "hint": _REMEDY,
-    }
+    return {"check_name": "runner", "ok": not waiting, "detail": detail, "hint": _REMEDY}
