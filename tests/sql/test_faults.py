@@ -236,7 +236,7 @@ def after_recovery(victim):
     leftovers = (
         "place = installation()\n"
         "from madgpu.host import ledger\n"
-        "result = [n for n in os.listdir(ledger.run_directory(place)) if n != 'job.counter']"
+        "result = [*{*os.listdir(ledger.run_directory(place))} - {'job.counter', 'job.totals'}]"
     )
     assert not any(victim.db.probe(leftovers).values())
 

@@ -40,7 +40,7 @@ async def predict_rows(
         for warning in pairing.distrust(opened.model):
             session.warning(warning)
         for name in encoding.by_column():
-            source.named(name)
+            source.column(name)
         kept = output.kept_columns(source, encoding, keep)
         added = [*(await output.columns_for(session, kept, encoding)).items()][len(kept) :]
         opened.declare(session, "given", columns)
