@@ -33,7 +33,7 @@ pgvector: venv
 	chmod 755 "$$prefix" && micromamba create --yes --quiet --prefix "$$prefix/env" \
 		--override-channels --channel conda-forge postgresql-plpython pgvector && \
 	test -f "$$prefix/env/share/extension/vector.control" && \
-	MADGPU_PG_CONFIG="$$prefix/env/bin/pg_config" $(RUN) pytest tests/sql/test_encoders.py -k pgvector
+	MADGPU_PG_CONFIG="$$prefix/env/bin/pg_config" $(RUN) pytest tests/sql -k pgvector
 
 soak: venv
 	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)

@@ -143,6 +143,15 @@ SELECT (madgpu._call('predict', pg_catalog.json_build_object(
 ))).value::bigint
 $$;
 
+CREATE OR REPLACE FUNCTION madgpu.embed(
+    model text, source text, output text, keep text DEFAULT NULL, options jsonb DEFAULT '{}'
+) RETURNS bigint LANGUAGE sql AS $$
+SELECT (madgpu._call('embed', pg_catalog.json_build_object(
+    'model', model, 'source', source, 'output', output, 'keep', keep,
+    'options', options::pg_catalog.text
+))).value::bigint
+$$;
+
 CREATE OR REPLACE FUNCTION madgpu.evaluate(model text, source text, options jsonb DEFAULT '{}')
 RETURNS TABLE (rows bigint, loss double precision, metrics jsonb) LANGUAGE sql AS $$
 SELECT * FROM pg_catalog.json_to_recordset((
@@ -166,6 +175,19 @@ SELECT * FROM pg_catalog.json_to_recordset((
 )) AS (
     epoch integer, loss double precision, metrics pg_catalog.jsonb, val_loss double precision,
     val_metrics pg_catalog.jsonb, seconds double precision
+)
+$$;
+
+CREATE OR REPLACE FUNCTION madgpu.trial_history(model text)
+RETURNS TABLE (
+    trial integer, epoch integer, loss double precision, metrics jsonb, val_loss double precision,
+    val_metrics jsonb, seconds double precision
+) LANGUAGE sql AS $$
+SELECT * FROM pg_catalog.json_to_recordset((
+    SELECT madgpu._rows('trial_history', pg_catalog.json_build_object('model', model))
+)) AS (
+    trial integer, epoch integer, loss double precision, metrics pg_catalog.jsonb,
+    val_loss double precision, val_metrics pg_catalog.jsonb, seconds double precision
 )
 $$;
 

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import sysconfig
 import tempfile
 import uuid
 from pathlib import Path
@@ -13,6 +14,7 @@ from madgpu.devserver import server
 from tests.background import Runner
 from tests.database import Database, eventually, install_probes
 from tests.host import nvml_stand_in
+from tests.networks import PACKAGE
 
 
 class PrivateServer:
@@ -23,11 +25,13 @@ class PrivateServer:
         self.directory = root / "server"
         library = nvml_stand_in.build(root)
         self.nvml_scenario = root / "scenario"
+        shutil.copy(Path(__file__).with_name(f"{PACKAGE}.py"), sysconfig.get_path("purelib"))
         self.dsn = server.up(
             self.directory,
             environment=nvml_stand_in.environment(library, self.nvml_scenario),
             run_dir=str(root / "run"),
             settings={"fsync": "off"},
+            allow_packages=[PACKAGE],
             log=lambda line: None,
         )
 

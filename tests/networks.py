@@ -3,6 +3,9 @@
 import tempfile
 from pathlib import Path
 
+# The server allows it: see CONTRIBUTING.md.
+PACKAGE = "madgpu_test_objects"
+
 
 def layer(class_name, **config):
     return {"class_name": class_name, "config": config}

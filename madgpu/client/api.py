@@ -142,7 +142,7 @@ class Client:
         """Train a model and store it as the table `model`. Returns fit's row.
 
         `architecture` is Keras JSON, or a keras.Model: its layers and compile settings are used,
-        and the weights of its frozen and adapted layers alone.
+        and the weights of its frozen and adapted layers; with `initial_weights=True`, all of them.
         `checkpoint_every` commits after so many epochs, and the same
         call then resumes an interrupted fit. With `background`, it returns a submission's id.
         """
@@ -248,32 +248,20 @@ class Client:
 
         For data from memory they are in the order of its rows.
         """
-        if background:
-            if output is None:
-                raise MadgpuError("a background job stores its predictions; name an output table")
-            given = {"model": model, "source": source, "output": output, "options": options}
-            return self._submit("predict", {**given, "keep": _column_list(keep)})
-        data, kept, result = self._named(model, source), _column_list(keep), None
-        if output is None and not options:
-            with self._reporter.listening(self.connection), self._session.atomic():
-                small = few_rows.as_small_dataset(sources.without_index(data), self._reporter.note)
-                result = few_rows.predict(self._session, model, small, kept) if small else None
-        if result is None:
-            with self._scoring_table(model, data, numbered=True) as table:
-                if table.is_temporary and kept is not None:
-                    kept = f"{ROW_NUMBER}, {kept}" if kept else ROW_NUMBER
-                call = partial(
-                    self._session.call, "predict", model=model, source=table.table, keep=kept
-                )
-                if output is not None:
-                    return call(output=output, options=options).rows[0]["predict"]
-                with sources.temporary_table(self._session) as output:
-                    call(output=output, options=options)
-                    result = self._read_predictions(output, table.is_temporary)
-        predictions = self._rows(result)
-        if self._dataframes and sources.is_dataframe(source) and len(predictions) == len(source):
-            predictions.index = source.index
-        return predictions
+        return self._write("predict", model, source, output, keep, background, options)
+
+    def embed(
+        self,
+        model: str,
+        source: Data,
+        output: str | None = None,
+        *,
+        keep: Columns | None = None,
+        background: bool = False,
+        **options: Any,
+    ) -> Any:
+        """As `predict`, with a column `embedding`: the output of the last hidden `layer`."""
+        return self._write("embed", model, source, output, keep, background, options)
 
     def predict_class(self, model: str, row: OneRow, *, label: str | None = None) -> str | None:
         """The likeliest class of one row, as text. None if the row has no prediction."""
@@ -327,6 +315,19 @@ class Client:
     def trials(self, model: str) -> Rows:
         """One row a trial of the search that made the model; none if it was not tuned."""
         return self._rows(self._call("trials", model=model))
+
+    def trial_history(self, model: str) -> Rows:
+        """One row for each epoch of each trial."""
+        return self._rows(self._call("trial_history", model=model))
+
+    def tensorboard(self, model: str, directory: str | os.PathLike[str]) -> list[Path]:
+        """Write the history, or each trial's, as TensorBoard's event files. Returns the runs."""
+        from madgpu.client.event_files import write_runs
+
+        rows = [
+            self._call(name, model=model).rows for name in ("history", "trials", "trial_history")
+        ]
+        return write_runs(Path(directory).expanduser(), *rows)
 
     def plot(
         self,
@@ -448,6 +449,43 @@ class Client:
             classes=None if classes is None else [str(name) for name in classes],
             options=options,
         )
+
+    def _write(
+        self,
+        function: str,
+        model: str,
+        source: Data,
+        output: str | None,
+        keep: Columns | None,
+        background: bool,
+        options: Mapping[str, Any],
+    ) -> Any:
+        if background:
+            if output is None:
+                raise MadgpuError("a background job stores its predictions; name an output table")
+            given = {"model": model, "source": source, "output": output, "options": options}
+            return self._submit(function, {**given, "keep": _column_list(keep)})
+        data, kept, result = self._named(model, source), _column_list(keep), None
+        if function == "predict" and output is None and not options:
+            with self._reporter.listening(self.connection), self._session.atomic():
+                small = few_rows.as_small_dataset(sources.without_index(data), self._reporter.note)
+                result = few_rows.predict(self._session, model, small, kept) if small else None
+        if result is None:
+            with self._scoring_table(model, data, numbered=True) as table:
+                if table.is_temporary and kept is not None:
+                    kept = f"{ROW_NUMBER}, {kept}" if kept else ROW_NUMBER
+                call = partial(
+                    self._session.call, function, model=model, source=table.table, keep=kept
+                )
+                if output is not None:
+                    return call(output=output, options=options).rows[0][function]
+                with sources.temporary_table(self._session) as output:
+                    call(output=output, options=options)
+                    result = self._read_predictions(output, table.is_temporary)
+        predictions = self._rows(result)
+        if self._dataframes and sources.is_dataframe(source) and len(predictions) == len(source):
+            predictions.index = source.index
+        return predictions
 
     def _call(self, function: str, **arguments: Any) -> Result:
         with self._reporter.listening(self.connection):

@@ -28,7 +28,12 @@ def submit_call(
                 "name; store the data with load() first"
             )
     options = dict(arguments["options"])
-    has_weights = options.get("warm_start") or options.get("frozen_weights")
+    if not isinstance(options.get("initial_weights", ""), str):
+        raise MadgpuError(
+            "a background job cannot be handed a model's weights; store the model with "
+            "import_model() first, and give its name as initial_weights"
+        )
+    has_weights = any(map(options.get, ("warm_start", "frozen_weights", "initial_weights")))
     if not has_weights and any(map(keras_objects.has_unlearnable_state, models)):
         raise MadgpuError(
             "a background job cannot be handed the weights of frozen or adapted layers; store the "

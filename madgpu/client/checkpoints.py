@@ -120,7 +120,7 @@ def _run_stages(
         stage = {**arguments, "epochs": min(every, final - done), "options": dict(options)}
         if is_resumed or results:
             stage.update(dict.fromkeys(_FIRST_STAGE_ONLY))
-            stage["options"].update(replace=None, warm_start=True)
+            stage["options"].update(replace=None, warm_start=True, initial_weights=None)
         if done + every < final:
             stage["options"]["tag"] = f"unfinished checkpointed fit {call}, to epoch {final}"
         else:
@@ -153,7 +153,8 @@ def _fingerprint(
         "model": None,
         "architecture": _without_layer_names(arguments["architecture"]),
         "options": {
-            name: value
+            # A keras.Model as initial_weights is known by its layers.
+            name: _without_layer_names(value.to_json()) if hasattr(value, "layers") else value
             for name, value in arguments["options"].items()
             if name not in _NOT_PART_OF_A_CALL and value is not None
         },

@@ -26,6 +26,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, (float, decimal.Decimal)):
         # JSON has neither NaN nor infinity, and both count as missing.
         return float(value) if abs(float(value)) <= sys.float_info.max else None
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return f"\\x{value.hex()}"
     if isinstance(value, datetime.timedelta):
         return f"{value.total_seconds():f} seconds"
     if isinstance(value, (datetime.date, datetime.time)):

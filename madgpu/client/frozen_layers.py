@@ -1,4 +1,4 @@
-"""Carries the state of a built model's frozen and adapted layers, which its JSON lacks."""
+"""Carries what a built model's JSON lacks: the state of its frozen layers, or all its weights."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 from madgpu.client import keras_objects, sources
 from madgpu.client.names import quoted
 from madgpu.client.session import Session
+from madgpu.errors import MadgpuError
 from madgpu.model.architecture import ends
-from madgpu.model.architecture.network import parse_architecture
 
 
 def _columns(kind: str, named: list[ends.Names]) -> str:
@@ -20,23 +20,45 @@ def _columns(kind: str, named: list[ends.Names]) -> str:
     return ", ".join(quoted(f"{name} {i}" if repeated else name) for i, name in enumerate(names))
 
 
+def _built(initial: Any, models: Sequence[Any]) -> Any:
+    model = models[0] if initial is True else initial
+    if not (hasattr(model, "to_json") and getattr(model, "built", False)):
+        raise MadgpuError(
+            "initial_weights is a stored model's name, a built keras.Model, or True for the "
+            "weights of a built keras.Model that is the architecture"
+        )
+    return model
+
+
 @contextmanager
 def with_their_state(
     session: Session, models: Sequence[Any], options: Mapping[str, Any]
 ) -> Iterator[Mapping[str, Any]]:
-    """The options, with `frozen_weights` naming a temporary import of each model that needs one."""
-    if options.get("warm_start") or options.get("frozen_weights"):
-        models = []
+    """The options, with the names of temporary imports of the models whose weights are needed."""
+
+    def imported(model: Any) -> str:
+        table, architecture = (
+            stack.enter_context(sources.temporary_table(session)),
+            keras_objects.outline(model),
+        )
+        session.call(
+            "import_model",
+            model=table,
+            keras_file=keras_objects.uncompiled_file(model),
+            features=_columns("input", ends.inputs(architecture)),
+            label=_columns("output", ends.outputs(architecture)),
+        )
+        return table
+
+    chosen = dict(options)
+    initial = chosen.pop("initial_weights", None)
     with ExitStack() as stack:
-        tables = []
-        for model in filter(keras_objects.has_unlearnable_state, models):
-            tables.append(stack.enter_context(sources.temporary_table(session)))
-            architecture = parse_architecture(model.to_json())
-            session.call(
-                "import_model",
-                model=tables[-1],
-                keras_file=keras_objects.uncompiled_file(model),
-                features=_columns("input", ends.inputs(architecture)),
-                label=_columns("output", ends.outputs(architecture)),
+        if initial:
+            chosen["initial_weights"] = (
+                initial if isinstance(initial, str) else imported(_built(initial, models))
             )
-        yield {**options, "frozen_weights": tables} if tables else options
+        elif not (options.get("warm_start") or options.get("frozen_weights")) and (
+            tables := list(map(imported, filter(keras_objects.has_unlearnable_state, models)))
+        ):
+            chosen["frozen_weights"] = tables
+        yield chosen

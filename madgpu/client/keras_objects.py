@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any
 
 from madgpu.client.session import to_json
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.model import packages
 from madgpu.model.architecture.frozen import unlearnable_layers
 from madgpu.model.architecture.network import parse_architecture
 from madgpu.model.compile.outputs import from_keras
@@ -50,11 +52,16 @@ def _require_unshared(model: Any) -> None:
         seen.add(id(layer))
 
 
+def outline(model: Any) -> dict[str, Any]:
+    with packages.on_trust():
+        return parse_architecture(model.to_json())
+
+
 def has_unlearnable_state(model: Any) -> bool:
     """Whether it is a built keras.Model with frozen or adapted layers."""
     if not (hasattr(model, "to_json") and getattr(model, "built", False)):
         return False
-    return any(unlearnable_layers(parse_architecture(model.to_json())))
+    return any(unlearnable_layers(outline(model)))
 
 
 def uncompiled_file(model: Any) -> bytes:
@@ -125,6 +132,9 @@ def _serialized(value: Any) -> Any:
         return [_serialized(item) for item in value]
     if isinstance(value, Mapping):
         return {name: _serialized(item) for name, item in value.items()}
+    keras = sys.modules.get("keras")
+    if keras and callable(value) and not value.__module__.startswith("keras."):
+        return keras.saving.serialize_keras_object(value)
     if hasattr(value, "get_config"):
         return {"class_name": type(value).__name__, "config": value.get_config()}
     return value

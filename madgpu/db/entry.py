@@ -29,6 +29,7 @@ from madgpu.db.runtime.statements import DatabaseError, Result, Statement
 from madgpu.db.segment import dispatch, feeder, packed, parcels, predictions
 from madgpu.errors import MadgpuError
 from madgpu.host.installation import Installation
+from madgpu.model import packages
 from madgpu.placement.routing import destinations
 
 
@@ -51,6 +52,7 @@ async def _raise(error: Exception) -> None:
 class Extension:
     def __init__(self, plpy: Any, installation_path: str) -> None:
         self._installation = Installation.read(installation_path)
+        packages.allow(self._installation.packages)
         self._process = Process.this()
         self._direct = DirectDriver(plpy, self._process)
         self.interruptible = python_interruptible()

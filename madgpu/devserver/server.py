@@ -6,8 +6,9 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psycopg
@@ -23,6 +24,7 @@ from madgpu.devserver.staging import readable_installation
 from madgpu.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
 from madgpu.host.installation import Installation
 from madgpu.install.extension import PACKAGE_DIR, install_into, require_importable
+from madgpu.install.packages import record_of
 from madgpu.install.pg_config import PgConfig
 
 _DATABASE = "madgpu"
@@ -35,6 +37,7 @@ def up(
     run_dir: str = "",
     cache_dir: str | None = None,
     settings: Mapping[str, str] | None = None,
+    allow_packages: Sequence[str] = (),
     log: Callable[[str], None] = print,
 ) -> str:
     """Start the server in `directory`, making it if need be, and return its connection string.
@@ -54,6 +57,7 @@ def up(
         cache_dir=os.path.abspath(cache_dir or layout.cache),
     )
     require_importable(installation)
+    installation = replace(installation, packages=record_of(installation, allow_packages))
 
     with _file_errors_explained(layout), _ordinary_umask(), layout.claimed() as record:
         account = record.account

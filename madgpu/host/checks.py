@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 
 import madgpu
@@ -14,6 +14,7 @@ from madgpu.host import workers
 from madgpu.host.installation import Installation
 from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
+from madgpu.model import packages
 from madgpu.placement import shares
 from madgpu.placement.cluster import Gpu, Host
 from madgpu.protocol import Launch
@@ -39,11 +40,15 @@ async def examine(
     installation: Installation,
     host: Host | None,
     backend: str,
+    needed: Mapping[str, str],
     try_worker: Callable[[Launch, Lease | None], Awaitable[Tested]],
     pause: Callable[[], Awaitable[None]],
     **holder: object,
 ) -> list[Check]:
-    """`host` is None for a coordinator that has no segments, whose GPUs no job uses."""
+    """`host` is None for a coordinator that has no segments, whose GPUs no job uses.
+
+    `needed` has, by package, a model that needs it.
+    """
 
     rehearsed: list[str | None] = []
 
@@ -99,6 +104,12 @@ async def examine(
         checks.append(Check(name, True, tested.versions))
         if tested.problem:
             checks.append(_failed("cuda libraries", tested.problem))
+        checks += [_package(*each) for each in tested.packages.items()]
+    checks += [
+        _failed(f"package {name}", f"model {model} needs it, but {packages.lacking(name)}")
+        for name, model in sorted(needed.items())
+        if name not in installation.packages
+    ]
     cache = installation.cache_dir
     if os.access(cache, os.W_OK | os.X_OK):
         checks.append(Check("cache", True, f"rows beyond cache_mb go to {cache}"))
@@ -110,6 +121,11 @@ async def examine(
         checks.append(_driver(host))
         checks += [await try_gpu(gpu) for gpu in host.gpus]
     return checks
+
+
+def _package(name: str, problem: str | None) -> Check:
+    passed = Check(f"package {name}", True, "allowed, and the workers import it")
+    return _failed(passed.check_name, problem) if problem else passed
 
 
 def _driver(host: Host) -> Check:

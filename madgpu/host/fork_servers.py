@@ -18,6 +18,7 @@ from typing import IO, ClassVar
 from madgpu import memory_file, protocol
 from madgpu.errors import WORKER_FAILED, MadgpuError
 from madgpu.host.installation import Installation, child_environment
+from madgpu.model import packages
 
 Pause = Callable[[], Awaitable[None]]
 
@@ -103,6 +104,7 @@ class ForkServer:
     ) -> None:
         self._installation, self._version, self._backend = installation, version, backend
         self._environment = _environment(backend, real_gpu)
+        self._environment[packages.VARIABLE] = json.dumps(installation.packages)
         # A postmaster that is process 1 adopts orphans, and takes one that is killed for a crash.
         self._private = os.getppid() == 1
         # These change when pip installs anything.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 FILE_NAME = "madgpu.json"
 
@@ -16,6 +16,8 @@ class Installation:
     # Leases and the queue. Empty: one place for all the servers of an operating-system user.
     run_dir: str = ""
     cache_dir: str = "/var/tmp"
+    # What --allow-package has named: see `model/packages.py`.
+    packages: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: str) -> Installation:

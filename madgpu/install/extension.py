@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import shutil
 import stat
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from madgpu.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
 from madgpu.host.installation import FILE_NAME, Installation, child_environment
 from madgpu.install.files import write_atomically
+from madgpu.install.packages import record_of
 from madgpu.install.pg_config import PgConfig
 from madgpu.install.programs import run
 from madgpu.install.scripts import extension_files
@@ -26,6 +30,7 @@ def install(
     python: str | None = None,
     run_dir: str = "",
     cache_dir: str = "/var/tmp",
+    allow_packages: Sequence[str] = (),
 ) -> Path:
     """Install into the server that `pg_config` describes, and return its extension directory."""
     program = pg_config or shutil.which("pg_config")
@@ -46,6 +51,8 @@ def install(
         cache_dir=os.path.abspath(cache_dir),
     )
     require_importable(installation)
+    installation = replace(installation, packages=record_of(installation, allow_packages))
+    _warn_of_withdrawn(server.extension_dir / FILE_NAME, installation)
     install_into(server.extension_dir, installation)
     _warn_if_private(installation)
     return server.extension_dir
@@ -82,6 +89,12 @@ def require_importable(installation: Installation) -> None:
             f"not from {installation.package_dir}; {remedy}",
             NOT_READY,
         )
+
+
+def _warn_of_withdrawn(record: Path, installation: Installation) -> None:
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        for name in Installation.read(str(record)).packages.keys() - installation.packages.keys():
+            _logger.warning(f"{name} is no longer allowed; to keep it, add --allow-package {name}")
 
 
 def _warn_if_private(installation: Installation) -> None:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from madgpu.errors import MadgpuError, suggestion
-from madgpu.model import pairing
+from madgpu.model import packages, pairing
 from madgpu.model.architecture import ends
+from madgpu.model.architecture.branches import PictureBranch, SequenceBranch, TextBranch
 from madgpu.model.architecture.ensemble import Ensemble
+from madgpu.model.architecture.frozen import with_frozen
 from madgpu.model.architecture.heads import OutputHead
+from madgpu.model.architecture.last_layers import with_new_last_layers
 from madgpu.model.architecture.perceptron import default_architecture
-from madgpu.model.architecture.wiring import Head, Lookup
+from madgpu.model.architecture.wiring import Branch, Head, Lookup
 from madgpu.model.compile import metric_rules
 from madgpu.model.compile.outputs import by_position, metrics_for
 from madgpu.model.compile.params import expects_logits, loss_family
@@ -22,6 +25,9 @@ from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.frequent import EmbeddedCategories
 from madgpu.model.encoders.numbers import FAR_FROM_ZERO, Numbers, Summary
+from madgpu.model.encoders.pictures import Pictures
+from madgpu.model.encoders.sequences import Sequences
+from madgpu.model.encoders.texts import Terms
 from madgpu.model.learning import uncentred
 from madgpu.model.names import some_of
 
@@ -70,6 +76,22 @@ def explain_ends(architecture: Json, features: Sequence[str], labels: Sequence[s
     return [*filter(None, [inputs, ends.explain("outputs", ends.outputs(architecture), labels)])]
 
 
+def branches_for(encoding: Encoding) -> list[Branch]:
+    branches: list[Branch] = []
+    position = 0
+    for each in encoding.features:
+        if isinstance(each, EmbeddedCategories):
+            branches.append(Lookup(position, each.kept + 1))
+        elif isinstance(each, Pictures):
+            branches.append(PictureBranch(position, tuple(each.encoded_shape)))
+        elif isinstance(each, Terms):
+            branches.append(TextBranch(position, each.size // 2, each.ids))
+        elif isinstance(each, Sequences) and each.marks_steps:
+            branches.append(SequenceBranch(position, each.steps, each.size // each.steps))
+        position += each.encoded_size
+    return branches
+
+
 @dataclass
 class Assembler:
     """Makes a job's model, or each of its trials'."""
@@ -89,6 +111,10 @@ class Assembler:
     # For autofit: its network, and each class's share of the training rows, by label.
     ensemble: Ensemble | None = None
     shares: Mapping[str, list[float]] = field(default_factory=dict)
+    # The model whose network gets new last layers, in place of a network of madgpu's own.
+    base: Model | None = None
+    # The option.
+    freeze: list[str] | None = None
 
     def model(self, architecture: Json | None, compiled: Json, hidden_units: list[int]) -> Model:
         names = [label.name for label in self.encoding.labels]
@@ -97,10 +123,13 @@ class Assembler:
             raise MadgpuError(f"an architecture's outputs are named {wanted}; list label so")
         compiled = by_position(compiled, output_names(architecture, names))
         heads = pairing.heads_of(architecture, len(names))
-        compiled["loss"] = losses = compiled["loss"] or list(
-            map(pairing.default_loss, self.encoding.labels, self.regressions, heads)
-        )
         labels = self.encoding.labels
+        losses = compiled["loss"] or list(
+            map(pairing.default_loss, labels, self.regressions, heads)
+        )
+        compiled["loss"] = losses = list(
+            map(pairing.fitted_loss, losses, labels, self.regressions, heads)
+        )
         for index, (label, loss) in enumerate(zip(labels, losses)):
             _check_task(label, loss)
             for metric in metrics_for(compiled, index):
@@ -111,33 +140,33 @@ class Assembler:
                 heads = pairing.heads_of(architecture, len(names))
             labels = list(map(self._scaled, labels, heads, losses))
         assert architecture
+        if self.freeze is not None:
+            architecture = with_frozen(architecture, self.freeze)
         for label, head, loss in zip(labels, heads, losses):
             self._check(label, head, loss)
         encoding = replace(self.encoding, labels=labels)
         if self.sized:
             encoding = self._fitting(encoding, architecture)
         model = self.previous or Model(encoding, architecture, compiled)
-        model = replace(model, encoding=encoding, compile=compiled)
+        model = replace(model, encoding=encoding, architecture=architecture, compile=compiled)
+        packages.require(model.architecture, model.compile)
         for text in explain_metrics(model):
             self.notify(text)
         return model
 
     def _own_network(self, losses: list[Json], hidden_units: list[int]) -> Json:
         heads = list(map(self._default_head, self.encoding.labels, losses))
-        lookups, inputs = [], 0
-        for each in self.encoding.features:
-            lookups += (
-                [Lookup(inputs, each.kept + 1)] if isinstance(each, EmbeddedCategories) else []
-            )
-            inputs += each.encoded_size
+        if self.base:
+            return with_new_last_layers(self.base.architecture, heads, self.base.encoding.labels)
+        inputs, branches = self.encoding.input_size, branches_for(self.encoding)
         if self.sized and not inputs:
             raise MadgpuError(
                 "no value of any feature is frequent enough to learn from; give more rows, or "
                 "other features"
             )
         if self.ensemble:
-            return self.ensemble.architecture(inputs, heads, lookups)
-        return default_architecture(max(1, inputs), hidden_units, heads, lookups)
+            return self.ensemble.architecture(inputs, heads, branches)
+        return default_architecture(max(1, inputs), hidden_units, heads, branches)
 
     def _fitting(self, encoding: Encoding, architecture: Json) -> Encoding:
         """A network of the user's own may have no room for the flags of missing values."""
@@ -169,6 +198,8 @@ class Assembler:
 
     def _default_head(self, label: Encoder, loss: Json) -> Head:
         family, units = loss_family(loss), label.encoded_size
+        if isinstance(label, Pictures):
+            return Head(units, "linear" if expects_logits(loss) else "sigmoid")
         if family == "regression":
             summary = self.summaries.get(label.name, _UNMEASURED)
             if loss["class_name"] not in pairing.POSITIVE_LOSSES or summary.is_far_above_zero:
@@ -187,7 +218,7 @@ class Assembler:
 
     def _scaled(self, label: Encoder, head: OutputHead, loss: Json) -> Encoder:
         """The network then learns the same from a label of any size and offset."""
-        one_axis = head.units == label.size
+        one_axis = head.units == label.size and label.scaling is None
         if not (isinstance(label, Numbers) and loss_family(loss) == "regression" and one_axis):
             return label
         summary = self.summaries.get(label.name, _UNMEASURED)

@@ -57,6 +57,8 @@ class Type:
 
 
 DOUBLE = Type(701, "pg_catalog", "float8")
+DOUBLES = Type(1022, "pg_catalog", "_float8", element=DOUBLE)
+BYTES = Type(17, "pg_catalog", "bytea")
 TEXT = Type(25, "pg_catalog", "text", is_text=True)
 TEXTS = Type(1009, "pg_catalog", "_text", element=TEXT)
 REALS = Type(1021, "pg_catalog", "_float4", element=Type(700, "pg_catalog", "float4"))

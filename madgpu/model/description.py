@@ -9,6 +9,7 @@ from typing import Any
 from madgpu.model.architecture.network import check_architecture
 from madgpu.model.compile.params import check_compile_params, default_learning_rate, loss_family
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.packages import needed_by
 
 Json = dict[str, Any]
 
@@ -46,6 +47,10 @@ class Model:
         if len(regressions) > 1:
             return "mixed"
         return "regression" if regressions.pop() else "classification"
+
+    @property
+    def packages(self) -> list[str]:
+        return needed_by(self.architecture, self.compile)
 
     @property
     def has_learning_rate(self) -> bool:

@@ -78,7 +78,7 @@ def labels_for(
     losses = compiled["loss"] or [None] * len(names)
     for name, values, head, shape, loss in zip(names, classes, heads, shapes, losses):
         classifies = head.activation in ("softmax", "sigmoid")
-        if loss:
+        if loss and not pairing.is_open(loss):
             classifies = loss_family(loss) != "regression"
         if values is None and classifies and len(shape) == 1 and shape[0]:
             numbers: Classes = [str(number) for number in range(max(2, shape[0]))]
@@ -88,11 +88,30 @@ def labels_for(
     return labels
 
 
+def size_pictures(model: Model, size: Sequence[int]) -> None:
+    """Every input with a height, a width and channels then reads files."""
+    encoding, architecture = model.encoding, model.architecture
+    declared = {f.column_name: encoding.declared_for(f, architecture) for f in encoding.features}
+    columns = [name for name, shape in declared.items() if len(shape or []) == 3]
+    if not columns:
+        raise MadgpuError("image_size is for a model with an input for pictures; leave it out")
+    encoding.take_pictures(columns, architecture, size)
+    for each in encoding.features:
+        if each.column_name in columns and any(
+            side not in (None, own) for side, own in zip(declared[each.column_name] or [], size)
+        ):
+            raise MadgpuError(
+                f"the model's input has shape {declared[each.column_name]}; leave image_size out"
+            )
+
+
 def reconcile(model: Model, shapes: Sequence[Shape], notify: Callable[[str], None]) -> None:
     """Gives each output a loss and metrics that suit it, and says what that has changed."""
     encoding = model.encoding
-    for shared in encoding.by_column().keys() & {f.name for f in encoding.labels}:
-        raise MadgpuError(f'"{shared}" is the label; leave it out of features')
+    for each in encoding.labels:
+        if each.name in encoding.by_column() and each.shape == []:
+            raise MadgpuError(f'"{each.name}" is the label; leave it out of features')
+    encoding.name_apart()
     encoding.features_by_input(model.architecture)
     heads = pairing.heads_of(model.architecture, len(encoding.labels))
     given, losses = model.compile["loss"] or [None] * len(heads), []
@@ -100,6 +119,9 @@ def reconcile(model: Model, shapes: Sequence[Shape], notify: Callable[[str], Non
         classes = isinstance(label, Categories)
         regression = not classes and head.activation not in ("softmax", "sigmoid")
         usual = pairing.default_loss(label, regression, head._replace(units=[1, *shape][-1]))
+        loss = loss and pairing.fitted_loss(
+            loss, label, regression, head._replace(units=[1, *shape][-1])
+        )
         if loss and classes and loss_family(loss) == "regression":
             notify(f"the file's loss {loss['class_name']} is not for classes, so it is replaced")
             loss = None

@@ -40,7 +40,7 @@ def columns_to_measure(
             )
         )
     ]
-    return [each.name for each in (*features, *encoding.labels)]
+    return [each.name for each in (*features, *encoding.labels) if each.statistic != "nothing"]
 
 
 def given_class_weights(
@@ -92,7 +92,7 @@ class Findings:
 
     def teach(self, encoding: Encoding) -> None:
         for each in encoding.features:
-            if each.learns:
+            if each.learns and each.statistic != "nothing":
                 each.learn([shard[each.name] for shard in self.shards])
 
     def fit_features(

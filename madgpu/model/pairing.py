@@ -64,6 +64,20 @@ def default_loss(label: Encoder, regression: bool, head: OutputHead) -> Json:
     return checked
 
 
+def is_open(loss: Json | None) -> bool:
+    """Whether it leaves the task to the label. A package's loss does not say what it is for."""
+    return loss is None or ("package" in loss and "family" not in loss)
+
+
+def fitted_loss(loss: Json, label: Encoder, regression: bool, head: OutputHead) -> Json:
+    """A package's loss is taken to be for what the default loss would be for."""
+    if not is_open(loss):
+        return loss
+    usual = default_loss(label, regression, head)
+    family = "categorical" if loss_family(usual) == "sparse" else loss_family(usual)
+    return {**loss, "family": family, "takes_scores": expects_logits(usual)}
+
+
 def puts_out_scores(head: OutputHead, loss: Json) -> bool:
     """Whether a classifier's outputs have yet to pass through a sigmoid or a softmax."""
     if loss["class_name"] == "CategoricalHinge":

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from madgpu.model.architecture.ensemble import DEPTH, WIDTH
+from madgpu.model.architecture.wiring import Branch
 
 PEAK_RATE = 2e-3
 # A warm start goes on at this rate, which does not undo what the model has learnt.
@@ -16,6 +18,8 @@ FEWEST_ROWS = 10
 _BUDGET = 6e11
 _FEWEST_EPOCHS, _USUAL_EPOCHS, _MOST_EPOCHS = 8, 40, 200
 _FEWEST_STEPS = 640
+# A picture's activations take far more memory than a row of numbers', and it has more to teach.
+_BRANCHES_BATCH, _BRANCHES_EPOCHS = 64, 12
 _STEPS_BETWEEN_RATES = 256
 # Workers take turns, because averaging their weights cost 9% even on a large table. That is no
 # faster than one worker, so only the rows' memory calls for many.
@@ -45,15 +49,20 @@ class Regimen:
     rounds: int
 
     @classmethod
-    def of(cls, rows: int, inputs: int, outputs: int) -> Regimen:
+    def of(cls, rows: int, inputs: int, outputs: int, branches: Sequence[Branch] = ()) -> Regimen:
+        """`branches` are those for pictures, texts and sequences."""
         weights = WIDTH * (inputs + (DEPTH - 1) * WIDTH + outputs)
         # Many rows leave less for an ensemble to smooth out.
         members = 8 if 8 * weights * rows * _USUAL_EPOCHS // 2 <= _BUDGET and weights < 2**19 else 4
         # Sixteen steps an epoch for a small table, and about 512 for a large one.
         batch_size = min(max(32, rows // 16), 256 * max(1, min(16, rows // (512 * 256))))
+        usual = _USUAL_EPOCHS
+        if branches:
+            batch_size, usual = min(batch_size, _BRANCHES_BATCH), _BRANCHES_EPOCHS
         steps = math.ceil(rows / batch_size)
-        wanted = min(_MOST_EPOCHS, max(_USUAL_EPOCHS, _FEWEST_STEPS // steps))
-        epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * members * weights))))
+        wanted = min(_MOST_EPOCHS, max(usual, _FEWEST_STEPS // steps))
+        products = members * weights + sum(each.products for each in branches)
+        epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * products))))
         return cls(members, batch_size, epochs, math.ceil(steps / _STEPS_BETWEEN_RATES))
 
     @property

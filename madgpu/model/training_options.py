@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from madgpu.model import limits
+from madgpu.model.architecture.layer_arguments import layer_name
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.encoders.choosing import KINDS
 from madgpu.model.options import Rule, bad_value, boolean, choice, integer, number, short_text
@@ -76,6 +77,19 @@ def _kinds(key: str, value: Any) -> dict[str, str]:
     return {name: choice(*KINDS)(f"{key} of {name}", kind) for name, kind in value.items()}
 
 
+def _image_size(key: str, value: Any) -> list[int]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise bad_value(key, "[height, width]", value)
+    return [integer(1, limits.PICTURE_SIDE)(key, side) for side in value]
+
+
+def _layers(key: str, value: Any) -> list[str]:
+    return [
+        layer_name(each) if each != "*" else each
+        for each in (value if isinstance(value, list) else [value])
+    ]
+
+
 def _metrics(key: str, value: Any) -> Any:
     return check_compile_params({key: value})[key]
 
@@ -90,6 +104,11 @@ def _thresholds(key: str, value: Any) -> list[float]:
 _SEED = integer(0, 2**63 - 1)
 _NULLS: dict[str, Rule] = {"nulls": choice("error", "skip", "impute")}
 PREDICT_RULES: dict[str, Rule] = {**_NULLS, "replace": boolean, "append": boolean}
+EMBED_RULES: dict[str, Rule] = {
+    **PREDICT_RULES,
+    "layer": short_text,
+    "type": choice("real[]", "vector"),
+}
 EVALUATE_RULES: dict[str, Rule] = {
     **_NULLS,
     "positive": _class,
@@ -118,6 +137,7 @@ _ANY_TRAINING: dict[str, Rule] = {
     "tag": _tag,
     "exclude": _columns,
     "encode": _kinds,
+    "image_size": _image_size,
     "weight": short_text,
     "validation_split": _fraction,
 }
@@ -125,6 +145,8 @@ AUTOFIT_RULES: dict[str, Rule] = {**_ANY_TRAINING, "max_seconds": number(0, 1e9,
 _SHARED: dict[str, Rule] = {
     **_ANY_TRAINING,
     "frozen_weights": _models,
+    "initial_weights": short_text,
+    "freeze": _layers,
     "hidden_units": hidden_units,
     "scale": _scale,
     "patience": integer(0, limits.EPOCHS),
@@ -148,6 +170,7 @@ IMPORT_RULES: dict[str, Rule] = {
     **IMPORT_MADLIB_RULES,
     "scale": _POSITIVE,
     "label_type": short_text,
+    "image_size": _image_size,
 }
 
 check_epochs = integer(1, limits.EPOCHS)

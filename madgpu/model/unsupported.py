@@ -15,10 +15,12 @@ def _each(remedies: Mapping[str, str]) -> dict[str, str]:
 LAYERS = _each(
     {
         "Lambda TFSMLayer TorchModuleWrapper JaxLayer FlaxLayer Layer Wrapper": (
-            "it can run code or read files; use Keras's built-in layers"
+            "it can run code or read files; use Keras's built-in layers, or those of a package "
+            "that a DBA has allowed"
         ),
         "TextVectorization": (
-            "it takes text; store token ids in an integer array, and start with an Embedding"
+            'madgpu tokenizes text itself; give the column the kind "text" in the option "encode", '
+            "and start with an Embedding"
         ),
         "StringLookup IntegerLookup": (
             "it holds a vocabulary; use a text column, which is one-hot encoded, or look ids up in "
@@ -70,7 +72,8 @@ COMPILED = {
                 "madgpu does not compute it; use r2, or corr() on predict's output"
             ),
             "Mean Sum MeanMetricWrapper Metric": (
-                "it stands for code of your own; compute it in SQL from predict's output"
+                "it stands for code of your own; compute it in SQL from predict's output, or have "
+                "a DBA allow a package that registers it"
             ),
         }
     ),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from madgpu.protocol.framing import Header
@@ -73,6 +73,8 @@ class OpenedDevice(Reply):
 class Tested(Reply):
     versions: str
     problem: str | None
+    # What is wrong with each allowed package.
+    packages: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,11 @@ class RowCounts(Reply):
     # By column: the rows with a category or a class that the model does not have.
     unseen: dict[str, int]
     spilled: bool
+    # By column: the rows whose value was too long, and those whose value could not be decoded.
+    cut: dict[str, int]
+    unreadable: dict[str, int]
+    # A few of the latter: the column, what the value is, its length and its MD5.
+    examples: list[tuple[str, str, int, str]]
 
 
 @dataclass(frozen=True)
@@ -180,6 +187,13 @@ class Built(Reply):
     state_bytes: int
     # See `worker.merging.WeightedMean`.
     layout: Header
+    # The layers with weights that initial_weights had none for.
+    fresh: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Embedding(Reply):
+    size: int
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ class Examine(SegmentRequest[replies.Checks]):
     backend: str
     # None for a coordinator that has no segments, whose GPUs no job uses.
     hostname: str | None
+    # By package: a stored model that needs it.
+    needed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,8 @@ class OpenScorer(ControlRequest[replies.Scorer]):
     layout: Layout
     scoring_mb: int
     idle_seconds: float
+    # The columns in which an imported model meets pictures.
+    pictures: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -286,6 +290,22 @@ class Reduce(MergeStep):
 
 
 @dataclass(frozen=True)
+class Adapt(WorkerRequest[replies.Piece]):
+    """Completes a `Raw` encoder from a sample of its column, and returns its JSON."""
+
+    encoder: Header
+    # Those of the sample's values, which the payload joins.
+    lengths: list[int]
+    own_network: bool
+    # The shape of the input that takes it, and the size of the Embedding behind that.
+    declared: list[int | None] | None
+    ids: int | None
+    image_size: list[int] | None
+    standardizes: bool
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
 class Open(WorkerRequest[Done]):
     dataset: str
     purpose: Purpose
@@ -379,6 +399,9 @@ class Donate(WorkerRequest[Done]):
 
     architecture: Header
     shapes: list[list[int | None]]
+    # Whether they are for all other layers too, but for these.
+    gives_all: bool = False
+    fresh: Sequence[str] = ()
     payload: bytes = b""
 
 
@@ -462,6 +485,15 @@ class Recall(WorkerRequest[Done]):
 class Predict(WorkerRequest[replies.Lines]):
     # Whether the rows came with columns to keep.
     keeps: bool
+
+
+@dataclass(frozen=True)
+class Embed(WorkerRequest[replies.Embedding]):
+    """From here on, `Predict` gives a layer's output."""
+
+    # None: what the last layer is given.
+    layer: str | None
+    as_vector: bool
 
 
 @dataclass(frozen=True)

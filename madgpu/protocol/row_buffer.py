@@ -1,9 +1,9 @@
 """How rows reach a worker: as fields, through memory that it shares with the scan.
 
 A row's fields are its array of float64 and its array of float32, as the server stores them, if it
-has such values; the text of each category, or the JSON of an array of them; and, for predict, its
-kept columns. Each field follows a marker that is drawn afresh for each scan, so that a batch is
-just rows joined together.
+has such values; the text of each category, or the JSON of an array of them; the bytes of each
+picture, text or sequence; and, for predict, its kept columns. Each field follows a marker that is
+drawn afresh for each scan, so that a batch is just rows joined together.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 # The code of a category or class that the model does not have.
 UNSEEN_CODE = -1.0
 
-# The field of a text that is NULL. That of an array is empty.
+# The field of a text or of bytes that are NULL. That of an array is empty.
 NULL_TEXT = b"\0"
 ARRAY_WIRES = ("doubles", "singles")
 
@@ -35,7 +35,7 @@ def batch_tag(marker: bytes) -> bytes:
 
 
 class RowLayout:
-    """In a worker, a row has its float64 values, its float32 values, and a code for each category.
+    """In a worker, a row has its float64 and float32 values, its codes, and what was decoded.
 
     NULL is NaN.
     """
@@ -48,7 +48,7 @@ class RowLayout:
         self.slices: dict[str, slice] = {}
         self.sections: dict[str, slice] = {}
         end = 0
-        for section, words in (("doubles", 2), ("singles", 1), ("codes", 1)):
+        for section, words in (("doubles", 2), ("singles", 1), ("codes", 1), ("raw", 1)):
             start = end
             for name, wire, size in self.columns:
                 if wire == section:

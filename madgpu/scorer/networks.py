@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import importlib.metadata
+import importlib.util
+import json
 import math
 import os
 from typing import IO, Any, NamedTuple
@@ -12,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import madgpu
-from madgpu.errors import WRONG_OBJECT, MadgpuError
+from madgpu.errors import NOT_READY, WRONG_OBJECT, MadgpuError
 from madgpu.host.model_cache import ModelCache, name_for
+from madgpu.model import packages
 from madgpu.protocol import Header, Launch
 from madgpu.scorer import perceptrons
 from madgpu.worker import onnx_runtime
@@ -90,6 +93,14 @@ def _ids(positions: list[int], low: list[float], high: list[float]) -> Ids:
     return Ids(np.array(positions, np.intp), np.array(low), np.array(high))
 
 
+def _installed_at(package: str) -> str:
+    if package not in json.loads(os.environ.get(packages.VARIABLE, "{}")):
+        raise MadgpuError(packages.lacking(package), NOT_READY)
+    # Finding a submodule would import its parents, and with them Keras.
+    spec = importlib.util.find_spec(package.partition(".")[0])
+    return str(os.stat(spec.origin).st_mtime_ns) if spec and spec.origin else ""
+
+
 def load(
     cache: ModelCache, architecture: Header, shapes: list[list[int]], file: IO[bytes]
 ) -> Network:
@@ -99,6 +110,8 @@ def load(
         forward = onnx_runtime.forward_of(shipped[0], weights, fed=True)
         return Network(forward, [_ids([], [], [])], "onnx")
     versions = [importlib.metadata.version(each) for each in ("keras", "onnxruntime")]
+    # Installing a package again outdates the graphs of its layers.
+    versions += [_installed_at(each) for each in packages.needed_by(architecture)]
     name, model = name_for(architecture, shapes, madgpu.__version__, versions), None
     if not (found := cache.graph(name)):
         # One at a time, since each takes as much memory as dozens of scorers.

@@ -16,8 +16,9 @@ import numpy as np
 from madgpu import protocol
 from madgpu.host.model_cache import ModelCache
 from madgpu.model.description import Model
+from madgpu.model.encoders import raw
 from madgpu.model.encoders.categories import Categories
-from madgpu.protocol import Message, replies, requests
+from madgpu.protocol import Message, replies, requests, scoring
 from madgpu.protocol.row_buffer import RowLayout
 from madgpu.protocol.scoring import Status
 from madgpu.protocol.typed import parse
@@ -25,10 +26,18 @@ from madgpu.scorer import networks
 from madgpu.worker import failures
 from madgpu.worker.answers import answers_for
 from madgpu.worker.data.batches import Batcher
+from madgpu.worker.data.decoders import decoder_class
 from madgpu.worker.predictor import Predictor
 
 # A database process that stops in the middle of a row must not hold up the others for long.
 _PATIENCE = struct.pack("ll", 2, 0)
+
+
+def _received(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    if size and connection.recv_into(data, 0, socket.MSG_WAITALL) < size:
+        raise ConnectionResetError("the database process has gone")
+    return data
 
 
 class Activity:
@@ -61,6 +70,7 @@ class Scorer:
         with cache.open_model(request.digest) as file:
             model = Model.from_json(json.loads(file.readline()))
             encoding, architecture = model.encoding, model.architecture
+            encoding.take_pictures(request.pictures, architecture)
             for feature, shape in zip(encoding.features, request.shapes):
                 feature.shape = shape
             shapes = encoding.shapes_for(architecture)
@@ -73,6 +83,9 @@ class Scorer:
         output_shapes = [list(each.shape[1:]) for each in outputs]
         self._answers = answers_for(encoding, architecture, model.compile, output_shapes)
         batcher = Batcher(encoding, architecture, network.ids, self._answers)
+        self._decoders = {
+            e.name: decoder_class(e)(e) for e in encoding.features if isinstance(e, raw.Raw)
+        }
         self._predictor = Predictor(network.forward, batcher)
         answer_shapes = [
             [len(each.label.values)] if isinstance(each.label, Categories) else each.value_shape
@@ -82,26 +95,41 @@ class Scorer:
         self._are_classes = [isinstance(each.label, Categories) for each in self._answers]
         self._no_numbers = bytes(8 * sum(map(math.prod, answer_shapes)))
 
-    def _reply(self, row: bytearray, layout: RowLayout) -> bytes:
-        predictor = self._predictor
+    def _decoded(self, row: bytearray, layout: RowLayout, fields: list[bytes]) -> int:
+        """Completes the row, and returns what that adds to its status."""
+        words, remarks = np.frombuffer(row, np.float32), 0
+        for name, field in zip(layout.names("raw"), fields):
+            own = words[layout.slices[name]]
+            remarks |= scoring.UNREADABLE if self._decoders[name].decode(field, own) else 0
+            remarks |= scoring.CUT if own[0] == raw.CUT else 0
+        return remarks
+
+    def _reply(self, row: bytearray, layout: RowLayout, fields: list[bytes]) -> bytes:
+        predictor, remarks = self._predictor, self._decoded(row, layout, fields) if fields else 0
         outputs, answered = predictor.outputs(np.frombuffer(row, np.float32)[None], layout)
         if not answered[0]:
             status = Status.NOT_FINITE if predictor.not_finite else Status.INCOMPLETE
             status = Status.BAD_ID if predictor.bad_ids else status
             predictor.bad_ids, predictor.not_finite = {}, 0
-            return bytes([status]) + self._no_numbers
-        reply = bytes([Status.ANSWERED])
+            return bytes([status | remarks]) + self._no_numbers
+        reply = bytes([Status.ANSWERED | remarks])
         for answer, is_class, output in zip(self._answers, self._are_classes, outputs):
             numbers = answer.by_class(output) if is_class else answer.values(output)
             reply += numbers.astype(np.float64).tobytes()
         return reply
 
     def _answer(self, connection: socket.socket, layout: RowLayout) -> None:
-        row = bytearray(4 * layout.width)
-        if connection.recv_into(row, 0, socket.MSG_WAITALL) < len(row):
-            raise ConnectionResetError("the database process has gone")
+        row = _received(connection, 4 * layout.sections["raw"].start).ljust(4 * layout.width, b"\0")
+        fields = [
+            bytes(
+                _received(
+                    connection, *scoring.LENGTH.unpack(_received(connection, scoring.LENGTH.size))
+                )
+            )
+            for _ in self._decoders
+        ]
         try:
-            reply = self._reply(row, layout)
+            reply = self._reply(row, layout, fields)
         except Exception as error:
             message = protocol.encode(Message.of_error(failures.explain(error)))
             reply = bytes([Status.FAILED]) + self._no_numbers + message

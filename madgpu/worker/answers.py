@@ -27,7 +27,7 @@ _INTEGER_BOUNDS = {"int2": 2**15 - 1, "int4": 2**31 - 1, "int8": 2**63 - 1024}
 _SMALLEST_REAL = 1.2e-38
 
 
-def _readable(values: NDArray[Any]) -> NDArray[Any]:
+def readable(values: NDArray[Any]) -> NDArray[Any]:
     return np.where(np.abs(values) < _SMALLEST_REAL, 0, values)
 
 
@@ -107,7 +107,7 @@ class Answer:
     def classes(self, output: Rows) -> tuple[Rows, NDArray[np.intp]]:
         """Every class's probability, and the predicted class."""
         found = self.by_class(output)
-        return _readable(found.clip(0, 1)), found.argmax(axis=1)
+        return readable(found.clip(0, 1)), found.argmax(axis=1)
 
     def unrounded(self, output: Rows) -> NDArray[np.float64]:
         """A prediction that is not a class, flattened, in the label's units."""
@@ -128,7 +128,7 @@ class Answer:
             return np.asarray(np.rint(values).clip(-bound, bound))
         if self.is_double:
             return values
-        return _readable(values.clip(-3.4e38, 3.4e38).astype(np.float32)).astype(np.float64)
+        return readable(values.clip(-3.4e38, 3.4e38).astype(np.float32)).astype(np.float64)
 
 
 def answers_for(

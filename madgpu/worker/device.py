@@ -65,6 +65,10 @@ def self_test(launch: Launch, opened: OpenedDevice) -> Tested:
 
         problem = first_problem()
         problem = cuda_libraries.loaded_clash(Path("/proc/self/maps").read_text()) or problem
+    else:
+        from madgpu.worker.keras import custom
+
+        return Tested(opened.versions, problem, custom.problems())
     return Tested(opened.versions, problem)
 
 

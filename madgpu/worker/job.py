@@ -8,8 +8,9 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from madgpu.protocol import Launch
+from madgpu.protocol import Launch, replies, requests
 from madgpu.worker.buffers import Buffers
+from madgpu.worker.data.decoders import adapted
 from madgpu.worker.data.loading import Datasets
 from madgpu.worker.data.spill_file import Cache
 from madgpu.worker.merging import Merger
@@ -28,7 +29,7 @@ class Job:
         # Known once the framework has opened its device.
         self.on_gpu = False
         self.buffers = Buffers()
-        self.datasets = Datasets(self._cache)
+        self.datasets = Datasets(self._cache, launch.threads)
         self.merger = Merger(self.buffers)
 
     @functools.cached_property
@@ -59,6 +60,9 @@ class Job:
         from madgpu.worker.sampling import Sampler
 
         return Sampler()
+
+    def adapt(self, request: requests.Adapt) -> replies.Piece:
+        return self.buffers.outgoing(adapted(request, self.buffers.incoming(request.payload)))
 
     def close(self) -> None:
         self.datasets.close()

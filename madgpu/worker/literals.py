@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from madgpu.model.encoders.categories import Categories
 from madgpu.protocol import PIECE_BYTES
 from madgpu.protocol.row_buffer import RowLayout
-from madgpu.worker.answers import Answer
+from madgpu.worker.answers import Answer, readable
 from madgpu.worker.data.shard import Rows, Shard
 from madgpu.worker.predictor import Predictor
 
@@ -54,29 +55,59 @@ def _value_fields(output: Rows, answer: Answer) -> _Fields:
     return _array(element, answer.value_shape), _columns(answer.values(output))
 
 
-def _literals(predictor: Predictor, rows: Rows, layout: RowLayout) -> list[bytes]:
+class Predictions(NamedTuple):
+    answers: list[Answer]
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(each.shape) for each in self.answers)
+
+    def fields(self, outputs: list[Rows]) -> tuple[_Fields, int]:
+        """With the number of the table's columns."""
+        templates, columns, count = [], [], 0
+        for answer, output in zip(self.answers, outputs):
+            if isinstance(answer.label, Categories):
+                template, values = _class_fields(output, answer, answer.label)
+                count += 3
+            else:
+                template, values = _value_fields(output, answer)
+                count += 1
+            templates.append(template)
+            columns += values
+        return (b",".join(templates), columns), count
+
+
+class Embeddings(NamedTuple):
+    size: int
+    as_vector: bool
+
+    def fields(self, outputs: list[Rows]) -> tuple[_Fields, int]:
+        template = _array(_FLOAT, [self.size])
+        if self.as_vector:
+            template = template.replace(b"{", b"[").replace(b"}", b"]")
+        return (template, _columns(readable(outputs[0]))), 1
+
+
+Form = Predictions | Embeddings
+
+
+def _literals(predictor: Predictor, form: Form, rows: Rows, layout: RowLayout) -> list[bytes]:
     outputs, answered = predictor.outputs(rows, layout)
-    templates, columns, fields = [], [], 0
-    for answer, output in zip(predictor.batcher.answers, outputs):
-        if isinstance(answer.label, Categories):
-            template, values = _class_fields(output, answer, answer.label)
-            fields += 3
-        else:
-            template, values = _value_fields(output, answer)
-            fields += 1
-        templates.append(template)
-        columns += values
-    literals = list(map((b",".join(templates) + b")").__mod__, zip(*columns)))
+    (template, columns), fields = form.fields(outputs)
+    literals = list(map((template + b")").__mod__, zip(*columns)))
     for row in np.flatnonzero(~answered):
         literals[row] = b"," * (fields - 1) + b")"
     return literals
 
 
-def lines(predictor: Predictor, shard: Shard, keeps: bool) -> Iterator[bytes]:
+def lines(predictor: Predictor, form: Form, shard: Shard, keeps: bool) -> Iterator[bytes]:
     """A literal for each row. A row that cannot be predicted gets NULLs."""
     kept = shard.lines()
-    for rows in shard.chunks(min(_ROWS_PER_CHUNK, predictor.batcher.chunk_rows(1))):
-        for ending, record in zip(_literals(predictor, rows, shard.layout), kept):
+    batcher = predictor.batcher
+    for rows in shard.chunks(
+        min(_ROWS_PER_CHUNK, batcher.chunk_rows(1, 4 * (batcher.encoding.input_size + form.size)))
+    ):
+        for ending, record in zip(_literals(predictor, form, rows, shard.layout), kept):
             yield record[:-1] + b"," + ending if keeps else b"(" + ending
 
 

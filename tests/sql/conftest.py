@@ -6,6 +6,7 @@ from psycopg.conninfo import make_conninfo
 
 from madgpu.cli.demo import load_digits
 from tests.database import Database, eventually
+from tests.pictures import as_file, insert, shuffled_digits
 from tests.sql.messy import messy_rows
 
 SPECIES = ["setosa", "versicolor", "virginica"]
@@ -30,6 +31,25 @@ def digits(dsn):
     with Database(dsn) as db:
         load_digits(db.connection, "mnist_train", "mnist_test")
     return "mnist_train", "mnist_test"
+
+
+@pytest.fixture(scope="session")
+def scans(dsn):
+    """MNIST digits as PNG files, with the columns id, png and digit: 4,000, and 1,000 others."""
+    rows = [(n, as_file(x), int(y)) for n, (x, y) in enumerate(zip(*shuffled_digits()))]
+    with Database(dsn) as db:
+        for name, own in (("scans", rows[:4000]), ("scans_test", rows[4000:])):
+            db.run(f"CREATE TABLE {name} (id int PRIMARY KEY, png bytea, digit int)")
+            insert(db, name, own)
+    return "scans", "scans_test"
+
+
+@pytest.fixture(scope="session")
+def scan_model(shared_db, scans):
+    """autofit's. Tests must leave it as it is."""
+    eventually(shared_db.recovered)
+    shared_db.autofit("scan_model", scans[0], "digit")
+    return "scan_model"
 
 
 @pytest.fixture(scope="session")

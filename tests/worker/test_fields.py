@@ -33,7 +33,8 @@ TEXTS = st.none() | st.sampled_from([*VALUES, "b", "a ", "123456", "123456789"])
 @given(st.lists(st.tuples(ARRAYS, TEXTS, st.text().map(str.encode)), max_size=5))
 def test_any_batch_reads_back(rows):
     fields = [(stored(x), NULL_TEXT if c is None else c.encode(), kept) for x, c, kept in rows]
-    found, kept = READER.read(b"".join(MARKER + field for row in fields for field in row))
+    parts = list(READER.read(b"".join(MARKER + field for row in fields for field in row)))
+    found, kept = ([each for part in parts for each in part[n]] for n in (0, 1))
     assert kept == [row[2] for row in rows]
     assert len(found) == len(rows)
     for words, (x, c, _) in zip(found, rows):
@@ -45,9 +46,9 @@ def test_any_batch_reads_back(rows):
 def test_arrays_of_other_lengths_never_make_up_for_each_other():
     fields = [stored(bytes(4)), b"a", b"", stored(bytes(12)), b"a", b""]
     with pytest.raises(MadgpuError, match="shape differs"):
-        READER.read(MARKER.join([b"", *fields]))
+        list(READER.read(MARKER.join([b"", *fields])))
 
 
 def test_a_missing_field_is_noticed():
     with pytest.raises(MadgpuError, match="damaged"):
-        READER.read(MARKER.join([b"", stored(bytes(8)), b"a"]))
+        list(READER.read(MARKER.join([b"", stored(bytes(8)), b"a"])))

@@ -1,4 +1,4 @@
-"""Commands between a model and a file: plot, export and import."""
+"""Commands between a model and a file: plot, tensorboard, export and import."""
 
 from __future__ import annotations
 
@@ -48,6 +48,23 @@ def plot(arguments: Namespace) -> None:
             **options_for(arguments, madgpu.Client.plot),
         )
     show(arguments, {"file": str(path)}, printable(f"Wrote {path}."))
+
+
+@command(
+    "tensorboard",
+    "write a fit's or a search's history as event files",
+    example="wine_model --output logs/wine",
+    flags=[
+        MODEL,
+        flag("--output", type=as_path, required=True, metavar="DIR", help="one for each model"),
+        CONNECTION,
+    ],
+)
+def tensorboard(arguments: Namespace) -> None:
+    with connect(arguments) as client:
+        runs = client.tensorboard(arguments.model, arguments.output)
+    summary = f"Wrote {len(runs)} runs. See them with: tensorboard --logdir {arguments.output}"
+    show(arguments, {"runs": list(map(str, runs))}, printable(summary))
 
 
 @command(

@@ -1,4 +1,4 @@
-"""Commands that apply a model to rows: predict, score and evaluate."""
+"""Commands that apply a model to rows: predict, embed, score and evaluate."""
 
 from __future__ import annotations
 
@@ -61,6 +61,35 @@ def predict(arguments: Namespace) -> None:
         output_console().print(rows_table(shown))
         if len(shown) < len(result):
             print(f"{len(shown)} of {len(result):,} rows; --output or --json gives them all.")
+
+
+@command(
+    "embed",
+    "store a layer's output for each row of a table",
+    example="photo_model photos --output photo_vectors --type vector",
+    flags=[
+        MODEL,
+        SOURCE,
+        flag("--output", required=True, metavar="TABLE", help="create this table"),
+        flag("--keep", metavar="A,B", help="default: all columns but the features"),
+        option("--layer", str, "NAME", "default: the last hidden one"),
+        option("--type", str, "real[]|vector", "the column's; vector is pgvector's"),
+        switch("--replace", "replace the output table's rows"),
+        switch("--append", "add to the output table"),
+        PLACEMENT,
+        BACKGROUND,
+        ANY_OPTION,
+        CONNECTION,
+    ],
+)
+def embed(arguments: Namespace) -> None:
+    flags = pick(arguments, "model", "source", "output", "keep", "background")
+    with connect(arguments) as client:
+        result = client.embed(**flags, **options_for(arguments, madgpu.Client.embed))
+    if arguments.background:
+        return show_submitted(arguments, result)
+    summary = printable(f"Wrote {result:,} embeddings to {arguments.output}.")
+    show(arguments, {"table": arguments.output, "rows": result}, summary)
 
 
 @command(

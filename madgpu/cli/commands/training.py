@@ -24,6 +24,11 @@ from madgpu.cli.output import narrowed, show, show_submitted
 from madgpu.cli.values import as_integers, as_json_object, as_json_text, as_names, as_table
 from madgpu.client.terminal import row_table, rows_table
 
+
+def _as_layers(text: str) -> list[str]:
+    return as_names(text) if text else []
+
+
 _TABLE = together(
     MODEL,
     SOURCE,
@@ -31,6 +36,9 @@ _TABLE = together(
     flag("--features", metavar="A,B", help="default: all other columns but the key"),
     option("--exclude", as_names, "A,B", "columns to leave out of the default features"),
     option("--encode", as_json_object, "JSON", 'kinds by column, such as {"zip": "category"}'),
+    option(
+        "--image-size", as_integers, "H,W", "default: the network's input, or the pictures' own"
+    ),
     option("--weight", str, "COLUMN", "a column of row weights"),
     option("--task", str, "classification|regression", "default: by the label"),
     option("--nulls", str, "error|skip|impute", "what to do with rows that have NULLs"),
@@ -53,6 +61,8 @@ _TRAINING = together(
     flag("--epochs", type=int, default=10, metavar="N", help="passes over the data (10)"),
     flag("--batch-size", type=int, metavar="N", help="rows a step (32)"),
     option("--hidden-units", as_integers, "N,N", "widths of the default architecture"),
+    option("--initial-weights", str, "MODEL", "start from this stored model"),
+    option("--freeze", _as_layers, "A,B", "layers or sub-models to hold fixed; '' frees all"),
     option("--patience", int, "N", "stop after N epochs without improvement"),
 )
 _TRAINING_ARGUMENTS = (

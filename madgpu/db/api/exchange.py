@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from madgpu import errors
-from madgpu.db.coordinator.cluster import cluster_for
+from madgpu.db.coordinator.cpu_worker import cpu_worker
 from madgpu.db.coordinator.madlib import Summary
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.store import Slot, Stored, display_name
-from madgpu.db.coordinator.worker_group import WorkerGroup, running_job
+from madgpu.db.coordinator.transfers import in_pieces
+from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Session
 from madgpu.db.runtime.statements import DatabaseError
@@ -29,26 +28,11 @@ from madgpu.model.encoders.numbers import Numbers
 from madgpu.model.notes import noted_features, notes_for
 from madgpu.model.options import parse_options
 from madgpu.model.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
-from madgpu.placement.options import Placement
-from madgpu.protocol import PIECE_BYTES, requests
+from madgpu.protocol import requests
 from madgpu.protocol.replies import Imported
 
 # Beyond this ratio of mean to deviation, float32 misplaces a value by a thousandth of a deviation.
 _LARGEST_OFFSET = 2**14
-
-
-@contextlib.asynccontextmanager
-async def _cpu_worker(session: Session, model: str) -> AsyncIterator[tuple[WorkerGroup, int]]:
-    cluster = await cluster_for(session)
-    first, *others = (segment.content for segment in cluster.segments)
-    async with running_job(cluster, Placement(device="cpu"), model, threads="either") as group:
-        await group.start(idle=others)
-        yield group, first
-
-
-async def _pieces(data: bytes) -> AsyncIterator[bytes]:
-    for start in range(0, len(data), PIECE_BYTES):
-        yield data[start : start + PIECE_BYTES]
 
 
 def _check_file_size(size: int) -> None:
@@ -68,7 +52,7 @@ async def _export(
     notes = notes_for(stored.model.encoding)
     _explain_differences(session, stored.model)
     _stand_in_for_unknown_features(stored.model)
-    async with _cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
+    async with cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
         build = requests.Build(stored.model.recipe())
         await group.ask_one(worker, build, stored.state(weights_only=True))
         first = await group.ask_one(worker, kind(notes))
@@ -176,8 +160,8 @@ async def import_model(
     if "label_type" in chosen:
         kind = await catalog.type_called(session, chosen["label_type"])
     slot = await Slot.claim(session, model, chosen.get("replace", False))
-    async with _cpu_worker(session, slot.name) as (group, worker):
-        reply = await group.ask_one(worker, requests.ImportKeras(), _pieces(keras_file))
+    async with cpu_worker(session, slot.name) as (group, worker):
+        reply = await group.ask_one(worker, requests.ImportKeras(), in_pieces(keras_file))
         architecture = reply.architecture
         for text in assembly.explain_ends(architecture, feature_names, label_names):
             session.notice(text)
@@ -205,6 +189,8 @@ async def import_model(
         ]
         imported = Model(Encoding(inputs, labels), architecture, compiled, tag=chosen.get("tag"))
         imported.fixed = {"scale": chosen.get("scale", "none")}
+        if "image_size" in chosen:
+            importing.size_pictures(imported, chosen["image_size"])
         importing.reconcile(imported, reply.output_shapes, session.notice)
         return await _store(group, worker, slot, imported, reply)
 
@@ -236,8 +222,8 @@ async def import_madlib_model(
     if compiled["loss"] is None or not math.isfinite(summary.normalizing_constant):
         raise MadgpuError(f"the summary of {table.sql} has no loss, or no normalizing constant")
     slot = await Slot.claim(session, model, chosen.get("replace", False))
-    async with _cpu_worker(session, slot.name) as (group, worker):
-        reply = await group.ask_one(worker, requests.ImportMadlib(architecture), _pieces(weights))
+    async with cpu_worker(session, slot.name) as (group, worker):
+        reply = await group.ask_one(worker, requests.ImportMadlib(architecture), in_pieces(weights))
         described = summary.labels, summary.classes, summary.label_types, reply.output_shapes
         divisor = [summary.normalizing_constant]
         encoding = Encoding(

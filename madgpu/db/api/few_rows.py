@@ -9,7 +9,7 @@ from madgpu.db.coordinator import output, store
 from madgpu.db.coordinator.source import Source
 from madgpu.db.expressions import outputs, providing
 from madgpu.db.expressions.memo import Memo
-from madgpu.db.expressions.open_model import OpenModel, Scored
+from madgpu.db.expressions.open_model import REMARKS, OpenModel, Scored
 from madgpu.db.expressions.row_reader import document_of
 from madgpu.db.expressions.scoring import UNANSWERED
 from madgpu.db.runtime import catalog
@@ -58,6 +58,9 @@ def _report(session: Session, scored: list[Scored], features: list[Encoder]) -> 
         session.notice(f"{count} rows have a NULL, NaN or infinite feature, and no prediction")
     for status in statuses.keys() & UNANSWERED.keys():
         session.notice(f"{statuses[status]} rows have {UNANSWERED[status]}")
+    for remark, having in REMARKS.items():
+        if count := sum(bool(row.remarks & remark) for row in scored):
+            session.notice(f"{count} rows have {having}")
     unseen = Counter(feature.name for row in scored for feature in row.unseen)
     for feature in features:
         count = unseen[feature.name]

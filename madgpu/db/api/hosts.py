@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import asdict
 
 from madgpu.db.api.background import runner_check
+from madgpu.db.api.reports import models
 from madgpu.db.coordinator.cluster import cluster_for
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
 from madgpu.db.coordinator.jobs import visible
@@ -85,9 +86,12 @@ async def doctor(session: Session, options: str | None) -> list[Row]:
     backend = Placement.from_options(parse_options(options, rules)).backend
     cluster = await cluster_for(session)
     await cluster.lock_own_tables()
-    reports = await ask_hosts(cluster, lambda name: requests.Examine(backend, name))
+    needed = {
+        name: row["model"] for row in await models(session) for name in row.get("packages", ())
+    }
+    reports = await ask_hosts(cluster, lambda name: requests.Examine(backend, name, needed))
     if cluster.coordinator not in reports:
-        own = await cluster.call({HELPER: requests.Examine(backend, None)})
+        own = await cluster.call({HELPER: requests.Examine(backend, None, needed)})
         reports[cluster.coordinator] = own[HELPER]
     checks = [(hostname, check) for hostname, report in reports.items() for check in report.checks]
     checks.append((cluster.coordinator, await runner_check(session)))

@@ -33,6 +33,13 @@ async def trials(session: Session, model: str | None) -> list[Row]:
     return (await Stored.named(session, model)).model.trials
 
 
+async def trial_history(session: Session, model: str | None) -> list[Row]:
+    trials = (await Stored.named(session, model)).model.trials
+    return [
+        {**record, "trial": each["trial"]} for each in trials for record in each.get("history", ())
+    ]
+
+
 def _explained(encoder: Encoder, leaks: list[str]) -> str:
     text = encoder.describe() + "; a flag marks a missing value" * encoder.flag
     text += "; it gives the label away" * (encoder.name in leaks)
@@ -96,6 +103,7 @@ def _summary(stored: Stored) -> Row:
         "created_at": timestamp(model.created_at),
         "tag": _text(model.tag),
         "source": _text(model.source),
+        "packages": model.packages,
         **_kept_epoch(model),
     }
 

@@ -20,13 +20,14 @@ from madgpu.errors import MadgpuError
 from madgpu.model import limits
 from madgpu.model.description import Json
 from madgpu.model.options import parse_options
-from madgpu.model.space import Space
+from madgpu.model.space import Choices, Space
 from madgpu.model.training_options import TUNE_RULES
 from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.placement.planner import plan
 
 _DEFAULT_TRIALS = 20
 _HELD_OUT = 0.2
+_STORED_EPOCHS = 20_000
 
 
 def _method_and_trials(space: Space, options: Json) -> tuple[str, int]:
@@ -76,7 +77,8 @@ async def tune(
     async def prepare() -> tuple[Preparation, Objective]:
         preparation = Preparation(Arguments(**arguments), given, checkpoints)
         cluster.prepare_scans()
-        await preparation.examine(cluster, "architecture" in searched.dimensions)
+        first = Choices.of(next(searched.probes()), preparation.compile)
+        await preparation.examine(cluster, first.architecture)
         for point in searched.probes():
             draft = model_for(preparation, point)[0]
             objective = Objective.of(given.get("objective", "val_loss"), draft)
@@ -94,7 +96,13 @@ async def tune(
         best = await search.run()
         rows = [trial.row(trial is best) for trial in search.trials]
         devices = [best.devices[worker] for worker in sorted(best.devices)]
-        chosen = replace(best.model, history=best.loop.history, devices=devices, trials=rows)
+        chosen = replace(best.model, history=best.loop.history, devices=devices)
+        # Each with its curve, of which a large search keeps every n-th epoch and the last.
+        step = 1 + sum(row["epochs"] for row in rows) // _STORED_EPOCHS
+        chosen.trials = [
+            {**row, "history": trial.loop.history[::-step][::-1]}
+            for row, trial in zip(rows, search.trials)
+        ]
         chosen.best_epoch = best.loop.kept["epoch"]
         await slot.write(chosen, group.fetch(best.final_state))
         return rows

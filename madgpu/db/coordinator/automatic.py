@@ -17,14 +17,16 @@ from madgpu.db.coordinator.preparation import Arguments, Preparation
 from madgpu.db.coordinator.training import Training
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.errors import MadgpuError
-from madgpu.model import limits, regimen
+from madgpu.model import assembly, limits, regimen
 from madgpu.model.architecture.ensemble import Ensemble
+from madgpu.model.architecture.wiring import Lookup, width_after
 from madgpu.model.columns import INTEGERS, Column
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.choosing import Style
 from madgpu.model.encoders.quantities import Quantities
+from madgpu.model.encoders.raw import Raw
 from madgpu.model.names import quote, some_of
 from madgpu.model.regimen import Regimen
 from madgpu.protocol import requests
@@ -66,12 +68,13 @@ class AutoPreparation(Preparation):
                     errors.BAD_DATA,
                 )
 
-    async def examine(self, cluster: Cluster, searches_architectures: bool = False) -> None:
+    async def examine(self, cluster: Cluster, searched: Json | None = None) -> None:
         await super().examine(cluster)
         rows = self._chosen.rows
-        if self.encoding.input_size > limits.AUTOFIT_INPUTS:
+        inputs = sum(e.encoded_size for e in self.encoding.features if not isinstance(e, Raw))
+        if inputs > limits.AUTOFIT_INPUTS:
             raise MadgpuError(
-                f"a row has {self.encoding.input_size} feature values, and autofit's limit is "
+                f"a row has {inputs} feature values, and autofit's limit is "
                 f"{limits.AUTOFIT_INPUTS}; use fewer features, or fit with a network of your own",
                 errors.LIMIT_EXCEEDED,
             )
@@ -96,10 +99,14 @@ class AutoPreparation(Preparation):
         await super().load(group)
         encoding, rows = self.encoding, self._settled("rows", sum(self.rows.values()))
         outputs = sum(label.encoded_size for label in encoding.labels)
-        self.regimen = chosen = Regimen.of(rows, encoding.input_size, outputs)
+        own = [each for each in assembly.branches_for(encoding) if not isinstance(each, Lookup)]
+        self.regimen = chosen = Regimen.of(
+            rows, width_after(encoding.input_size, own), outputs, own
+        )
         self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
         self.options.update(patience=chosen.patience, strategy="hop")
-        width = sum(math.prod(each.shape or []) for each in encoding.features)
+        width = sum(math.prod(e.shape or []) for e in encoding.features if not isinstance(e, Raw))
+        width += sum(each.width for each in own)
         self._assembler.ensemble = Ensemble(
             chosen.members, rows, width, all(self._assembler.regressions)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 
 from madgpu import errors
-from madgpu.db.coordinator import vocabulary
+from madgpu.db.coordinator import recognition, vocabulary
 from madgpu.db.coordinator.features import Features, leaving_out, typed
 from madgpu.db.coordinator.vocabulary import Frequent
 from madgpu.errors import MadgpuError
@@ -23,7 +23,7 @@ _ROWS_OF_A_CATEGORY = 3
 # A column identifies its rows if fewer than this share of them have a value that another has.
 _SHARED = 0.05
 _ROWS_TO_COMPARE, _TELLING_REPEATS = 100_000, 10
-_IDENTIFIER = "an identifier or free text: nearly every row has a value of its own"
+_IDENTIFIER = "an identifier: nearly every row has a value of its own"
 
 
 @dataclass
@@ -37,6 +37,8 @@ class _Profile:
 class ChosenFeatures(Features):
     # The source's, once `encoders` has run.
     rows: int
+    # By column: the kind that its values show, where its type suggests another.
+    _recognized: dict[str, str]
 
     def _is_required(self, column: Column) -> bool:
         return self._is_listed or column.name in self._kinds
@@ -57,10 +59,16 @@ class ChosenFeatures(Features):
 
     def _kind(self, column: Column) -> str | None:
         usual = "category" if choosing.is_named_as_a_code(column) else choosing.usual_kind(column)
-        return self._kinds.get(column.name, usual)
+        return self._kinds.get(column.name, self._recognized.get(column.name, usual))
 
     async def encoders(self) -> list[Encoder]:
-        source = self._source
+        source, self._recognized = self._source, {}
+        await self._spot_pictures()
+        for column in (each for each in self.columns if each.name not in self._kinds):
+            if await recognition.has_free_text(source, column):
+                self._recognized[column.name] = "text"
+            elif await recognition.has_sequences(source, column):
+                self._recognized[column.name] = "sequence"
         if refused := [column for column in self.columns if not self._kind(column)]:
             raise MadgpuError(
                 f"{typed(refused)}, which autofit has no encoding for; "

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from madgpu import errors
+from madgpu.db.coordinator import recognition
 from madgpu.db.coordinator.features import Features, shape_of
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.vocabulary import learn_values
@@ -15,8 +17,10 @@ from madgpu.model.columns import FLOATS, INTEGERS, Column
 from madgpu.model.compile.params import loss_family
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.choosing import SOME_PICTURE
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.encoders.pictures import Pixels
 from madgpu.model.encoders.reading import as_numbers
 from madgpu.model.names import quote
 
@@ -25,8 +29,12 @@ _USUAL_CLASSES = 20
 _SAMPLE_ROWS = 10_000
 
 
-def is_regression(label: Column, loss: dict[str, Any] | None, task: str | None) -> bool:
+def is_regression(
+    label: Column, loss: dict[str, Any] | None, task: str | None, has_pictures: bool
+) -> bool:
     if loss is None:
+        if has_pictures:
+            return True
         return task == "regression" if task else label.type.scalar_name in FLOATS
     regression = loss_family(loss) == "regression"
     if task and regression != (task == "regression"):
@@ -42,7 +50,7 @@ def _is_a_run(count: int, span: float) -> bool:
 
 async def looks_like_a_quantity(source: Source, label: Column) -> bool:
     """For autofit, which goes by a label's values and not by its type alone."""
-    if label.type.element or label.type.is_vector:
+    if label.type.element or label.type.is_vector or await recognition.has_pictures(source, label):
         return label.type.scalar_name != "bool"
     if label.type.builtin_name not in (*INTEGERS, *FLOATS):
         return False
@@ -89,9 +97,22 @@ async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> 
     source.session.notice(doubt)
 
 
+async def _doubt_category(source: Source, feature: Categories) -> None:
+    count = len(feature.values)
+    if count > _USUAL_CLASSES and await source.count_up_to(2 * count) < 2 * count:
+        option = json.dumps({"encode": {feature.column_name: "text"}}, ensure_ascii=False)
+        source.session.notice(
+            f"column {quote(feature.column_name)} is taken for {count} categories, nearly one for "
+            f"each row, which teaches nothing about other rows; if it is free text, give {option}, "
+            'and if it is an identifier, leave it out with "exclude"'
+        )
+
+
 async def _label(
     source: Source, column: Column, loss: dict[str, Any] | None, regression: bool
 ) -> Encoder:
+    if await recognition.has_pictures(source, column):
+        return Pixels(column.name, [*SOME_PICTURE], column.type.family, type_name="_float4")
     family, column = column.type.family, as_numbers(column, None)
     kind = column.type
     if (regression or kind.element) and not kind.is_numeric:
@@ -122,7 +143,10 @@ async def describe(
         await features.encoders(),
         [await _label(source, *each) for each in zip(labels, losses, regressions)],
     )
+    encoding.name_apart()
     for field in await learn_values(source, encoding):
+        if field not in encoding.labels:
+            await _doubt_category(source, field)
         if not field.values and not field.imputes:
             raise MadgpuError(f"column {quote(field.name)} has only NULLs", errors.BAD_DATA)
         if field in encoding.labels and len(field.values) == 1:
@@ -131,6 +155,8 @@ async def describe(
                 "rows of two or more",
                 errors.BAD_DATA,
             )
+    encoding.features = features.with_inherited(encoding.features)
+    encoding.name_apart()
     if encoding.input_size > limits.ROW_VALUES:
         raise MadgpuError(
             f"a row has {encoding.input_size} feature values, and the limit is {limits.ROW_VALUES}",

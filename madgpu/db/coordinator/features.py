@@ -6,18 +6,19 @@ import json
 from collections.abc import Sequence
 
 from madgpu import errors
-from madgpu.db.coordinator import vocabulary
+from madgpu.db.coordinator import recognition, vocabulary
 from madgpu.db.coordinator.row_sql import RowSql
 from madgpu.db.coordinator.source import Source
 from madgpu.errors import MadgpuError
-from madgpu.model import limits
+from madgpu.model import inheritance, limits
 from madgpu.model.columns import Column
-from madgpu.model.description import Json
+from madgpu.model.description import Json, Model
 from madgpu.model.encoders import choosing
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.choosing import Style
 from madgpu.model.encoders.frequent import FrequentCategories
 from madgpu.model.encoders.numbers import Numeric
+from madgpu.model.encoders.pictures import Pictures
 from madgpu.model.names import ALL_NAMED, quote, some_of
 
 _NAMED_IN_A_NOTICE = 12
@@ -36,6 +37,7 @@ class Features:
         self._source, self._style = source, style
         self._is_listed = listed is not None
         self._refuses_nulls = options.get("nulls", "error") == "error" and not style.imputes
+        self._inherited: dict[str, list[Encoder]] = {}
         # The reason, by column.
         self._left_out: dict[str, str] = {}
         self._kinds = {source.named(n).name: kind for n, kind in options.get("encode", {}).items()}
@@ -56,11 +58,15 @@ class Features:
                 (weight, "the weight"),
             ):
                 for column in set(self.columns) & set(others):
+                    if others is labels and self._encodes_itself(column, labels):
+                        continue
                     raise MadgpuError(f"{quote(column.name)} is {role}; leave it out of features")
         if not self.columns:
             raise MadgpuError(f"{source.table.sql} has only the label and a key; name the features")
         for name, kind in self._kinds.items():
-            if source.columns[name] not in self.columns:
+            if source.columns[name] not in self.columns and (
+                kind != "image" or source.columns[name] not in labels
+            ):
                 remedy = (
                     'a label\'s is chosen by "task"'
                     if source.columns[name] in labels
@@ -68,6 +74,25 @@ class Features:
                 )
                 raise MadgpuError(f'"encode" names {quote(name)}, which is no feature; {remedy}')
             choosing.require_suited(source.columns[name], kind)
+
+    def _encodes_itself(self, label: Column, labels: list[Column]) -> bool:
+        """For an autoencoder. Any other label among the features is a mistake."""
+        whole = label.type.element or label.type.is_vector or Pictures.reads(label)
+        return bool(whole) or (len(labels) > 1 and set(labels) == set(self.columns))
+
+    def inherit(self, donor: Model, options: Json) -> set[str]:
+        """Returns the columns whose encoders it takes from that model."""
+        if {column.name for column in self.columns} == set(theirs := donor.encoding.by_column()):
+            self.columns = [self._source.columns[name] for name in theirs]
+        self._inherited = inheritance.features_from(donor, self.columns, self._kinds, options)
+        return set(self._inherited)
+
+    async def _spot_pictures(self) -> None:
+        for column in self.columns:
+            if column.name not in self._kinds and await recognition.has_pictures(
+                self._source, column
+            ):
+                self._kinds[column.name] = "image"
 
     def _leave_out(self, column: Column, reason: str) -> None:
         self.columns.remove(column)
@@ -93,18 +118,23 @@ class Features:
         ]
 
     async def encoders(self) -> list[Encoder]:
-        refused = [
-            c for c in self.columns if not (c.name in self._kinds or choosing.literal_kind(c))
-        ]
+        await self._spot_pictures()
+        fresh = [each for each in self.columns if each.name not in self._inherited]
+        refused = [c for c in fresh if not (c.name in self._kinds or choosing.literal_kind(c))]
         if refused:
             raise await self._refusal(refused)
-        encoders = await self._drafts({c.name: self._kinds.get(c.name) for c in self.columns})
+        encoders = await self._drafts({c.name: self._kinds.get(c.name) for c in fresh})
         for least in (1, 2):
             own = [e for e in encoders if isinstance(e, FrequentCategories) and e.least == least]
             found = await vocabulary.frequent_values(self._source, own, least)
             for each in own:
                 await vocabulary.give_values(self._source, each, found[each.name])
         return encoders
+
+    def with_inherited(self, made: list[Encoder]) -> list[Encoder]:
+        place = {column.name: number for number, column in enumerate(self.columns)}
+        inherited = (each for own in self._inherited.values() for each in own)
+        return sorted([*made, *inherited], key=lambda each: place[each.column_name])
 
     async def _drafts(self, kinds: dict[str, str | None]) -> list[Encoder]:
         """With their shapes, but not yet their values."""
@@ -165,7 +195,7 @@ class Features:
             also += 'fit needs {"nulls": "impute"}'
         return MadgpuError(
             f"{typed(refused)}, but a feature must be a number, a boolean, text, "
-            f"an enum or an array of numbers; {', or '.join(remedies)}{also}"
+            f"an enum, a picture or an array of numbers; {', or '.join(remedies)}{also}"
         )
 
     async def _with_missing_values(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The table that predict writes."""
+"""The table that predict or embed writes."""
 
 from __future__ import annotations
 
@@ -52,6 +52,10 @@ async def columns_for(session: Session, kept: Sequence[Column], encoding: Encodi
         columns.append((f"prediction{suffix}", label_type or "text"))
         if isinstance(label, Categories):
             columns += [(f"confidence{suffix}", "real"), (f"probabilities{suffix}", "real[]")]
+    return distinct(columns)
+
+
+def distinct(columns: Sequence[tuple[str, str]]) -> Columns:
     for name, count in Counter(name for name, _ in columns).items():
         if count > 1:
             raise MadgpuError(

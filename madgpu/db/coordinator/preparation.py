@@ -8,25 +8,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from madgpu.db.coordinator import columns, holding_out, store, warm_start, weights
+from madgpu.db.coordinator import columns, holding_out, recognition, store, warm_start, weights
+from madgpu.db.coordinator.adapting import Adapter, assign
 from madgpu.db.coordinator.checkpoints import Checkpoints
 from madgpu.db.coordinator.cluster import Cluster
+from madgpu.db.coordinator.donors import Donors
 from madgpu.db.coordinator.features import Features
 from madgpu.db.coordinator.opening import open_source
 from madgpu.db.coordinator.row_loader import RowLoader
 from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model import assembly, learning
+from madgpu.model import assembly, inheritance, learning, pairing
 from madgpu.model.architecture.frozen import unlearnable_layers
-from madgpu.model.architecture.network import input_shapes, parse_architecture
+from madgpu.model.architecture.network import parse_architecture
 from madgpu.model.architecture.perceptron import HIDDEN_UNITS
 from madgpu.model.columns import Column
 from madgpu.model.compile.outputs import by_position
-from madgpu.model.compile.params import parse_compile_params
+from madgpu.model.compile.params import loss_family, parse_compile_params
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.choosing import Style
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.pictures import Pictures
+from madgpu.model.encoders.raw import Raw
+from madgpu.model.names import quote
 from madgpu.model.training_options import check_batch_size, check_epochs
 from madgpu.protocol import requests
 
@@ -77,6 +82,8 @@ class Preparation:
         self._said: set[str] = set()
         self._holdout: Json | None = None
         self._left_out = previous.left_out if previous else []
+        # The columns whose encoders are those of the model in initial_weights.
+        self._inherited: set[str] = set()
         # By worker, once the rows are loaded.
         self.rows: dict[int, int] = {}
         self.validation_rows: dict[int, int] = {}
@@ -99,14 +106,17 @@ class Preparation:
             self._said.add(text)
             self._source.session.notice(text)
 
-    async def examine(self, cluster: Cluster, searches_architectures: bool = False) -> None:
-        """Looks at the sources. From here on, the call reads them under one snapshot."""
+    async def examine(self, cluster: Cluster, searched: Json | None = None) -> None:
+        """Looks at the sources. From here on, the call reads them under one snapshot.
+
+        `searched` is the first of a search's architectures.
+        """
         session, arguments = cluster.session, self._arguments
         options, previous = self.options, self.previous
         if arguments.label is None:
             raise MadgpuError("label must name the column to predict, not be NULL")
-        named = [] if previous else options.get("frozen_weights", [])
-        donors = [await store.lock_model(session, name) for name in named]
+        donors = Donors(session, {} if previous else options)
+        await donors.lock()
         self._source = source = await open_source(session, arguments.source, "source")
         self._source_name = await store.display_name(session, source.table)
         held_out = None
@@ -114,14 +124,29 @@ class Preparation:
             held_out = await open_source(session, arguments.validation, "validation")
             if held_out.table == source.table:
                 self._say("validation is the source itself, so its figures flatter the model")
-        self._donors = [await store.Stored.read(session, table) for table in donors]
-        given_network = self.architecture or searches_architectures
-        default_scale = source.packed_scale or ("none" if given_network else "standard")
+        await donors.read()
+        self.donors, initial = donors, donors.initial
+        self._given_network = self.architecture or searched
+        default_scale = source.packed_scale or ("none" if self._given_network else "standard")
+        if initial:
+            default_scale = source.packed_scale or initial.fixed.get("scale", "none")
         self._scale = "none" if previous else options.get("scale", default_scale)
         await self._describe(source, arguments.label)
+        self._assembler.freeze = options.get("freeze")
+        self._adapter = Adapter(
+            source, self.encoding, self._network, options.get("image_size"), self._scale
+        )
+        for encoder in self._to_adapt:
+            for text in self._adapter.suit_network(encoder):
+                self._say(text)
+        if "image_size" in options and not any(
+            isinstance(e, Pictures) for e in self.encoding.columns(True)
+        ):
+            raise MadgpuError(
+                "image_size is for pictures in a column of bytea, and there is none; leave it out"
+            )
         if "positive" in options:
             assembly.choose_positive(self.encoding, options["positive"])
-        self._assembler.scales_labels = self._scale in ("standard", "robust")
         self.class_weights = learning.given_class_weights(
             self.encoding, options.get("class_weight")
         )
@@ -146,6 +171,26 @@ class Preparation:
         """Whether the size of the network's input is known."""
         return self._assembler.sized
 
+    @property
+    def _network(self) -> Json | None:
+        """The one that the features must suit; None if madgpu makes one to suit them."""
+        initial = self.donors.initial
+        return self._given_network or (initial.architecture if initial else None)
+
+    @property
+    def _fresh(self) -> Encoding:
+        """Without the features that have learnt all they need in another model."""
+        features = [e for e in self.encoding.features if e.column_name not in self._inherited]
+        return replace(self.encoding, features=features)
+
+    @property
+    def _to_adapt(self) -> list[Raw]:
+        return [
+            e
+            for e in self._fresh.columns(labelled=True)
+            if isinstance(e, Raw) and not self.previous
+        ]
+
     def _weight_column(self) -> Column | None:
         name = self.options.get("weight", self.previous and self.previous.weight)
         if name is None:
@@ -159,11 +204,20 @@ class Preparation:
         return column
 
     def _features(self, labels: list[Column]) -> Features:
-        style = Style(self.options.get("nulls") == "impute", self._scale == "robust")
-        return Features(self._source, self._arguments.features, labels, self.options, style)
+        options, listed, initial = self.options, self._arguments.features, self.donors.initial
+        style = Style(options.get("nulls") == "impute", self._scale == "robust", not self._network)
+        if initial and listed is None and not self._given_network:
+            theirs = initial.encoding.by_column()
+            listed = (
+                ", ".join(map(quote, theirs)) if set(theirs) <= set(self._source.columns) else None
+            )
+        features = Features(self._source, listed, labels, options, style)
+        self._inherited = features.inherit(initial, options) if initial else set()
+        return features
 
     async def _is_regression(self, label: Column, loss: Json | None) -> bool:
-        return columns.is_regression(label, loss, self.options.get("task"))
+        has_pictures = await recognition.has_pictures(self._source, label)
+        return columns.is_regression(label, loss, self.options.get("task"), has_pictures)
 
     async def _doubt_labels(self, losses: Sequence[Json | None]) -> None:
         for encoder, loss in zip(self.encoding.labels, losses):
@@ -182,7 +236,9 @@ class Preparation:
                 self.compile = previous.compile
             self.compile["loss"] = self.compile["loss"] or previous.compile["loss"]
             self.architecture, self.encoding = previous.architecture, previous.encoding
-            self._assembler = assembly.Assembler(self.encoding, [], self._say, previous)
+            regressions = [loss_family(each) == "regression" for each in previous.compile["loss"]]
+            self.encoding.take_pictures(source.binary_columns, previous.architecture)
+            self._assembler = assembly.Assembler(self.encoding, regressions, self._say, previous)
             return
         chosen = self._features(labels)
         if self.architecture:
@@ -192,14 +248,29 @@ class Preparation:
         labels = [labels[index] for index in assembly.label_order(self.architecture, names)]
         outputs = assembly.output_names(self.architecture, [column.name for column in labels])
         losses = by_position(self.compile, outputs)["loss"] or [None] * len(labels)
+        losses = [None if pairing.is_open(each) else each for each in losses]
         regressions = [await self._is_regression(*pair) for pair in zip(labels, losses)]
         described = await columns.describe(source, chosen, labels, losses, regressions)
+        initial = self.donors.initial
+        same_task = initial and inheritance.take_labels(initial, described.labels, regressions)
         self.encoding = self._settled_encoding(described)
         self._left_out = chosen.left_out
         if not task:
             await self._doubt_labels(losses)
         self._assembler = assembly.Assembler(self.encoding, regressions, self._say)
-        self._assembler.sized = not any(each.learns for each in self.encoding.features)
+        self._assembler.sized = not (self._to_adapt or any(e.learns for e in self._fresh.features))
+        self._assembler.scales_labels = self._scale in ("standard", "robust") and not same_task
+        if initial and not self._given_network:
+            self._take_network(initial, bool(same_task))
+
+    def _take_network(self, initial: Model, same_task: bool) -> None:
+        if "hidden_units" in self.options:
+            raise MadgpuError("hidden_units shapes the default network; give it or initial_weights")
+        if same_task:
+            self.architecture = initial.architecture
+            self.compile["loss"] = self.compile["loss"] or initial.compile["loss"]
+        else:
+            self._assembler.base = initial
 
     def model(
         self,
@@ -215,11 +286,14 @@ class Preparation:
         if not self.previous:
             model.fixed = {"scale": self._scale}
             model.fixed.update(
-                {k: self.options[k] for k in ("exclude", "encode") if k in self.options}
+                {
+                    k: self.options[k]
+                    for k in ("exclude", "encode", "image_size")
+                    if k in self.options
+                }
             )
-            if architecture:
-                self._warn_of_lost_state(architecture)
-            elif not self._assembler.ensemble:
+            self._warn_of_lost_state(model.architecture)
+            if not (architecture or self._assembler.ensemble or self._assembler.base):
                 model.fixed["hidden_units"] = hidden_units
         tag = self.options.get("tag", model.tag)
         model = replace(
@@ -229,7 +303,7 @@ class Preparation:
         return replace(model, source=self._source_name, weight=weight)
 
     def _warn_of_lost_state(self, architecture: Json) -> None:
-        names = [] if self._donors else list(unlearnable_layers(architecture))
+        names = [] if self.donors.any else list(unlearnable_layers(architecture))
         if names:
             more = ", ..." * (len(names) > _NAMED_IN_A_NOTICE)
             self._say(
@@ -240,14 +314,21 @@ class Preparation:
             )
 
     async def donate(self, group: WorkerGroup) -> None:
-        for donor in self._donors:
-            architecture = donor.model.architecture
-            shapes = input_shapes(architecture) or donor.model.encoding.shapes_for(architecture)
-            request = requests.Donate(architecture, [list(shape) for shape in shapes])
-            await group.ask(request, payload=donor.state(weights_only=True))
+        await self.donors.send(group, self.model() if self._assembler.base else None)
+
+    async def _adapt(self, group: WorkerGroup, worker: int) -> None:
+        saved = self.checkpoints.preparation or {}
+        for encoder in self._to_adapt:
+            key = f"adapted {encoder.name}"
+            found = saved.get(key) or await self._adapter.adapted(group, worker, encoder)
+            assign(encoder, self._settled(key, found))
+        if self._to_adapt and self._network and not any(e.imputes for e in self.encoding.features):
+            # Ahead of the scan, which may take long.
+            self.encoding.shapes_for(self._network)
 
     async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
         workers = sorted(workers or group.workers)
+        await self._adapt(group, workers[0])
         seal = requests.Seal(self.options.get("shuffle", True))
         await self.training.run(group, "train", workers, seal=seal)
         if share := self.options.get("validation_split"):
@@ -257,7 +338,7 @@ class Preparation:
             self._holdout = self._settled("holdout", chosen)
         balanced = self.options.get("class_weight") == "balanced"
         read = {each.name: self._source.read_by(each) for each in self.encoding.features}
-        measured = learning.columns_to_measure(self.encoding, read, self._scale, not self.previous)
+        measured = learning.columns_to_measure(self._fresh, read, self._scale, not self.previous)
         request = requests.Describe(measured, self._holdout and self._holdout["rule"])
         shards = await group.ask(request, workers)
         self.rows = {worker: each.rows for worker, each in shards.items()}
@@ -265,9 +346,9 @@ class Preparation:
         statistics = self._settled("statistics", [e.columns for e in shards.values() if e.rows])
         self._found = found = learning.Findings(statistics)
         if not self.is_sized:
-            found.teach(self.encoding)
+            found.teach(self._fresh)
             self._assembler.sized = True
-        for text in found.fit_features(self.encoding, read, self._scale):
+        for text in found.fit_features(self._fresh, read, self._scale):
             self._say(text)
         self._assembler.summaries = found.label_summaries(self.encoding, self._say)
         if balanced:

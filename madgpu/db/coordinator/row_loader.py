@@ -20,7 +20,9 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.frequent import FrequentCategories
+from madgpu.model.encoders.raw import Raw
 from madgpu.model.encoders.tags import Tags
+from madgpu.model.names import quote
 from madgpu.placement import routing
 from madgpu.protocol import requests
 from madgpu.protocol.replies import RowCounts
@@ -29,6 +31,7 @@ from madgpu.protocol.row_buffer import new_marker
 # The source's own tables are locked ahead of the job, but a function in a view may read others.
 _LOCK_TIMEOUT = "2s"
 _LABEL_BUCKETS = 64
+_NAMED_ROWS = 3
 
 
 @dataclass
@@ -202,6 +205,7 @@ class RowLoader:
             optional = self._optional if self._nulls == "error" else list(self._row.layout.wires)
             may_impute = self._purpose == "train" and not self._encoding.imputes
             raise await self._row.diagnose(optional, may_impute) or error from None
+        await self._report_decoding(list(counts.values()))
         self._report(group, list(counts.values()))
         return counts
 
@@ -219,9 +223,41 @@ class RowLoader:
         if any(each.gpu for each in group.workers.values()):
             group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
         row, splits = joined("byteacat", fields), self._splits(group, workers)
-        unbounded = keep or any(isinstance(each, Tags) for each in self._encoding.features)
+        unbounded = keep or any(
+            isinstance(each, (Tags, Raw)) for each in self._encoding.columns(True)
+        )
         row_bytes = None if unbounded else 4 * self._row.layout.width
         await group.cluster.feed(Scan(stream, row, self.source, splits, row_bytes))
+
+    async def _report_decoding(self, counts: Sequence[RowCounts]) -> None:
+        notice = self.source.session.notice
+        for encoder in self._encoding.columns(labelled=True):
+            if not isinstance(encoder, Raw):
+                continue
+            name = encoder.name
+            column = f"column {quote(encoder.column_name)} of {self.source.table.sql}"
+            if cut := sum(each.cut.get(name, 0) for each in counts):
+                notice(
+                    f"in {cut} rows, {column} is longer than the model takes, so {encoder.cutting}"
+                )
+            if not (rows := sum(each.unreadable.get(name, 0) for each in counts)):
+                continue
+            examples = sorted(
+                {(e[1], e[2], e[3]) for each in counts for e in each.examples if e[0] == name}
+            )
+            named = [
+                f"{what} in {await self._row.row_with(name, length, digest)}"
+                for what, length, digest in examples[:_NAMED_ROWS]
+            ]
+            found = f"{column} has {'; '.join(named)}" + f" ({rows} such rows in all)" * (
+                rows > len(named)
+            )
+            if self._nulls == "error" and name not in self._optional:
+                raise MadgpuError(
+                    f'{found}; fix or filter such rows, or give the option {{"nulls": "skip"}}',
+                    BAD_DATA,
+                )
+            notice(f"{found}; such a value counts as NULL")
 
     def _report(self, group: WorkerGroup, counts: Sequence[RowCounts]) -> None:
         name, notice = self.source.table.sql, group.session.notice

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import json
 import math
 from collections.abc import Collection, Sequence
 
 from madgpu.db.coordinator.source import Source, parse_dims
 from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.model.columns import Column
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.tags import Tags
@@ -38,8 +41,13 @@ class RowSql:
         self._columns = columns = {each.name: source.read_by(each) for each in encoders}
         self._values = {each.name: each.sql(columns[each.name]) for each in encoders}
         self._imputed = {each.name for each in encoders if each.imputes}
-        self.layout = RowLayout(
-            (each.name, each.wire(columns[each.name]), each.size) for each in encoders
+
+    @functools.cached_property
+    def layout(self) -> RowLayout:
+        """Not ahead of the scan: a worker has yet to give a `Raw` encoder its size."""
+        return RowLayout(
+            (each.name, each.wire(self._columns[each.name]), each.wire_size)
+            for each in self._encoders
         )
 
     def _travels_as_it_is(self, names: Sequence[str]) -> bool:
@@ -64,17 +72,22 @@ class RowSql:
         def stored(value: str) -> str:
             return f"madgpu._append({constant(marker)}, {value})"
 
+        def marked(data: str) -> str:
+            return f"pg_catalog.byteacat({constant(marker)}, {data})"
+
         def converted(text: str) -> str:
-            return f"pg_catalog.byteacat({constant(marker)}, pg_catalog.convert_to({text}, 'UTF8'))"
+            return marked(f"pg_catalog.convert_to({text}, 'UTF8')")
 
         arrays = [self._array(wire) for wire in ARRAY_WIRES if self.layout.names(wire)]
-        texts = [self._values[name] for name in self.layout.names("codes")]
-        if keep is not None:
-            texts.append(self._literal(f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"))
         as_utf8, null = stored if in_utf8 else converted, constant(marker + NULL_TEXT)
+        others = [as_utf8(self._values[name]) for name in self.layout.names("codes")]
+        others += [marked(self._values[name]) for name in self.layout.names("raw")]
+        if keep is not None:
+            kept = f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"
+            others.append(as_utf8(self._literal(kept)))
         return [
             *(f"COALESCE({stored(array)}, {constant(marker)})" for array in arrays),
-            *(f"COALESCE({as_utf8(text)}, {null})" for text in texts),
+            *(f"COALESCE({each}, {null})" for each in others),
         ]
 
     def _literal(self, row: str) -> str:
@@ -132,7 +145,7 @@ class RowSql:
             numbers = f"{value}::int4" if column.type.scalar_name == "bool" else value
             each = f"{numbers}::float8"
             if column.type.element:
-                each = f"ALL ({self._values[field.name]}::float8[])"
+                each = f"ALL ({value}{'::int4[]' * (column.type.scalar_name == 'bool')}::float8[])"
             finite = f"({_LARGEST} >= {each} AND -{_LARGEST} <= {each})"
             faults.append((f"{finite} IS NULL", "'has a NULL element'"))
             faults.append((f"NOT {finite}", "'has a NaN, an infinity or a number beyond 3.4e38'"))
@@ -152,6 +165,33 @@ class RowSql:
         )
         return list(itertools.compress(found, row["bad"]))
 
+    @property
+    def _naming(self) -> list[Column]:
+        plain = [each for each in self.source.columns.values() if each.type.name != "bytea"]
+        return [each for each in self.source.key() or plain[:_NAMING_COLUMNS] if each.readable]
+
+    @property
+    def _shown(self) -> str:
+        starts = (f"pg_catalog.left(s.{quote(each.name)}::text, 40)" for each in self._naming)
+        return f"ARRAY[{', '.join(starts)}]::text[]"
+
+    def _named(self, shown: Sequence[str | None]) -> str:
+        return ", ".join(
+            f"{c.name} = {'NULL' if v is None else v}" for c, v in zip(self._naming, shown)
+        )
+
+    async def row_with(self, name: str, length: int, digest: str) -> str:
+        """In words: a row whose field for this `Raw` encoder has that length and that MD5."""
+        value = self._values[name]
+        rows = await self.source.session.scan(
+            f"SELECT {self._shown} AS shown FROM {self.source.sql} WHERE CASE WHEN"
+            f" pg_catalog.octet_length({value}) = {length}"
+            f" THEN pg_catalog.md5({value}) = $1 END LIMIT 1",
+            digest,
+        )
+        named = rows and self._named(rows[0]["shown"] or [])
+        return f"the row with {named or f'a value of {length} bytes'}"
+
     async def diagnose(self, optional: Collection[str], may_impute: bool) -> MadgpuError | None:
         """Looks for a bad row. It takes more scans, so that good tables pay nothing for it."""
         source = self.source
@@ -160,26 +200,24 @@ class RowSql:
             for index, field in enumerate(self._encoders)
             for condition, fault in self._faults(field, field.name in optional)
         ]
-        naming = source.key() or list(source.columns.values())[:_NAMING_COLUMNS]
-        naming = [column for column in naming if column.readable]
-        shown = ", ".join(f"pg_catalog.left(s.{quote(c.name)}::text, 40)" for c in naming)
         rows = cases and await source.session.scan(
             f"SELECT * FROM (SELECT CASE {' '.join(cases)} END AS fault,"
-            f" ARRAY[{shown}]::text[] AS shown FROM {source.sql}) AS t"
+            f" {self._shown} AS shown FROM {source.sql}) AS t"
             " WHERE fault IS NOT NULL LIMIT 1"
         )
         if not rows:
             return None
         (index, fault), values = rows[0]["fault"], rows[0]["shown"]
         field = self._encoders[int(index)]
-        row = ", ".join(f"{c.name} = {'NULL' if v is None else v}" for c, v in zip(naming, values))
+        row = self._named(values)
         remedy = 'fix or filter such rows, or give the option {"nulls": "skip"}'
         remedy += ' or {"nulls": "impute"}, or use autofit' * may_impute
         if fault.startswith("["):
             fault = (
                 f"has shape {parse_dims(fault)}, where another row's is {self._shapes[field.name]},"
             )
-            remedy = "the arrays of a column must all have one shape"
+            option = json.dumps({"encode": {field.column_name: "sequence"}}, ensure_ascii=False)
+            remedy = f"the arrays of a column must all have one shape, unless training has {option}"
         others = [each for each in await self.faulty_columns(optional) if each != field.column_name]
         also = f", and there are missing or bad values in {some_of(others, ALL_NAMED)} too" * bool(
             others

@@ -14,7 +14,7 @@ from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.store import Stored
 from madgpu.db.coordinator.worker_group import Threads, WorkerGroup, running_job
 from madgpu.db.runtime.session import Session
-from madgpu.model import pairing
+from madgpu.model import packages, pairing
 from madgpu.model.architecture.step_size import is_small_step
 from madgpu.model.description import Json
 from madgpu.model.training_options import DEFAULT_BATCH_SIZE
@@ -43,6 +43,8 @@ class Scoring:
         cluster.prepare_scans()
         opened = await open_source(session, source, "source")
         stored = await Stored.read(session, table)
+        packages.require(stored.model.architecture, stored.model.compile)
+        stored.model.encoding.take_pictures(opened.binary_columns, stored.model.architecture)
         for warning in pairing.distrust(stored.model):
             session.warning(warning)
         return cls(cluster, placement, stored, opened, options)

@@ -56,6 +56,10 @@ class Source:
     def read_by(self, encoder: Encoder) -> Column:
         return encoder.read(self.column(encoder.column_name))
 
+    @property
+    def binary_columns(self) -> list[str]:
+        return [name for name, each in self.columns.items() if each.type.builtin_name == "bytea"]
+
     def named(self, text: str) -> Column:
         """One column, written exactly or by SQL's rules."""
         return self.column(text if text in self.columns else names.parse_name(text) or text)
@@ -105,9 +109,12 @@ class Source:
 
     async def check_fits(self, encoders: Sequence[Encoder]) -> dict[str, list[int]]:
         """Each column's shape here. Those of an imported model learn theirs."""
-        shapes = {}
+        shapes: dict[str, list[int]] = {}
         for each in encoders:
             column = self.read_by(each)
+            if each.wire(column) == "raw":
+                shapes[each.name] = []
+                continue
             shape = [] if each.wire(column) == "codes" else await self.shape_of(column)
             shapes[each.name] = shape = shape if shape is not None else each.shape or [1]
             if each.shape is None:

@@ -16,8 +16,10 @@ from madgpu.db.coordinator.preparation import Preparation
 from madgpu.db.coordinator.store import Slot, Stored
 from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
 from madgpu.db.coordinator.transfers import State
+from madgpu.db.coordinator.warm_start import frozen_layers
 from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
 from madgpu.model.description import Json, Model
+from madgpu.model.names import some_of
 from madgpu.protocol import requests
 from madgpu.protocol.replies import Scores, Tally
 
@@ -70,6 +72,10 @@ class Training(Trainee):
         recipe = model.recipe(restart=True, rate_factor=factor)
         built = (await group.ask(requests.Build(recipe)))[first]
         model.weights_bytes = built.weights_bytes
+        if built.fresh:
+            group.session.notice(
+                f"layer {some_of(built.fresh)} starts afresh; the others start from initial_weights"
+            )
         state: Payload = None
         if stored:
             state = stored.state(weights_only=not self._keeps_optimizer(stored.model))
@@ -121,6 +127,9 @@ class Training(Trainee):
             shaping = ("momentum", "amsgrad", "centered", "gradient_accumulation_steps")
             return optimizer["class_name"], [bool(optimizer["config"].get(k)) for k in shaping]
 
+        if frozen_layers(previous.architecture) != frozen_layers(self.model.architecture):
+            # It has a state for each weight that trains.
+            return False
         keeps = variables(previous) == variables(self.model)
         if not keeps and previous.history:
             self._group.session.notice("the optimizer has changed, so its state starts afresh")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from madgpu.db.coordinator.cluster import Cluster
-from madgpu.protocol import Header, requests
+from madgpu.protocol import PIECE_BYTES, Header, requests
 from madgpu.protocol.requests import Loan
 
 _ARRIVED = "arrived"
@@ -20,6 +20,11 @@ class State:
 
     holders: Sequence[int]
     buffer: str = requests.OUTGOING
+
+
+async def in_pieces(data: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(data), PIECE_BYTES):
+        yield data[start : start + PIECE_BYTES]
 
 
 def _by_host(cluster: Cluster, workers: Iterable[int]) -> dict[str, list[int]]:

@@ -65,13 +65,16 @@ class Objective:
         for index, label in enumerate(labels):
             prefix = f"val_{label.name}_" if len(labels) > 1 else "val_"
             for metric in metrics_for(model.compile, index):
+                if "package" in metric:
+                    # Nothing says whether more of it is better.
+                    continue
                 lower = any(part in metric["class_name"] for part in _LOWER_IS_BETTER)
                 signs[prefix + metric["config"]["name"]] = 1 if lower else -1
         name = text if text in signs else f"val_{text}"
         if name not in signs:
             raise MadgpuError(
-                f"objective must be the validation loss or one of the metrics, not {text!r}"
-                + suggestion(name, signs)
+                f"objective must be the validation loss or a built-in metric of the model, not "
+                f" {text!r}" + suggestion(name, signs)
             )
         return cls(name, signs[name])
 

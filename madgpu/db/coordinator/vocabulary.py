@@ -92,6 +92,7 @@ async def _too_many(
     labels = [label.name for label in encoding.labels if label.name in names]
     remedy = 'leave it out with the option "exclude", give it an embedding with {"encode": '
     remedy += f'{{{json.dumps(names[0], ensure_ascii=False)}: "id"}}}}, or use autofit'
+    remedy += ', or for free text the kind "text"'
     if labels:
         remedy = 'for a label that is a quantity, give the option {"task": "regression"}'
     return MadgpuError(
@@ -117,7 +118,7 @@ async def learn_values(source: Source, encoding: Encoding) -> list[Categories]:
                 source, encoding, dict(zip((e.name for e in encoders), most)), over
             )
     for each, texts in zip(encoders, found):
-        each.values = await _ordered(source, source.column(each.name), texts)
+        each.values = await _ordered(source, source.column(each.column_name), texts)
     return encoders
 
 

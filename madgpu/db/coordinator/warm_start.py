@@ -6,9 +6,15 @@ from typing import Any
 
 from madgpu.errors import MadgpuError
 from madgpu.model.architecture.ends import without_keys
+from madgpu.model.architecture.frozen import unlearnable_layers, without_freezing
+from madgpu.model.architecture.naming import with_names
 from madgpu.model.description import Json, Model
 
-_FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode")
+_FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode", "image_size")
+
+
+def _outline(architecture: Json) -> Json:
+    return without_keys(without_freezing(architecture))
 
 
 def check_unchanged(
@@ -19,19 +25,30 @@ def check_unchanged(
     options: Json,
 ) -> None:
     encoding = previous.encoding
+    if "initial_weights" in options:
+        raise MadgpuError(
+            "warm_start goes on from the model's own weights; leave initial_weights out"
+        )
     given: dict[str, Any] = {
         "label": labels,
         "features": features,
-        "architecture": architecture and without_keys(architecture),
+        "architecture": architecture and _outline(architecture),
         **{key: options.get(key) for key in _FIXED_OPTIONS},
     }
     stored: dict[str, Any] = {
         "label": [label.name for label in encoding.labels],
         "features": list(encoding.by_column()),
-        "architecture": without_keys(previous.architecture),
+        "architecture": _outline(previous.architecture),
         "task": previous.task,
         **previous.fixed,
     }
+    same = architecture and given["architecture"] == stored["architecture"]
+    refrozen = architecture and frozen_layers(architecture) != frozen_layers(previous.architecture)
+    if same and refrozen and "freeze" not in options:
+        raise MadgpuError(
+            "the architecture has other frozen layers than the model; name those to hold fixed in "
+            'the option "freeze", or leave the architecture out'
+        )
     # Labels are stored in the order of the outputs, which names may have decided.
     if sorted(labels) == sorted(stored["label"]):
         del given["label"]
@@ -42,3 +59,7 @@ def check_unchanged(
                 f"warm_start cannot change the model's {key}{was}; leave that as it was, or "
                 "start afresh with replace"
             )
+
+
+def frozen_layers(architecture: Json) -> list[str]:
+    return list(unlearnable_layers(with_names(architecture)))

@@ -15,16 +15,22 @@ from madgpu.db.runtime.session import Session
 from madgpu.db.segment.receipts import receipt_name
 from madgpu.host.model_cache import ModelCache
 from madgpu.host.scorers import Scorer
-from madgpu.model.columns import Column
+from madgpu.model import packages
+from madgpu.model.columns import BYTES, Column
 from madgpu.model.description import Model
 from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
+from madgpu.model.encoders.pictures import Pictures
 from madgpu.model.names import quote
 from madgpu.protocol import requests
-from madgpu.protocol.scoring import Status
+from madgpu.protocol.scoring import CUT, UNREADABLE, Status
 
 # Each has a socket.
 _MOST_CHANNELS = 3
+REMARKS = {
+    UNREADABLE: "an unreadable picture or a misshapen array, which counts as NULL",
+    CUT: "a text or an array that is longer than the model takes, and is cut",
+}
 
 
 class Scored(NamedTuple):
@@ -33,6 +39,8 @@ class Scored(NamedTuple):
     outputs: list[outputs.Output]
     # The features that have a category which the model lacks.
     unseen: list[Encoder]
+    # Those of `REMARKS` that hold.
+    remarks: int = 0
 
 
 class _Channel(NamedTuple):
@@ -40,11 +48,16 @@ class _Channel(NamedTuple):
     scorer: Scorer
 
 
+def _is_binary(value: object) -> bool:
+    return isinstance(value, str) and value.startswith("\\x")
+
+
 class OpenModel:
     def __init__(self, cache: ModelCache, ticket: str, digest: str) -> None:
         self._cache, self._receipt, self._digest = cache, receipt_name(ticket), digest
         with cache.open_model(digest) as file:
             self.model = Model.from_json(json.loads(file.readline()))
+        packages.require(self.model.architecture)
         self._shapeless = [each for each in self.model.encoding.features if each.shape is None]
         # By row type, and whether they are the input's own.
         self._columns: dict[str, tuple[Mapping[str, Column], bool]] = {}
@@ -58,6 +71,8 @@ class OpenModel:
         for name, (first, *_) in self.model.encoding.by_column().items():
             if name not in columns:
                 raise row_reader.missing(name, list(columns))
+            if first.shape is None and Pictures.reads(columns[name]):
+                continue
             first.read(columns[name])
             if change := changes.of_type(first, columns[name]):
                 session.notice(f"column {quote(name)} of the input {change}")
@@ -69,15 +84,23 @@ class OpenModel:
         else:
             self._columns[""] = await input_types.of_training(session, self.model.encoding), False
 
-    def _open(self, session: Session, row_type: str, shapes: list[list[int] | None]) -> _Channel:
-        found = {each.name: shape for each, shape in zip(self._shapeless, shapes)}
-        encoding = self.model.encoding
-        features = [
-            replace(each, shape=found[each.name]) if each.name in found else each
+    def _open(
+        self,
+        session: Session,
+        row_type: str,
+        shapes: Mapping[str, list[int] | None],
+        pictures: list[str],
+    ) -> _Channel:
+        encoding = replace(self.model.encoding)
+        encoding.take_pictures(pictures, self.model.architecture)
+        encoding.features = features = [
+            replace(each, shape=shapes[each.name]) if each.name in shapes else each
             for each in encoding.features
         ]
-        replace(encoding, features=features).shapes_for(self.model.architecture)
-        reader = RowReader(features, *self._columns[row_type])
+        encoding.shapes_for(self.model.architecture)
+        columns, trusted = self._columns[row_type]
+        columns = {**columns, **{name: replace(columns[name], type=BYTES) for name in pictures}}
+        reader = RowReader(features, columns, trusted)
 
         def opening() -> requests.OpenScorer:
             if not (receipt := self._cache.receipt(self._receipt)):
@@ -88,6 +111,7 @@ class OpenModel:
                 reader.layout.columns,
                 receipt.scoring_mb,
                 receipt.idle_seconds,
+                pictures,
             )
 
         if len(self._channels) == _MOST_CHANNELS:
@@ -98,20 +122,27 @@ class OpenModel:
         if row_type not in self._columns:
             await self._columns_of(session, row_type)
         key: object = row_type
-        shapes: list[list[int] | None] = []
+        shapes: dict[str, list[int] | None] = {}
+        pictures = []
         if self._shapeless:
-            columns = self._columns[row_type][0]
-            shapes = [row_reader.shape_in(row, f.name, columns[f.name]) for f in self._shapeless]
-            if None in shapes:
+            columns, trusted = self._columns[row_type]
+            for each in self._shapeless:
+                name = each.column_name
+                if Pictures.reads(columns[name]) if trusted else _is_binary(row.get(name)):
+                    pictures.append(name)
+                else:
+                    shapes[each.name] = row_reader.shape_in(row, name, columns[name])
+            if None in shapes.values():
                 return Scored(Status.INCOMPLETE, [], [])
             key = row_type, str(shapes)
         if key not in self._channels:
-            self._channels[key] = self._open(session, row_type, shapes)
+            self._channels[key] = self._open(session, row_type, shapes, pictures)
         reader, scorer = self._channels[key]
         words, unseen = await reader.read(session, memo, row)
         status, numbers = await scorer.score(words, session.pause)
+        remarks, status = status & (CUT | UNREADABLE), status & ~(CUT | UNREADABLE)
         labels = self.model.encoding.labels if status == Status.ANSWERED else []
-        return Scored(status, outputs.split(labels, scorer.shapes, numbers), unseen)
+        return Scored(status, outputs.split(labels, scorer.shapes, numbers), unseen, remarks)
 
     def close(self) -> None:
         while self._channels:

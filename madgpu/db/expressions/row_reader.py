@@ -16,9 +16,11 @@ from madgpu.model.columns import Column
 from madgpu.model.encoders import changes, parsing
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import UNSEEN, Categories
+from madgpu.model.encoders.raw import Raw
 from madgpu.model.encoders.tags import Tags
 from madgpu.model.names import quote
-from madgpu.protocol.row_buffer import RowLayout
+from madgpu.protocol.row_buffer import NULL_TEXT, RowLayout
+from madgpu.protocol.scoring import LENGTH
 
 _SHOWN_CHARACTERS = 40
 
@@ -91,18 +93,25 @@ class RowReader:
         self.features = features
         self._columns, self._trusted = columns, trusted
         self.layout = RowLayout(
-            (each.name, each.wire(each.read(columns[each.column_name])), each.size)
+            (each.name, each.wire(each.read(columns[each.column_name])), each.wire_size)
             for each in features
         )
         by_name = {each.name: each for each in features}
-        self._fields = [self._field(by_name[name]) for name in self.layout.slices]
+        self._raw = [each for each in features if isinstance(each, Raw)]
+        self._fields = [
+            self._field(by_name[name])
+            for name in self.layout.slices
+            if self.layout.wires[name] != "raw"
+        ]
         # With their places among the float32 values.
         self._categories = [
             (each, self.layout.slices[each.name].start - self.layout.sections["singles"].start)
             for each in features
             if isinstance(each, Categories) and not isinstance(each, Tags)
         ]
-        self._of_several_axes = [each for each in features if len(each.shape or []) > 1]
+        self._of_several_axes = [
+            each for each in features if len(each.shape or []) > 1 and not isinstance(each, Raw)
+        ]
 
     def _field(self, encoder: Encoder) -> _Field:
         column, by_sql = self._columns[encoder.column_name], None
@@ -117,7 +126,7 @@ class RowReader:
     async def read(
         self, session: Session, memo: Memo, document: Document
     ) -> tuple[bytes, list[Encoder]]:
-        """The words, and the features that have a category which the model lacks."""
+        """The row for a scorer, and the features that have a category which the model lacks."""
         doubles: list[float] = []
         singles: list[float] = []
         try:
@@ -128,17 +137,22 @@ class RowReader:
                 elif by_sql and value is not None:
                     value = await self._through_sql(session, memo, *by_sql, value)
                 (doubles if is_double else singles).extend(parse(value))
+            ending = b""
+            for encoder in self._raw:
+                value = document[name := encoder.column_name]
+                field = NULL_TEXT if value is None else encoder.field(value)
+                ending += LENGTH.pack(len(field)) + field
         except KeyError:
             raise missing(name, list(document)) from None
         except parsing.WrongType as wanted:
             raise _wrong(name, document[name], wanted) from None
         for each in self._of_several_axes:
-            change = changes.of_shape(each, _first_lengths(document[each.name]))
+            change = changes.of_shape(each, _first_lengths(document[each.column_name]))
             if change and memo.is_new((self, each.name)):
-                session.notice(f"column {quote(each.name)} of the input {change}")
+                session.notice(f"column {quote(each.column_name)} of the input {change}")
         words = array.array("d", doubles).tobytes() + array.array("f", singles).tobytes()
         unseen: list[Encoder] = [f for f, place in self._categories if singles[place] == UNSEEN]
-        return words.ljust(4 * self.layout.width, b"\0"), unseen
+        return words + ending, unseen
 
     def _member(self, value: Any, key: str) -> Any:
         if type(value) is dict:

@@ -8,7 +8,7 @@ import time
 
 from madgpu.db.expressions import providing
 from madgpu.db.expressions.memo import Memo
-from madgpu.db.expressions.open_model import OpenModel
+from madgpu.db.expressions.open_model import REMARKS, OpenModel
 from madgpu.db.expressions.row_reader import document_of
 from madgpu.db.runtime.process import greenplum_session, role_id
 from madgpu.db.runtime.session import Session
@@ -88,7 +88,9 @@ class Expressions:
         if row is None:
             return None
         try:
-            status, answers, unseen = await model.score(session, memo, row_type, document_of(row))
+            status, answers, unseen, remarks = await model.score(
+                session, memo, row_type, document_of(row)
+            )
         except MadgpuError as error:
             # Someone has emptied the cache. The next statement fills it again.
             if error.sqlstate == NOT_READY:
@@ -96,6 +98,9 @@ class Expressions:
             raise
         if status in UNANSWERED and memo.is_new((ticket, status)):
             session.notice(f"a row has {UNANSWERED[status]}")
+        for remark in REMARKS if remarks else ():
+            if remark & remarks and memo.is_new((ticket, remark)):
+                session.notice(f"a row has {REMARKS[remark]}")
         for feature in unseen:
             # One row among countless others: a bucket's share is not known here.
             what = changes.of_categories(feature, 1, sys.maxsize)

@@ -252,6 +252,7 @@ class SegmentService:
             self._installation,
             host,
             backend,
+            request.needed,
             try_worker,
             self._session.pause,
             username=self._owner.role,

@@ -33,7 +33,16 @@ _WARP = "fill_mode interpolation fill_value seed data_format"
 
 COMMON_ARGUMENTS = ("name", "trainable", "dtype", "activity_regularizer")
 
+# The layers that keras.applications defines for itself.
+MODULES = {
+    **dict.fromkeys(("LayerScale", "StochasticDepth"), "keras.src.applications.convnext"),
+    "CustomScaleLayer": "keras.src.applications.inception_resnet_v2",
+}
+
 LAYERS = {
+    **_each("LayerScale", "init_values! projection_dim!"),
+    **_each("StochasticDepth", "drop_path_rate!"),
+    **_each("CustomScaleLayer", "scale!"),
     **_each("Dense", f"units! {_AFFINE}"),
     **_each("EinsumDense", f"equation! output_shape! bias_axes {_AFFINE}"),
     **_each("Embedding", f"input_dim! output_dim! mask_zero {_weights('embeddings')}"),

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from madgpu.model.architecture.heads import ENSEMBLE_MEAN
-from madgpu.model.architecture.wiring import Head, Json, Lookup, Wiring, layer, named
+from madgpu.model.architecture.wiring import Branch, Head, Json, Wiring, layer, named, width_after
 
 DEPTH, WIDTH = 3, 128
 _DROPOUT = 0.1
@@ -42,10 +42,12 @@ class Ensemble:
         shape = {"output_shape": [self.members, units], "bias_axes": "bd"}
         return layer("EinsumDense", name, equation="abc,bcd->abd", **shape, **config)
 
-    def architecture(self, inputs: int, outputs: Sequence[Head], lookups: Sequence[Lookup]) -> Json:
-        wiring, strength = Wiring(inputs), 0.5 if self.regression else 1
+    def architecture(
+        self, inputs: int, outputs: Sequence[Head], branches: Sequence[Branch]
+    ) -> Json:
+        wiring, strength = Wiring(inputs, branches), 0.5 if self.regression else 1
         shrink = named("L2", l2=_EMBEDDING_PENALTY / self.rows)
-        last, width = wiring.embedded(lookups, embeddings_regularizer=shrink)
+        last, width = wiring.joined(embeddings_regularizer=shrink), width_after(inputs, branches)
         gates = layer(
             "EinsumDense",
             "gates",
@@ -76,9 +78,7 @@ class Ensemble:
                     noise_shape=[None, 1, WIDTH],
                 )
             )
-        for each in trunk:
-            last = wiring.add(each, last)
-        means = []
+        last, means = wiring.chain(last, *trunk), []
         for number, head in enumerate(outputs, 1):
             own = self._each_member(
                 f"answers_{number}",

@@ -1,15 +1,22 @@
-"""Layers whose state training cannot learn, and which JSON does not carry."""
+"""Layers that training leaves as they are. JSON does not carry their state."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from madgpu.errors import MadgpuError
 from madgpu.model.architecture import allowed_layers as allowed
+from madgpu.model.architecture import ends
+from madgpu.model.architecture.last_layers import freeze_layer, last_layer
+from madgpu.model.architecture.naming import require_layer, with_names
 from madgpu.model.architecture.network import MODELS
+from madgpu.model.architecture.readers import all_layers
 
 
 def _has_weights(layer: dict[str, Any]) -> bool:
+    if "package" in layer:
+        return True
     inner = layer["config"].get("layer") or layer["config"].get("cell")
     if inner:
         return _has_weights(inner)
@@ -28,5 +35,48 @@ def unlearnable_layers(layer: dict[str, Any], frozen: bool = False) -> Iterator[
         class_name == "Normalization" and config.get("mean") is None
     ):
         yield config.get("name", class_name)
-    elif "layer" in config:
+    elif "layer" in config and "package" not in layer:
         yield from unlearnable_layers(config["layer"], frozen)
+
+
+def _free(value: Any) -> None:
+    """The layers inside wrappers too."""
+    if isinstance(value, dict) and "class_name" in value and isinstance(value.get("config"), dict):
+        value["config"].pop("trainable", None)
+    for inner in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        _free(inner)
+
+
+def without_freezing(architecture: dict[str, Any]) -> dict[str, Any]:
+    freed = with_names(architecture)
+    _free(freed)
+    return freed
+
+
+def _plain(layer: dict[str, Any]) -> list[dict[str, Any]]:
+    layers = all_layers(layer) if layer["class_name"] in MODELS else [layer]
+    return [each for each in layers if each["class_name"] not in MODELS]
+
+
+def with_frozen(architecture: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Just these are frozen. "*", or the network's own name, stands for all but its last layers."""
+    model = without_freezing(architecture)
+    by_name = [(each["config"].get("name"), each) for each in all_layers(model)]
+    for name in names:
+        chosen = [layer for own, each in by_name if own == name for layer in _plain(each)]
+        if not chosen and name in ("*", model["config"].get("name")):
+            last = [
+                id(each) for n in range(len(ends.outputs(model))) for each in last_layer(model, n)
+            ]
+            chosen = [each for each in _plain(model) if id(each) not in last]
+        elif not chosen:
+            require_layer(model, name, "freeze")
+        for each in chosen:
+            freeze_layer(each)
+    if names and not any(
+        _has_weights(each) and "trainable" not in each["config"] for each in _plain(model)
+    ):
+        raise MadgpuError('"freeze" leaves no layer with weights to train; name fewer layers')
+    return model

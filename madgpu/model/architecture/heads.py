@@ -54,6 +54,8 @@ def _heads_after(layer: dict[str, Any], before: OutputHead) -> list[OutputHead]:
     class_name, config = layer["class_name"], layer["config"]
     activation = config.get("activation") or "linear"
     named = activation if isinstance(activation, str) else None
+    if "package" in layer:
+        return [OutputHead()]
     if class_name in MODELS:
         return output_heads(layer)
     if class_name == "TimeDistributed":

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from madgpu.errors import NOT_SUPPORTED, MadgpuError, suggestion
+from madgpu.model import packages
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.signatures import choice, find_name, is_integer, is_number, mapping, shown
 
@@ -26,11 +27,11 @@ def class_of(serialized: dict[str, Any], what: str) -> str:
         raise MadgpuError(f'{what} needs a "class_name", as in the result of model.to_json()')
     module, registered = serialized.get("module"), serialized.get("registered_name")
     if (isinstance(module, str) and module.partition(".")[0] not in _KERAS_PACKAGES) or (
-        isinstance(registered, str) and ">" in registered
+        ">" in f"{class_name}{registered if isinstance(registered, str) else ''}"
     ):
         raise MadgpuError(
-            f"{what} uses the custom class {shown(class_name)}, which is not allowed;"
-            " use Keras's built-in classes",
+            f"{what} uses the custom class {shown(class_name)}, which is not allowed; "
+            + packages.REMEDY,
             NOT_SUPPORTED,
         )
     return class_name

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
-from madgpu.model import limits, unsupported
+from madgpu.model import limits, packages, unsupported
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.architecture import graph, keras2
 from madgpu.model.architecture.layer_arguments import (
@@ -84,6 +84,8 @@ class _Checker:
     def layer(self, value: Any, may_be_input: bool = False) -> dict[str, Any]:
         self._count(1)
         serialized = mapping(value, "a layer")
+        if custom := _custom_layer(serialized):
+            return self._custom(custom, mapping(serialized.get("config", {}), "a layer's config"))
         class_name = class_of(serialized, "a layer")
         class_name = allowed.LAYER_ALIASES.get(class_name, class_name)
         config = serialized.get("config", {})
@@ -99,6 +101,22 @@ class _Checker:
         if not may_be_input:
             raise MadgpuError("an InputLayer can only start a model; move or remove it")
         return _input_layer(config)
+
+    def _custom(self, custom: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+        where = f"{shown(custom['class_name'])} layer"
+
+        def argument(key: str, value: Any) -> Any:
+            def nested(serialized: dict[str, Any]) -> Any:
+                kind = str(serialized.get("module")).rpartition(".")[2].removesuffix("s")
+                if kind in allowed.WEIGHT_HELPERS:
+                    return check_argument(kind, serialized, where)
+                return self.layer(serialized)
+
+            if key in allowed.COMMON_ARGUMENTS:
+                return check_argument(key, value, where)
+            return packages.plain(value, f'"{key}" of {where}', nested)
+
+        return {**custom, "config": {key: argument(key, value) for key, value in config.items()}}
 
     def _count(self, layers: int) -> None:
         self._layer_count += layers
@@ -129,7 +147,7 @@ class _Checker:
             else self._argument(key, value, where)
             for key, value in config.items()
         }
-        return keras_object("keras.layers", class_name, checked)
+        return keras_object(allowed.MODULES.get(class_name, "keras.layers"), class_name, checked)
 
     def _argument(self, key: str, value: Any, where: str) -> Any:
         what = f'"{key}" of {where}'
@@ -142,7 +160,8 @@ class _Checker:
 
     def _inner_layer(self, key: str, value: Any, what: str) -> dict[str, Any]:
         layer = self.layer(value)
-        choice(layer["class_name"], allowed.INNER_LAYERS[key], what)
+        if "package" not in layer:
+            choice(layer["class_name"], allowed.INNER_LAYERS[key], what)
         return layer
 
     def _sequential(self, config: dict[str, Any]) -> dict[str, Any]:
@@ -201,6 +220,14 @@ class _Checker:
             calls = [graph.in_input_order(call, serialized["config"]) for call in calls]
         calls = [graph.check_call(call, where) for call in calls]
         return {**layer, "name": name, "inbound_nodes": calls}
+
+
+def _custom_layer(serialized: dict[str, Any]) -> dict[str, Any] | None:
+    name = serialized.get("class_name")
+    own = (*MODELS, "InputLayer", *allowed.LAYER_ALIASES, *allowed.LAYERS)
+    by_hand = isinstance(name, str) and name not in own and "module" not in serialized
+    found = packages.find_serialized(serialized, ["layer"])
+    return found or (packages.find(str(name), ["layer"]) if by_hand else None)
 
 
 def _layer_list(config: dict[str, Any]) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from madgpu.model.architecture.network import check_architecture
-from madgpu.model.architecture.wiring import Head, Json, Lookup, Wiring, layer, named
+from madgpu.model.architecture.wiring import Branch, Head, Json, Wiring, layer, named
 
 HIDDEN_UNITS = [128, 64]
 
@@ -14,9 +14,9 @@ def default_architecture(
     inputs: int,
     hidden_units: Sequence[int],
     outputs: Sequence[Head],
-    lookups: Sequence[Lookup] = (),
+    branches: Sequence[Branch] = (),
 ) -> Json:
-    """A multilayer perceptron. It is Sequential unless it has embeddings or several outputs."""
+    """A multilayer perceptron. It is Sequential unless it has branches or several outputs."""
     hidden = [
         layer("Dense", f"hidden_{number}", units=units, activation="relu")
         for number, units in enumerate(hidden_units, 1)
@@ -30,11 +30,9 @@ def default_architecture(
         )
         for n, head in enumerate(outputs, 1)
     ]
-    if len(outputs) == 1 and not lookups:
+    if len(outputs) == 1 and not branches:
         layers = [layer("InputLayer", "features", shape=[inputs]), *hidden, *heads]
         return check_architecture(named("Sequential", name="perceptron", layers=layers))
-    wiring = Wiring(inputs)
-    last, _ = wiring.embedded(lookups)
-    for each in hidden:
-        last = wiring.add(each, last)
+    wiring = Wiring(inputs, branches)
+    last = wiring.chain(wiring.joined(), *hidden)
     return wiring.finish("perceptron", [wiring.add(head, last) for head in heads])

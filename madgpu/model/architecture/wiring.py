@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,11 +31,55 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Lookup:
-    """A position in the input that holds an id, and how many ids there are."""
+class Branch(abc.ABC):
+    """Layers of its own for one column, whose values start at this position of the input."""
 
     position: int
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> list[int]:
+        """That of its values."""
+
+    @property
+    @abc.abstractmethod
+    def width(self) -> int:
+        """How many values it puts out."""
+
+    @property
+    def products(self) -> int:
+        """The multiplications that a row takes."""
+        return 0
+
+    @abc.abstractmethod
+    def wire(self, wiring: Wiring, number: int, **embedding: Any) -> str: ...
+
+
+@dataclass(frozen=True)
+class Lookup(Branch):
+    """One of so many ids."""
+
     ids: int
+
+    @property
+    def shape(self) -> list[int]:
+        return [1]
+
+    @property
+    def width(self) -> int:
+        return _EMBEDDING_UNITS
+
+    def wire(self, wiring: Wiring, number: int, **embedding: Any) -> str:
+        sizes = {"input_dim": self.ids, "output_dim": self.width}
+        return wiring.chain(
+            wiring.values(self.position, self.shape),
+            layer("Embedding", f"embedding_{number}", **sizes, **embedding),
+            layer("Flatten", f"embedded_{number}"),
+        )
+
+
+def width_after(inputs: int, branches: Sequence[Branch]) -> int:
+    return inputs + sum(each.width - math.prod(each.shape) for each in branches)
 
 
 def named(class_name: str, **config: Any) -> Json:
@@ -44,21 +90,40 @@ def layer(class_name: str, name: str, **config: Any) -> Json:
     return {**named(class_name, name=name, **config), "name": name}
 
 
-def _tensor(name: str) -> Json:
-    return named(graph.TENSOR, keras_history=[name, 0, 0])
+def tensor(name: str, call: int = 0, index: int = 0) -> Json:
+    return named(graph.TENSOR, keras_history=[name, call, index])
 
 
 class Wiring:
-    """A Functional model with one flat input. A layer's name stands for its output."""
+    """A Functional model with one input. A layer's name stands for its output."""
 
-    def __init__(self, inputs: int) -> None:
-        self._inputs = inputs
-        self._layers = [layer("InputLayer", "features", shape=[inputs])]
+    def __init__(self, inputs: int, branches: Sequence[Branch] = ()) -> None:
+        self._inputs, self._branches = inputs, branches
+        # Flat, unless one picture is all that it takes.
+        alone = [each.shape for each in branches if math.prod(each.shape) == inputs]
+        self._shape = alone[0] if alone else [inputs]
+        self._layers = [layer("InputLayer", "features", shape=self._shape)]
 
     def add(self, new: Json, source: str | list[str], *more: Any) -> str:
-        given = _tensor(source) if isinstance(source, str) else list(map(_tensor, source))
+        given = tensor(source) if isinstance(source, str) else list(map(tensor, source))
         self._layers.append({**new, "inbound_nodes": [{"args": [given, *more]}]})
         return str(new["name"])
+
+    def chain(self, source: str, *layers: Json) -> str:
+        for each in layers:
+            source = self.add(each, source)
+        return source
+
+    def values(self, start: int, shape: list[int]) -> str:
+        """A part of the input, in this shape."""
+        if len(self._shape) > 1:
+            return "features"
+        flat = self._slice(start, start + math.prod(shape))
+        return (
+            self.add(layer("Reshape", f"{flat}_shaped", target_shape=shape), flat)
+            if len(shape) > 1
+            else flat
+        )
 
     def _slice(self, start: int, stop: int) -> str:
         operation = {
@@ -70,26 +135,16 @@ class Wiring:
         ]
         return self.add(operation, "features", axes)
 
-    def embedded(self, lookups: Sequence[Lookup], **config: Any) -> tuple[str, int]:
-        """The input with each id replaced by its embedding, and the width of that."""
+    def joined(self, **embedding: Any) -> str:
+        """The input, with what each branch makes of its column in place of that."""
         parts, start = [], 0
-        for number, each in enumerate(lookups, 1):
+        for number, each in enumerate(self._branches, 1):
             parts += [self._slice(start, each.position)] if start < each.position else []
-            start = each.position + 1
-            table = layer(
-                "Embedding",
-                f"embedding_{number}",
-                input_dim=each.ids,
-                output_dim=_EMBEDDING_UNITS,
-                **config,
-            )
-            found = self.add(table, self._slice(each.position, start))
-            parts.append(self.add(layer("Flatten", f"embedded_{number}"), found))
+            start = each.position + math.prod(each.shape)
+            parts.append(each.wire(self, number, **embedding))
         if start < self._inputs:
             parts.append(self._slice(start, self._inputs) if start else "features")
-        width = self._inputs + len(lookups) * (_EMBEDDING_UNITS - 1)
-        joined = parts[0] if len(parts) == 1 else self.add(layer("Concatenate", "joined"), parts)
-        return joined, width
+        return parts[0] if len(parts) == 1 else self.add(layer("Concatenate", "joined"), parts)
 
     def finish(self, name: str, outputs: Sequence[str]) -> Json:
         ends = {"input_layers": ["features", 0, 0], "output_layers": [[n, 0, 0] for n in outputs]}

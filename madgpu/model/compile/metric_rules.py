@@ -22,6 +22,8 @@ BINARY = (
 
 def check_metric(metric: Json, label: Encoder, loss: Json) -> None:
     class_name, config = metric["class_name"], metric["config"]
+    if "package" in metric:
+        return
     if loss_family(loss) == "regression" and (
         class_name == "accuracy" or ("Categorical" in class_name and label.shape == [])
     ):

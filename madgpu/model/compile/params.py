@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, cast
 
 from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError, suggestion
-from madgpu.model import limits, unsupported
+from madgpu.model import limits, packages, unsupported
 from madgpu.model.architecture.layer_arguments import class_of
 from madgpu.model.compile import allowed_compile as allowed
 from madgpu.model.compile.call_syntax import Call, parse_keywords, parse_value
@@ -100,6 +100,9 @@ def default_learning_rate(optimizer_class_name: str) -> float:
 
 def loss_family(loss_obj: Mapping[str, Any]) -> LossFamily:
     """How labels must be encoded: class numbers, one-hot rows, 0 or 1, or as they are."""
+    if "package" in loss_obj:
+        # See `pairing.fitted_loss`.
+        return cast(LossFamily, loss_obj.get("family", "regression"))
     name = choice(loss_obj["class_name"], allowed.LOSSES, "the loss")
     family = next(family for family, names in allowed.LOSS_FAMILIES.items() if name in names)
     return cast(LossFamily, family)
@@ -108,7 +111,7 @@ def loss_family(loss_obj: Mapping[str, Any]) -> LossFamily:
 def expects_logits(loss_obj: Mapping[str, Any]) -> bool:
     """Whether a classifier with this loss puts out scores around 0 rather than probabilities."""
     margin = loss_obj["class_name"] in ("Hinge", "SquaredHinge")
-    return margin or bool(loss_obj["config"].get("from_logits"))
+    return margin or bool(loss_obj["config"].get("from_logits") or loss_obj.get("takes_scores"))
 
 
 def _without_lr(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -136,8 +139,33 @@ def _as_call(value: Any, kind: str) -> Call:
         choice(key, ("class_name", "config"), f"a key of the {kind}")
     class_name, config = class_of(serialized, f"the {kind}"), serialized.get("config", {})
     if class_name == "function" and isinstance(config, str):
+        class_of({"class_name": config}, f"the {kind}")
         return Call(config, [], {})
     return Call(class_name, [], mapping(config, f"the config of the {kind}"))
+
+
+def _custom(value: Any, kind: str, own: Iterable[str]) -> dict[str, Any] | None:
+    """An object of an allowed package. Keras's `own` names come first."""
+    kinds = [kind, *["function"] * (kind != "schedule")]
+    if isinstance(value, str) and ">" in value and "(" not in value:
+        value = {"class_name": value}
+    found = packages.find_serialized(dict(value), kinds) if isinstance(value, Mapping) else None
+    if found:
+        config = value.get("config", {})
+        found["config"] = {} if isinstance(config, str) else mapping(config, f"the {kind}'s config")
+        if kind == "loss" and "family" in value:
+            found["family"] = choice(value["family"], allowed.LOSS_FAMILIES, "a loss's family")
+            found["takes_scores"] = value.get("takes_scores") is True
+    else:
+        call = _as_call(value, kind)
+        if find_name(call.name, own, {}) or not (found := packages.find(call.name, kinds)):
+            return None
+        if call.positional:
+            raise MadgpuError(f"name the arguments of {call.name}, as in name=value")
+        found["config"] = call.keywords
+    # It only says how precisely Keras computes, and is no plain value.
+    config = {key: item for key, item in found["config"].items() if key != "dtype"}
+    return {**found, "config": packages.plain(config, f"an argument of {found['class_name']}")}
 
 
 def _object(
@@ -215,6 +243,8 @@ def _short_list(value: Any, what: str) -> list[Any]:
 def _schedule(value: Any) -> dict[str, Any]:
     if isinstance(value, str) and "(" not in value:
         raise MadgpuError(f"learning_rate must be a number or a schedule, not {shown(value)}")
+    if custom := _custom(value, "schedule", allowed.SCHEDULES):
+        return custom
     kind = "learning-rate schedule"
     schedule = _object(_as_call(value, kind), kind, allowed.SCHEDULES, {})
     config = schedule["config"]
@@ -252,7 +282,10 @@ def _by_output(value: Any, what: str, check: Callable[[Any], Any]) -> dict[str, 
 
 def _losses(value: Any) -> list[dict[str, Any]] | dict[str, Any] | None:
     def loss(item: Any) -> dict[str, Any]:
-        return _object(_as_call(item, "loss"), "loss", allowed.LOSSES, allowed.LOSS_ALIASES)
+        custom = _custom(item, "loss", (*allowed.LOSSES, *allowed.LOSS_ALIASES))
+        return custom or _object(
+            _as_call(item, "loss"), "loss", allowed.LOSSES, allowed.LOSS_ALIASES
+        )
 
     if value is None:
         return None
@@ -290,9 +323,12 @@ def _metrics(value: Any) -> list[dict[str, Any]] | None:
                 "metrics must be one flat list, which applies to every output, or an object from "
                 "outputs' names to their lists"
             )
-        call = _as_call(item, "metric")
-        metric = _object(call, "metric", allowed.METRICS, allowed.METRIC_ALIASES)
-        spelling = "accuracy" if metric["class_name"] == "accuracy" else call.name
+        if metric := _custom(item, "metric", (*allowed.METRICS, *allowed.METRIC_ALIASES)):
+            spelling = metric["config"].pop("name", None) or metric["class_name"].rpartition(">")[2]
+        else:
+            call = _as_call(item, "metric")
+            metric = _object(call, "metric", allowed.METRICS, allowed.METRIC_ALIASES)
+            spelling = "accuracy" if metric["class_name"] == "accuracy" else call.name
         name = metric["config"].setdefault("name", _argument("name", spelling, "a metric"))
         if name in metrics:
             raise MadgpuError(f"two metrics are named {shown(name)}; give one another name='...'")

@@ -13,10 +13,11 @@ from madgpu.model.columns import Column, Type
 from madgpu.model.encoders.parsing import Parser
 from madgpu.model.encoders.reading import json_key
 
-# How a column's values reach a worker: as float32, as float64, or as text that becomes codes.
-Wire = Literal["singles", "doubles", "codes"]
+# How a column's values reach a worker: as float32, as float64, as text that becomes codes, or as
+# bytes that the worker decodes.
+Wire = Literal["singles", "doubles", "codes", "raw"]
 # What a worker measures on its training rows: see `worker/data/statistics.py`.
-Statistic = Literal["moments", "quantiles", "counts", "marks"]
+Statistic = Literal["moments", "quantiles", "counts", "marks", "nothing"]
 # One column's, from each shard that has rows.
 Measured = Sequence[Mapping[str, Any]]
 # The network sees (x - mean) / divisor, and 0 where the divisor is 0. Each list has one value, or
@@ -73,8 +74,12 @@ class Encoder(abc.ABC):
 
     @property
     def size(self) -> int:
-        """How many values of a row it takes up."""
         return math.prod(self.shape or [])
+
+    @property
+    def wire_size(self) -> int:
+        """How many values of a worker's row it takes up."""
+        return self.size
 
     @property
     def encoded_size(self) -> int:

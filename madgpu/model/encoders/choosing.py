@@ -12,12 +12,17 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.frequent import EmbeddedCategories, FrequentCategories
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.encoders.pictures import Pictures
 from madgpu.model.encoders.quantities import Quantities
+from madgpu.model.encoders.sequences import Sequences
 from madgpu.model.encoders.tags import Tags
+from madgpu.model.encoders.texts import Terms, Tokens
 from madgpu.model.encoders.times import Times
 from madgpu.model.names import quote
 
-KINDS = ("number", "category", "id", "time", "keys")
+KINDS = ("number", "category", "id", "time", "keys", "text", "image", "sequence")
+# A picture's shape until a worker has looked at the column.
+SOME_PICTURE = (32, 32, 3)
 
 _TREND_BINS = 48
 _NAME_OF_A_CODE = re.compile(r"(?i:(^|[_ .])(id|key|code|zip|zipcode|postcode))$|[a-z](Id|ID)$")
@@ -55,6 +60,9 @@ def require_suited(column: Column, kind: str) -> None:
         "number": usual == "number" or column.type.is_text or column.type.is_enum,
         "category": True,
         "id": not column.type.element,
+        "text": Tokens.reads(column),
+        "image": Pictures.reads(column),
+        "sequence": Sequences.reads(column),
     }
     if not suits.get(kind, kind == usual):
         raise MadgpuError(
@@ -69,6 +77,8 @@ class Style:
     imputes: bool
     # Whether numbers are scaled by their median and quartiles.
     robust: bool
+    # Whether madgpu makes the network.
+    own_network: bool = True
 
     def encoder(self, column: Column, kind: str | None, key: str | None = None) -> Encoder:
         """It has yet to get its shape, its values and its statistics. No `kind` means literally."""
@@ -87,6 +97,12 @@ class Style:
             return Quantities(**common) if self.robust else Numbers(**common)
         if kind is None:
             return Categories(**common)
+        if kind == "image":
+            return Pictures(**{**common, "shape": [*SOME_PICTURE]})
+        if kind == "text":
+            return (Terms if self.own_network else Tokens)(**{**common, "shape": [2]})
+        if kind == "sequence":
+            return Sequences(**{**common, "shape": [1]}, marks_steps=self.own_network)
         if kind == "time":
             return Times(**common, bins=_TREND_BINS * self.robust)
         if kind == "id":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -13,8 +14,12 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.frequent import EmbeddedCategories, FrequentCategories
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.encoders.pictures import Pictures, Pixels, as_pictures
 from madgpu.model.encoders.quantities import Quantities
+from madgpu.model.encoders.raw import Raw
+from madgpu.model.encoders.sequences import Sequences
 from madgpu.model.encoders.tags import Tags
+from madgpu.model.encoders.texts import Terms, Tokens
 from madgpu.model.encoders.times import Times
 
 _KINDS: dict[str, type[Encoder]] = {
@@ -27,6 +32,11 @@ _KINDS: dict[str, type[Encoder]] = {
         FrequentCategories,
         EmbeddedCategories,
         Tags,
+        Pictures,
+        Pixels,
+        Tokens,
+        Terms,
+        Sequences,
     )
 }
 
@@ -94,6 +104,13 @@ class Encoding:
             for own, label in zip(self.labels, other.labels)
         )
 
+    def name_apart(self) -> None:
+        """An autoencoder reads a column twice, and each encoder needs a name of its own."""
+        labels = {each.name for each in self.labels}
+        for each in self.features:
+            if each.name in labels:
+                each.column, each.name = each.column_name, f"{each.name} (as input)"
+
     def by_column(self) -> dict[str, list[Encoder]]:
         """The features. A JSON column has one for each key."""
         columns: dict[str, list[Encoder]] = {}
@@ -120,8 +137,33 @@ class Encoding:
             )
         order = list(range(inputs))
         if self.first_format > 1:
-            order = ends.match(ends.inputs(architecture), [each.name for each in self.features])
+            order = ends.match(
+                ends.inputs(architecture),
+                [each.name if each.key else each.column_name for each in self.features],
+            )
         return [[self.features[index]] for index in order]
+
+    def input_of(self, feature: Encoder, architecture: dict[str, Any]) -> int | None:
+        """The position of the input that takes this feature alone."""
+        names = [[each.name for each in group] for group in self.features_by_input(architecture)]
+        return names.index([feature.name]) if [feature.name] in names else None
+
+    def declared_for(
+        self, feature: Encoder, architecture: dict[str, Any]
+    ) -> list[int | None] | None:
+        position, declared = self.input_of(feature, architecture), input_shapes(architecture)
+        return None if position is None or declared is None else declared[position]
+
+    def take_pictures(
+        self, columns: Collection[str], architecture: dict[str, Any], size: Sequence[int] = ()
+    ) -> None:
+        """An imported model reads these columns as pictures, where it would have read arrays."""
+        self.features = [
+            as_pictures(each, self.declared_for(each, architecture), size)
+            if each.shape is None and each.column_name in columns
+            else each
+            for each in self.features
+        ]
 
     def shapes_for(self, architecture: dict[str, Any]) -> list[list[int]]:
         """The shape that each of the model's inputs gets, or an error if the features don't fit."""
@@ -147,6 +189,15 @@ def _fitted_shape(features: list[Encoder], declared: list[int | None]) -> list[i
     else:
         known = math.prod(axis for axis in declared if axis)
         shape = [axis or size // known for axis in declared]
+    first, moved = features[0], [n for n in shape if n > 1] != [n for n in natural if n > 1]
+    # A reshape would scramble it.
+    if isinstance(first, Raw) and len(features) == 1 and len(shape) > 1 and moved:
+        raise MadgpuError(
+            f'the model\'s input has shape {tuple(declared)}, but column "{first.column_name}" '
+            f"gives {tuple(natural)}; change the input"
+            + ", which has its channels last, or image_size"
+            * isinstance(first, Pictures)
+        )
     if math.prod(shape) != size:
         names = ", ".join(feature.name for feature in features[:10])
         raise MadgpuError(

@@ -17,6 +17,7 @@ from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.raw import Raw
 from madgpu.model.encoders.weights import WEIGHTS
 from madgpu.protocol import Header
 from madgpu.protocol.row_buffer import RowLayout
@@ -189,7 +190,10 @@ class Batcher:
         truths, targets = [], []
         for answer in self.answers:
             # A copy, which lets go of the rows.
-            truths.append(truth := values_of(rows, layout, answer.label.name).copy())
+            truth = values_of(rows, layout, answer.label.name).copy()
+            truths.append(
+                truth := answer.label.expand(truth) if isinstance(answer.label, Raw) else truth
+            )
             if isinstance(answer.label, Categories):
                 known &= truth[:, 0] >= 0
                 truth = truth.clip(0)

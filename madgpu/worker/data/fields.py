@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,17 @@ from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
 from madgpu.model import limits
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.raw import Raw
 from madgpu.model.encoders.tags import Tags
 from madgpu.protocol import requests
 from madgpu.protocol.row_buffer import ARRAY_WIRES, NULL_TEXT, UNSEEN_CODE, RowLayout
+from madgpu.worker.data.decoders.columns import DecodedColumn
 from madgpu.worker.data.shard import Rows
 
 # By wire: the element type's oid, and its format for struct.
 _ELEMENTS = {"singles": (700, "f"), "doubles": (701, "d")}
+# A batch of small files may decode to far more than its size.
+_PART_BYTES = 16 * 2**20
 
 
 def _windows(data: bytes, dtype: str) -> NDArray[Any]:
@@ -146,8 +151,15 @@ class _StoredArrays:
         return np.frombuffer(values, np.uint32).reshape(rows, -1)
 
 
+class _Decoded(DecodedColumn):
+    def words(self, column: _Column) -> NDArray[np.uint32]:
+        return self.decode(column.values()).view(np.uint32)
+
+
 class FieldReader:
-    def __init__(self, request: requests.Open, encoding: Encoding, layout: RowLayout) -> None:
+    def __init__(
+        self, request: requests.Open, encoding: Encoding, layout: RowLayout, threads: int = 1
+    ) -> None:
         self._marker, self._width = bytes.fromhex(request.marker), layout.width
         self._keeps = request.purpose == "predict"
         # For each field but the kept text: where its words go.
@@ -164,15 +176,24 @@ class FieldReader:
                 unseen = self.unseen if each.name == request.names_unseen else None
                 codes = _Codes(each.values, request.spellings.get(each.name, {}), unseen)
                 self._readers.append((layout.slices[each.name], codes))
+        self.decoded = {
+            each.name: _Decoded(each, threads)
+            for each in encoding.columns(labelled=not self._keeps)
+            if isinstance(each, Raw)
+        }
+        self._readers += [(layout.slices[name], each) for name, each in self.decoded.items()]
 
-    def read(self, batch: bytes) -> tuple[Rows, list[bytes]]:
-        """The rows, and their kept texts if they have any."""
+    def read(self, batch: bytes) -> Iterator[tuple[Rows, list[bytes]]]:
+        """The rows, a part at a time, and their kept texts if they have any."""
         marks, count = _find_all(self._marker, batch), len(self._readers) + self._keeps
         if len(marks) % count or (batch and not batch.startswith(self._marker)):
             raise MadgpuError("rows reached the worker damaged; run this again", WORKER_FAILED)
         starts, ends = marks + len(self._marker), np.append(marks[1:], len(batch))
-        columns = [_Column(batch, starts[n::count], ends[n::count]) for n in range(count)]
-        words = np.zeros((len(marks) // count, self._width), np.uint32)
-        for column, (place, reader) in zip(columns, self._readers if batch else ()):
-            words[:, place] = reader.words(column)
-        return words.view(np.float32), columns[-1].values() if self._keeps else []
+        step = count * max(1, _PART_BYTES // (4 * self._width))
+        for first in range(0, len(marks), step):
+            fields = (slice(first + n, first + step, count) for n in range(count))
+            columns = [_Column(batch, starts[own], ends[own]) for own in fields]
+            words = np.zeros((len(columns[0].starts), self._width), np.uint32)
+            for column, (place, reader) in zip(columns, self._readers):
+                words[:, place] = reader.words(column)
+            yield words.view(np.float32), columns[-1].values() if self._keeps else []

@@ -44,7 +44,7 @@ def find(shard: Shard, encoding: Encoding) -> list[str]:
             labels.append((np.sort(values).searchsorted(values), isinstance(each, Categories)))
     found = []
     for each in encoding.features:
-        if each.size == 1:
+        if each.wire_size == 1:
             order = np.argsort(values_of(rows, layout, each.name)[:, 0], kind="stable")
             found += [each.name] * any(_is_told(label, order, classes) for label, classes in labels)
     return found

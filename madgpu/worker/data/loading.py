@@ -14,6 +14,7 @@ from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, MadgpuError
 from madgpu.model import limits
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.raw import UNREADABLE
 from madgpu.protocol import replies, requests
 from madgpu.protocol.replies import Done
 from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer, RowLayout
@@ -28,7 +29,7 @@ _BACKLOG_BYTES = 64 * 2**20
 
 
 class _Scan:
-    def __init__(self, cache: Cache, request: requests.Open) -> None:
+    def __init__(self, cache: Cache, request: requests.Open, threads: int) -> None:
         self.request = request
         self.encoding = Encoding.from_json(request.encoding)
         self.labelled = request.purpose != "predict"
@@ -45,9 +46,9 @@ class _Scan:
         self.buffer_file = cache.in_memory()
         self.buffer_file.truncate(RowBuffer.FILE_SIZE)
         self._buffer = RowBuffer(self.buffer_file.fileno())
-        self.reader = FieldReader(request, self.encoding, self.layout)
+        self.reader = FieldReader(request, self.encoding, self.layout, threads)
         self._thread = ThreadPoolExecutor(1)
-        self._cache = cache
+        self._cache, self._stopped = cache, False
         # Each batch that is not yet stored, with its size.
         self._backlog: deque[tuple[Future[None], int]] = deque()
 
@@ -64,10 +65,16 @@ class _Scan:
             backlog.popleft()
 
     def stop(self) -> None:
+        self._stopped = True
         self._thread.shutdown(cancel_futures=True)
 
     def _store(self, batch: bytes) -> None:
-        rows, kept = self.reader.read(batch)
+        for rows, kept in self.reader.read(batch):
+            if self._stopped:
+                return
+            self._store_rows(rows, kept)
+
+    def _store_rows(self, rows: Rows, kept: list[bytes]) -> None:
         self._received += len(rows)
         if self._received >= 2**32:
             raise MadgpuError("a worker can take 4 billion rows; use more", LIMIT_EXCEEDED)
@@ -87,7 +94,11 @@ class _Scan:
         self.incomplete += len(rows) - int(complete.sum())
         if self.request.nulls == "keep":
             return np.ones(len(rows), bool)
-        if self.request.nulls == "error" and not complete.all():
+        # The coordinator names a row that cannot be decoded once it has the scan's counts.
+        excused = complete.copy()
+        for name in self.layout.names("raw"):
+            excused |= values_of(rows, self.layout, name)[:, 0] == UNREADABLE
+        if self.request.nulls == "error" and not excused.all():
             raise MadgpuError("a row has a NULL, NaN or infinite value", BAD_DATA)
         return complete
 
@@ -98,8 +109,8 @@ class Datasets:
     _scan: _Scan
     _encoding: Encoding
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, cache: Cache, threads: int) -> None:
+        self._cache, self._threads = cache, threads
         self.shards: dict[str, Shard] = {}
         self._keys: RowKeys | None = None
         self._lent_positions: dict[str, int] = {}
@@ -109,7 +120,7 @@ class Datasets:
             self._scan.stop()
 
     def open(self, request: requests.Open) -> Done:
-        self._scan = _Scan(self._cache, request)
+        self._scan = _Scan(self._cache, request, self._threads)
         return Done()
 
     def stream(self, request: requests.Stream) -> replies.RowChannel:
@@ -132,8 +143,16 @@ class Datasets:
         if request.shuffle:
             # Rows arrive in no fixed order. Ordered by their content, a seed gives one result.
             shard.positions[:] = np.argsort(np.frombuffer(scan.fingerprints, np.uint64))
-        unseen = dict(+scan.unseen)
-        return replies.RowCounts(len(shard.rows), scan.incomplete, unseen, scan.storage.spilled)
+        decoded = scan.reader.decoded
+        return replies.RowCounts(
+            len(shard.rows),
+            scan.incomplete,
+            dict(+scan.unseen),
+            scan.storage.spilled,
+            {name: each.cut for name, each in decoded.items()},
+            {name: each.unreadable for name, each in decoded.items()},
+            [example for each in decoded.values() for example in each.examples],
+        )
 
     def _keys_for(self, request: requests.CountBelow) -> RowKeys:
         if self._keys is None or self._keys.label != request.label:

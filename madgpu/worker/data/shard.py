@@ -32,10 +32,13 @@ def complete_rows(
     rows: Rows, layout: RowLayout, optional: Collection[str] = ()
 ) -> NDArray[np.bool_]:
     """Those without a NULL, a NaN or a number that float32 could not hold, but in `optional`."""
-    if optional:
+    if optional or layout.names("raw"):
         whole = np.ones(len(rows), bool)
         for name in layout.slices.keys() - set(optional):
-            whole &= (np.abs(values_of(rows, layout, name)) < LARGEST).all(axis=1)
+            values = values_of(rows, layout, name)
+            # Of what was decoded, the state alone.
+            values = values[:, :1] if layout.wires[name] == "raw" else values
+            whole &= (np.abs(values) < LARGEST).all(axis=1)
         return whole
     split = layout.sections["doubles"].stop
     finite = np.isfinite(rows[:, split:])

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.holdout import KEY_BITS
-from madgpu.worker.data.shard import Shard, values_of
+from madgpu.protocol.row_buffer import RowLayout
+from madgpu.worker.data.shard import Rows, Shard, values_of
 
 Words = NDArray[np.uint64]
 
@@ -24,6 +26,11 @@ def _mixed(words: Words) -> Words:
     return words ^ words >> np.uint64(31)
 
 
+def _numbers(rows: Rows, layout: RowLayout, name: str) -> NDArray[Any]:
+    values = values_of(rows, layout, name)
+    return values.view(np.uint32) if layout.wires[name] == "raw" else values
+
+
 class RowKeys:
     def __init__(self, shard: Shard, encoding: Encoding, seed: int, label: str | None) -> None:
         self.label = label
@@ -33,7 +40,7 @@ class RowKeys:
         for start in range(0, count, step):
             rows = shard.take(np.arange(start, min(start + step, count), dtype=np.uint32))
             # As float64 and in the model's order, so that a wider type does not change a key.
-            columns = [values_of(rows, layout, each.name) for each in encoding.columns(True)]
+            columns = [_numbers(rows, layout, each.name) for each in encoding.columns(True)]
             words = np.concatenate(columns, axis=1, dtype=np.float64).view(np.uint64)
             words += _GOLDEN * np.arange(1, words.shape[1] + 1, dtype=np.uint64)
             hashes[start : start + step] = _mixed(words).sum(axis=1)

@@ -6,7 +6,6 @@ checked on the way. Keras 3.12's loader also retries for ever when a layer raise
 
 from __future__ import annotations
 
-import copy
 import math
 import random
 from collections.abc import Sequence
@@ -19,8 +18,9 @@ from numpy.typing import NDArray
 from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
 from madgpu.model import limits
 from madgpu.model.architecture import graph
+from madgpu.model.architecture.naming import with_names
 from madgpu.model.architecture.network import MODELS, check_architecture, input_shapes
-from madgpu.worker.keras import private
+from madgpu.worker.keras import custom, private
 from madgpu.worker.keras.compiling import make_loss, make_optimizer
 from madgpu.worker.keras.errors import explained
 
@@ -45,7 +45,9 @@ def build_model(
     architecture: dict[str, Any], shapes: Sequence[Sequence[int | None]]
 ) -> keras.Model:
     """`shapes` has each input's shape without the batch axis, for what the JSON leaves open."""
-    complete = check_architecture(_with_inputs(check_architecture(architecture), shapes))
+    complete = check_architecture(
+        _with_inputs(with_names(check_architecture(architecture)), shapes)
+    )
     with explained("cannot build the architecture"):
         parameters = _count_parameters(complete)
         if parameters > limits.PARAMETERS:
@@ -169,7 +171,7 @@ def _make(serialized: dict[str, Any]) -> Any:
         if class_name == "TimeDistributed":
             return keras.layers.TimeDistributed(**{**config, "layer": _make(config["layer"])})
         # Keras takes the config apart as it reads it.
-        return keras.saving.deserialize_keras_object(copy.deepcopy(serialized), safe_mode=True)
+        return keras.saving.deserialize_keras_object(custom.for_keras(serialized), safe_mode=True)
 
 
 def _described(serialized: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from madgpu.model.compile.params import check_compile_params, default_learning_rate
-from madgpu.worker.keras import fused_adam
+from madgpu.worker.keras import custom, fused_adam
 from madgpu.worker.keras.errors import explained
 
 
@@ -18,7 +18,9 @@ def make_optimizer(obj: Mapping[str, Any]) -> keras.optimizers.Optimizer:
     schedules = keras.optimizers.schedules
     rate = config.pop("learning_rate", default_learning_rate(class_name))
     with explained(f"cannot make the optimizer {class_name}"):
-        if isinstance(rate, dict):
+        if isinstance(rate, dict) and "package" in rate:
+            rate = custom.resolve(rate, "schedule").from_config(rate["config"])
+        elif isinstance(rate, dict):
             rate = getattr(schedules, rate["class_name"])(**rate["config"])
         elif "decay" in config:
             # Keras 2's meaning: rate / (1 + decay * step).

@@ -1,14 +1,15 @@
-"""Stored models that give a fresh one the state of its frozen and adapted layers."""
+"""Stored models that give a fresh one the state of its frozen and adapted layers, or of all."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
 from madgpu.errors import MadgpuError
-from madgpu.protocol import Header
+from madgpu.model.names import some_of
+from madgpu.protocol import Header, requests
 from madgpu.worker.keras import building, private, state
 
 Path = tuple[str, ...]
@@ -29,33 +30,72 @@ def _unlearnable(layer: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield (*path, inner.name), inner
 
 
+def _plain(model: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for inner in model.layers:
+        if isinstance(inner, keras.Model):
+            yield from _plain(inner, (*path, inner.name))
+        elif inner.weights:
+            yield (*path, inner.name), inner
+
+
+def _take(path: Path, layer: Any, offered: Sequence[tuple[Path, Any]]) -> bool:
+    """Layers are matched by name. Says whether there was exactly one, and of that size."""
+    found = [each for own, each in offered if own == path]
+    found = found or [each for own, each in offered if own[-1] == path[-1]]
+    if [[w.shape for w in each.weights] for each in found] != [[w.shape for w in layer.weights]]:
+        return False
+    for own, given in zip(layer.weights, found[0].weights):
+        own.assign(given.value)
+    return True
+
+
+def _unmatched(path: Path, option: str) -> MadgpuError:
+    return MadgpuError(
+        f'layer "{"/".join(path)}" is frozen or adapted, but {option} does not have exactly one '
+        "layer of that name and size; name the layers alike in both"
+    )
+
+
 class Donors:
     def __init__(self) -> None:
         self._models: list[tuple[Header, Any]] = []
+        self._gives_all = False
+        self._withheld: Sequence[str] = ()
+        # See `replies.Built`.
+        self.fresh: list[str] = []
 
-    def add(
-        self, architecture: Header, shapes: list[list[int | None]], data: bytearray | memoryview
-    ) -> None:
-        model = building.build_model(architecture, shapes)
+    def add(self, request: requests.Donate, data: bytearray | memoryview) -> None:
+        model = building.build_model(request.architecture, request.shapes)
         state.write(model.weights, data)
-        self._models.append((architecture, model))
+        self._models.append((request.architecture, model))
+        self._gives_all, self._withheld = request.gives_all, request.fresh
+
+    def _give_all(self, model: Any) -> None:
+        offered = [pair for pair in _plain(self._models[0][1]) if pair[0][-1] not in self._withheld]
+        layers = list(_plain(model))
+        left = [(path, layer) for path, layer in layers if not _take(path, layer, offered)]
+        if len(left) == len(layers):
+            names = [path[-1] for path, _ in offered]
+            raise MadgpuError(
+                "no layer has the name and size of one in initial_weights, which has "
+                f"{some_of(names) or 'only a last layer'}; name the layers alike in both"
+            )
+        for path, layer in left:
+            if not layer.trainable or isinstance(layer, keras.layers.Normalization):
+                raise _unmatched(path, "initial_weights")
+        self.fresh = ["/".join(path) for path, _ in left]
 
     def give(self, model: Any, architecture: Header) -> bool:
-        """Layers are matched by name. Says whether any took its weights."""
+        """Says whether any layer took its weights."""
+        if self._gives_all:
+            self._give_all(model)
+            return True
         # Among several, one of the very same architecture comes first.
         donors = [donor for own, donor in self._models if own == architecture]
         donors = donors[:1] or [donor for _, donor in self._models]
         offered = [pair for donor in donors for pair in _layers(donor)]
         wanting = list(_unlearnable(model)) if donors else []
         for path, layer in wanting:
-            shapes = [weight.shape for weight in layer.weights]
-            found = [each for own, each in offered if own == path]
-            found = found or [each for own, each in offered if own[-1] == path[-1]]
-            if [[weight.shape for weight in each.weights] for each in found] != [shapes]:
-                raise MadgpuError(
-                    f'layer "{"/".join(path)}" is frozen or adapted, but frozen_weights does not '
-                    "have exactly one layer of that name and size; name the layers alike in both"
-                )
-            for own, given in zip(layer.weights, found[0].weights):
-                own.assign(given.value)
+            if not _take(path, layer, offered):
+                raise _unmatched(path, "frozen_weights")
         return bool(wanting)

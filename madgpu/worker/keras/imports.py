@@ -12,18 +12,27 @@ from types import ModuleType
 _FRAMEWORKS = {"tensorflow", "jax", "torch"}
 _NEVER_USED = {"matplotlib", "pandas", "pyarrow", "sklearn", "scipy.signal"}
 
+_hidden: set[str] = set()
+
+
+def reveal_libraries() -> None:
+    """For a user's package, which may need any of them."""
+    _hidden.intersection_update(_FRAMEWORKS)
+
 
 @contextlib.contextmanager
 def only(backend: str) -> Iterator[None]:
     """Import the framework inside this. The other frameworks stay hidden, and off the GPU."""
-    hidden = _NEVER_USED | _FRAMEWORKS - {backend} | (set() if backend == "jax" else {"scipy"})
+    _hidden.update(
+        _NEVER_USED | _FRAMEWORKS - {backend} | (set() if backend == "jax" else {"scipy"})
+    )
 
     class Finder(PathFinder):
         @classmethod
         def find_spec(
             cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
         ) -> ModuleSpec | None:
-            return None if name in hidden else super().find_spec(name, path, target)
+            return None if name in _hidden else super().find_spec(name, path, target)
 
     sys.meta_path[:] = [Finder if each is PathFinder else each for each in sys.meta_path]
     # The import makes a million objects that live for ever; collecting among them is wasted.

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
-from madgpu.model import limits
+from madgpu.model import limits, packages
 from madgpu.model.architecture.network import check_architecture, input_shapes
 from madgpu.model.compile.outputs import from_keras
 from madgpu.model.compile.params import check_compile_params
@@ -216,7 +216,7 @@ def _compile_params(config: Any) -> tuple[dict[str, Any] | None, list[str]]:
 
     def accepted(key: str, value: Any, what: str) -> bool:
         try:
-            check_compile_params({**kept, key: value})
+            packages.require(check_compile_params({**kept, key: value}))
         except MadgpuError as error:
             dropped.append(f"{what}: {error}")
             return False

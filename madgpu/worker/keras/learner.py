@@ -24,7 +24,7 @@ from madgpu.worker.keras import state
 from madgpu.worker.keras.donors import Donors
 from madgpu.worker.keras.network import Network, network_for
 from madgpu.worker.keras.staging import Stager
-from madgpu.worker.keras.steps import Batches
+from madgpu.worker.keras.steps import Batches, Steps
 from madgpu.worker.metrics.scorer import Scorer
 from madgpu.worker.predictor import Predictor
 
@@ -50,6 +50,7 @@ class Learner:
         self._remembered = bytearray()
         self._donors = Donors()
         self._predictions: Iterator[bytes] | None = None
+        self._embedding: tuple[Steps, literals.Form] | None = None
         self._pieces, self._finished = 0, False
 
     def _prepare(self, recipe: Header | None, last_piece: bytes) -> None:
@@ -87,12 +88,15 @@ class Learner:
         self._put_out(request.send)
         layout = state.merge_layout(network.model, network.variables)
         return replies.Built(
-            state.size_of(network.weights), state.size_of(network.variables), layout
+            state.size_of(network.weights),
+            state.size_of(network.variables),
+            layout,
+            self._donors.fresh,
         )
 
     def donate(self, request: requests.Donate) -> replies.Done:
         data = self._buffers.incoming(request.payload)
-        self._donors.add(request.architecture, request.shapes, data)
+        self._donors.add(request, data)
         return replies.Done()
 
     def _pass(
@@ -216,11 +220,20 @@ class Learner:
             self._put_out("all")
         return replies.Done()
 
+    def embed(self, request: requests.Embed) -> replies.Embedding:
+        steps, size = self.network.embedding(request.layer)
+        self._embedding = steps, literals.Embeddings(size, request.as_vector)
+        return replies.Embedding(size)
+
     def predict(self, request: requests.Predict) -> replies.Lines:
         if self._predictions is None:
-            steps, batch = self.network.steps, self.network.inference_batch
+            steps, form = self._embedding or (
+                self.network.steps,
+                literals.Predictions(self.batcher.answers),
+            )
+            batch = self.network.inference_batch
             self._predictor = Predictor(lambda inputs: steps.predict(inputs, batch), self.batcher)
-            lines = literals.lines(self._predictor, self._shards["predict"], request.keeps)
+            lines = literals.lines(self._predictor, form, self._shards["predict"], request.keeps)
             self._predictions = prefetched(literals.pieces(lines))
         piece = next(self._predictions, b"")
         self._pieces, self._finished = self._pieces + 1, not piece

@@ -20,7 +20,10 @@ from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
 from madgpu.worker.keras import building, ids, private, state
 from madgpu.worker.keras.backends import BACKENDS
+from madgpu.worker.keras.embedding import embedding_model
+from madgpu.worker.keras.errors import explained
 from madgpu.worker.keras.objective import Losses, scaling_that_matters
+from madgpu.worker.keras.steps import Steps, unwrap
 
 _BACKEND = BACKENDS[keras.backend.backend()]
 _KEPT_NETWORKS = 16
@@ -101,6 +104,15 @@ class Network:
             for tensor in private.last_outputs(layer):
                 activations += math.prod(axis or 256 for axis in tensor.shape[1:])
         return min(8192, max(16, _ACTIVATIONS_PER_BATCH // activations))
+
+    def embedding(self, layer: str | None) -> tuple[Steps, int]:
+        """Steps that predict a layer's output, flattened, and the size of that."""
+        model = embedding_model(self.model, self._architecture, layer)
+        with explained("cannot compute the embedding"):
+            size = model(
+                unwrap([keras.ops.convert_to_tensor(_sample(s)) for s in self.input_shapes])
+            ).shape[1]
+        return _BACKEND.STEPS(model, self._optimizer, self._losses, self._on_gpu), int(size)
 
     def restart(self, seed: int) -> None:
         fresh = _build(self._architecture, self.input_shapes, seed)

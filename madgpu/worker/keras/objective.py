@@ -16,6 +16,7 @@ from keras import ops
 from madgpu.model.compile.params import loss_family
 from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
+from madgpu.worker.keras import custom_scores
 from madgpu.worker.keras.compiling import make_loss
 
 _TINY = 1e-7
@@ -25,6 +26,8 @@ Slope = Callable[[Any, Any], Any]
 
 
 def is_followed_by_slope(label: Encoder, loss: Header) -> bool:
+    if "package" in loss:
+        return False
     regression = loss_family(loss) == "regression" and loss["class_name"] != "CosineSimilarity"
     return regression and label.scaling is not None
 
@@ -89,6 +92,14 @@ def _following(slope: Slope) -> Callable[..., Any]:
     return surrogate
 
 
+def _loss_for(label: Encoder, loss: Header, shape: list[int]) -> Any:
+    if "package" in loss:
+        return custom_scores.make_loss(loss, shape, label.scaling)
+    if is_followed_by_slope(label, loss):
+        return _following(_slope(loss, *map(np.array, label.scaling or ())))
+    return make_loss(loss)
+
+
 class Losses:
     """See `steps.Objective`. An ensemble's outputs are followed by their members' answers."""
 
@@ -98,12 +109,7 @@ class Losses:
         self.output_shapes = output_shapes
         self._weights = compiled["loss_weights"] or [1.0] * len(labels)
         self._by_slope = list(map(is_followed_by_slope, labels, compiled["loss"]))
-        self._losses = [
-            _following(_slope(loss, *map(np.array, label.scaling or ())))
-            if by_slope
-            else make_loss(loss)
-            for label, loss, by_slope in zip(labels, compiled["loss"], self._by_slope)
-        ]
+        self._losses = list(map(_loss_for, labels, compiled["loss"], output_shapes))
 
     def __call__(
         self, outputs: list[Any], targets: list[Any], row_weights: Any, penalties: list[Any]

@@ -18,6 +18,16 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers(include_self=False))
 
 
+def operations(model: Any) -> list[Any]:
+    """Its layers, its sub-models' layers, and what else their graphs have, such as a sum."""
+    inner = getattr(model, "_operations", None) or model.layers
+    return [
+        each
+        for own in inner
+        for each in (own, *(operations(own) if isinstance(own, keras.Model) else ()))
+    ]
+
+
 def supports_jit(model: Any) -> bool:
     return bool(trainer.model_supports_jit(model))
 

@@ -19,6 +19,10 @@ from madgpu.worker.metrics.base import Metric, Scored, Values
 
 def make_metric(spec: Header, answer: Answer) -> Metric:
     name = spec["class_name"]
+    if "package" in spec:
+        from madgpu.worker.keras.custom_scores import CustomMetric
+
+        return CustomMetric(spec, answer)
     if name == "R2Score":
         return means.RSquared(spec, answer)
     if name in means.NAMES:
@@ -58,7 +62,7 @@ class Scorer:
         parts = list(zip(self._answers, truths.labels, outputs))
         for (answer, truth, output), weight in zip(parts, self._loss_weights):
             answer.require_probabilities(output)
-            if answer.label.scaling:
+            if answer.label.scaling and "package" not in answer.loss:
                 losses = _in_label_units(answer, truth, output) * truths.weights
                 loss += weight * float(losses[truths.known].sum())
         scored = [Scored(*part) for part in parts]
