@@ -6,7 +6,7 @@ export MADGPU_CLUSTER_PORT ?= 15432
 RUN = "$(VENV)/bin/python" -m
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long pgvector soak cancels graphs gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long pgvector pretrained soak cancels graphs gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -34,6 +34,10 @@ pgvector: venv
 		--override-channels --channel conda-forge postgresql-plpython pgvector && \
 	test -f "$$prefix/env/share/extension/vector.control" && \
 	MADGPU_PG_CONFIG="$$prefix/env/bin/pg_config" $(RUN) pytest tests/sql -k pgvector
+
+pretrained: venv
+	$(RUN) pip install --quiet torch transformers
+	"$(VENV)/bin/python" examples/fine_tune_resnet.py $(ARGS)
 
 soak: venv
 	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)

@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from benchmarks import background, expressions, raw_tables, rounds, scale, speed
+from benchmarks import background, expressions, pictures, raw_tables, rounds, scale, speed
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS
 from madgpu.devserver import server
@@ -30,6 +30,7 @@ _SECTIONS = {
         scale.rows,
         scale.accuracy,
         scale.images,
+        pictures.pictures,
         rounds.rounds,
         scale.large,
         scale.placement,

@@ -14,9 +14,10 @@ ARG MADGPU_EXTRAS=jax
 COPY pyproject.toml README.md /usr/src/madgpu/
 COPY sql /usr/src/madgpu/sql
 COPY madgpu /usr/src/madgpu/madgpu
+COPY tests/madgpu_test_objects.py /opt/madgpu/lib/python3.10/site-packages/
 RUN --mount=type=cache,target=/root/.cache/pip \
     /opt/madgpu/bin/pip install "/usr/src/madgpu[${MADGPU_EXTRAS}]" \
-    && /opt/madgpu/bin/madgpu install \
+    && /opt/madgpu/bin/madgpu install --allow-package madgpu_test_objects \
         --pg-config /usr/local/greenplum-db/bin/pg_config --run-dir /var/lib/madgpu
 
 COPY --chmod=644 docker/hosts /tmp/hostfile_gpinitsystem

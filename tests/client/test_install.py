@@ -142,3 +142,18 @@ def test_warns_of_an_interpreter_in_a_private_directory(tmp_path, caplog):
 
     assert "other users cannot read madgpu's interpreter" in caplog.text
     assert Installation.read(extension_dir / "madgpu.json").python == python
+
+
+def test_only_a_package_that_registers_keras_objects_is_allowed(tmp_path, caplog):
+    server = described_server(tmp_path)
+    for name, message in (
+        ("no such", "the name that Python imports"),
+        ("json", "registers no layer"),
+    ):
+        with pytest.raises(MadgpuError, match=message):
+            install(server, allow_packages=[name])
+    directory = tmp_path / "share/extension"
+    install_into(directory, Installation("python", "package", packages={"earlier": {}}))
+    install(server)
+    assert not Installation.read(directory / "madgpu.json").packages
+    assert "earlier is no longer allowed" in caplog.text

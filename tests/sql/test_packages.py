@@ -62,7 +62,7 @@ def test_a_custom_layer_and_loss_train_predict_score_and_export(parallel, delays
 @pytest.mark.parametrize("loss", ["brier", "sample>by_number"])
 def test_a_loss_gets_classes_in_the_form_that_it_takes(db, iris, delays, loss):
     given = {"optimizer": "Adam(0.03)", "loss": loss, "metrics": ["accuracy", loss]}
-    db.fit("by_package", iris, "species", compile_params=given, hidden_units=[8])
+    db.fit("by_package", iris, "species", compile_params=given, hidden_units=[8], strategy="hop")
     scores, rows = db.evaluate("by_package", iris), db.predict("by_package", iris, "id")
     found, actual = np.array([row["probabilities"] for row in rows]), np.eye(3).repeat(50, axis=0)
     errors = (

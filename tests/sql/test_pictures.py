@@ -130,7 +130,7 @@ def test_an_autoencoder_of_pictures_needs_one_column(db, few):
     network = sequential(
         [14, 14, 1], layer("Conv2D", filters=1, kernel_size=1, activation="sigmoid")
     )
-    given = {"compile_params": "optimizer=Adam(0.2), loss='mse'", "scale": 255}
+    given = {"compile_params": "optimizer=Adam(0.2), loss='mse'", "scale": 255, "strategy": "hop"}
     fitted = db.fit("redrawn", few, "png", features="png", architecture=network, **given)
     drawn = np.array([row["prediction"] for row in db.predict("redrawn", few, "id")])
     halved = shuffled_digits()[0][:200].reshape(-1, 14, 2, 14, 2, 1).mean(axis=(2, 4)) / 255

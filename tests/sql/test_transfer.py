@@ -87,7 +87,15 @@ def test_autofits_network_takes_another_task_and_another_column(db, table, scans
         "odd_scans",
         f"AS SELECT id, png AS file, digit % 2 = 1 AS odd FROM {scans[1]} WHERE id < 4400",
     )
-    fitted = db.fit("tuned", "odd_scans", "odd", initial_weights=scan_model, freeze="*", epochs=3)
+    fitted = db.fit(
+        "tuned",
+        "odd_scans",
+        "odd",
+        initial_weights=scan_model,
+        freeze="*",
+        epochs=3,
+        strategy="hop",
+    )
     assert fitted["metrics"]["accuracy"] > 0.9
     assert changed(weights(db, scan_model), weights(db, "tuned")) == {"answers_1"}
 
@@ -162,6 +170,7 @@ def test_an_autoencoder_needs_no_copy_of_its_column(db, table, iris):
         features="x",
         hidden_units=[8],
         epochs=30,
+        strategy="hop",
         compile_params="optimizer=Adam(0.03)",
     )
     found = [row["prediction"] for row in db.predict("squeezed", "sizes", "id")]

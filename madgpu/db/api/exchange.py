@@ -78,7 +78,9 @@ def _explain_differences(session: Session, model: Model) -> None:
                 f'the digits in which column "{each.name}" varies; subtract a constant from that '
                 "column in a view, and train on the view"
             )
-    if encoded := [each.name for each in model.encoding.features if each.learns]:
+    if encoded := [
+        each.name for each in model.encoding.features if each.learns and each.choice != "image"
+    ]:
         session.notice(
             f"the file takes {names.some_of(encoded)} encoded, as its member madgpu.json "
             "describes; see the manual's page on raw tables"

@@ -8,7 +8,7 @@ from typing import Any
 from madgpu.db.runtime.session import Row, array_literal
 
 # PostgreSQL 9.4 takes an array from JSON only as a literal.
-_ARRAY_COLUMNS = ("gpu_uuids", "features", "classes")
+_ARRAY_COLUMNS = ("gpu_uuids", "features", "classes", "packages")
 
 
 def timestamp(seconds: float) -> str:

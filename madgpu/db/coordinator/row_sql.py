@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import math
 from collections.abc import Collection, Sequence
 
-from madgpu.db.coordinator.source import Source, parse_dims
+from madgpu.db.coordinator.source import Source, one_shape, parse_dims
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model.columns import Column
 from madgpu.model.encoders.base import Encoder
@@ -216,8 +215,7 @@ class RowSql:
             fault = (
                 f"has shape {parse_dims(fault)}, where another row's is {self._shapes[field.name]},"
             )
-            option = json.dumps({"encode": {field.column_name: "sequence"}}, ensure_ascii=False)
-            remedy = f"the arrays of a column must all have one shape, unless training has {option}"
+            remedy = one_shape(field.column_name)
         others = [each for each in await self.faulty_columns(optional) if each != field.column_name]
         also = f", and there are missing or bad values in {some_of(others, ALL_NAMED)} too" * bool(
             others

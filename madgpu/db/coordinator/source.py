@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -122,8 +123,7 @@ class Source:
             if math.prod(shape) != math.prod(each.shape):
                 raise MadgpuError(
                     f"column {quote(column.name)} of {self.table.sql} has {math.prod(shape)} "
-                    f"values a row, but the model takes {each.size}; the arrays of a column must "
-                    "all have one shape",
+                    f"values a row, but the model takes {each.size}; " + one_shape(column.name),
                     errors.BAD_DATA,
                 )
             column = self.column(each.column_name)
@@ -132,6 +132,11 @@ class Source:
             ):
                 self.session.notice(f"column {quote(column.name)} of {self.table.sql} {change}")
         return shapes
+
+
+def one_shape(column: str) -> str:
+    option = json.dumps({"encode": {column: "sequence"}}, ensure_ascii=False)
+    return f"the arrays of a column must all have one shape, unless training has {option}"
 
 
 def parse_dims(dims: str) -> list[int]:
