@@ -188,6 +188,12 @@ class Assembler:
 
     def _check(self, label: Encoder, head: OutputHead, loss: Json) -> None:
         pairing.check_head(label, head, loss)
+        centred = isinstance(label, Numbers) and label.mean is not None
+        if centred and not self.previous and head.activation != "linear":
+            raise MadgpuError(
+                f'the model in initial_weights has learnt label "{label.name}" scaled, which takes '
+                "a linear Dense layer at the end; remove the last activation"
+            )
         for text in pairing.doubt_head(label, head, loss):
             self.notify(text)
         if summary := self.summaries.get(label.name):

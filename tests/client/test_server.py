@@ -266,8 +266,8 @@ def test_mirror_follows_changes_and_survives_bad_links(tmp_path):
 
 def test_a_submission_survives_a_restart(directory, private_dsn):
     with Database(private_dsn) as db:
-        db.run("CREATE TABLE kept AS SELECT sin(i) x, sin(i) > 0 y FROM generate_series(1, 3000) i")
-        job = Submitted(db, statement("fit", "restarted", "kept", "y", epochs=10**6), retries=0)
+        db.run("CREATE TABLE sine AS SELECT sin(i) x, sin(i) > 0 y FROM generate_series(1, 3000) i")
+        job = Submitted(db, statement("fit", "restarted", "sine", "y", epochs=10**6), retries=0)
         job.reaches(3)
     down(directory)
     assert not Layout(directory).runner_pid.exists()

@@ -7,18 +7,22 @@ from madgpu.host.settings import HostSettings
 
 
 def test_defaults():
-    assert HostSettings.parse(None) == HostSettings(None, 0, 4096, None, 60)
+    assert HostSettings.parse(None) == HostSettings(None, 0, None, 4096, None, 60, 120, 2048, 300)
 
 
 def test_every_setting():
     given = {
         "gpus": [0, "GPU-a", "MIG-b"],
         "reserve_cores": 2,
+        "max_cpu_workers": 3,
         "cache_mb": 0,
         "simulated_gpus": ["T4"],
         "idle_seconds": 0,
+        "orphan_seconds": 90,
+        "scoring_mb": 1000,
+        "scoring_idle_seconds": 5,
     }
-    expected = HostSettings((0, "GPU-a", "MIG-b"), 2, 0, ("T4",), 0)
+    expected = HostSettings((0, "GPU-a", "MIG-b"), 2, 3, 0, ("T4",), 0, 90, 1000, 5)
     assert HostSettings.parse(json.dumps(given)) == expected
 
 

@@ -14,7 +14,7 @@ def test_a_name_is_offered_only_when_it_is_near():
 @pytest.mark.parametrize(
     ("check", "given", "remedy"),
     [
-        (check_architecture, [{"class_name": "TextVectorization"}], "token ids"),
+        (check_architecture, [{"class_name": "TextVectorization"}], "tokenizes"),
         (check_architecture, [{"class_name": "MyOwnNormalizer"}], "lists what is accepted"),
         (parse_compile_params, "loss='dice'", "use a cross-entropy"),
         (parse_compile_params, "metrics=[MeanIoU(2)]", "use f1"),

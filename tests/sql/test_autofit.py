@@ -112,7 +112,7 @@ def test_a_leak_of_a_quantity_is_found_in_any_form(db, table):
         ("r(1) AS x, i > 2 AS y", 5, "needs 10"),
         ("r(1) AS x, md5(i::text) AS y", 99, "too many for classes"),
         ("array_fill(i, ARRAY[100001]) AS x, i > 9 AS y", 20, "limit is 100000"),
-        ("array_fill(i, ARRAY[1 + i % 3]) AS x, i > 9 AS y", 99, "one shape"),
+        ("array_fill(i, ARRAY[2, 1 + i % 3]) AS x, i > 9 AS y", 99, "one shape"),
     ],
 )
 def test_a_table_that_it_cannot_take_is_refused(db, table, columns, count, message):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.database import eventually
 from tests.host import nvml_stand_in
+from tests.networks import PACKAGE
 
 CASES = json.loads((Path(__file__).parents[1] / "cases" / "placement.json").read_text())
 
@@ -98,6 +99,7 @@ def test_doctor_checks_every_host(db, configure):
     for hostname in db.column("SELECT hostname FROM madgpu.hosts"):
         checks = {row["check_name"] for row in rows if row["hostname"] == hostname}
         assert checks - {"runner"} == {
+            f"package {PACKAGE}",
             "version",
             "interpreter",
             "framework",

@@ -84,9 +84,10 @@ def test_other_networks_run_on_the_light_runtime(db, tokens, layers):
 def test_a_network_that_onnx_cannot_take_runs_on_keras(db, tokens):
     network = sequential([4], dense(8, "relu", dtype="mixed_bfloat16"), dense(1, "sigmoid"))
     db.fit("scored", tokens, "late", architecture=network, epochs=1)
+    earlier = {each["pid"] for each in scorers(db)}
     assert_as_predict(db, "scored", tokens, ["s"])
     assert call(db, "class", "scored", {"tokens": [1, 1, 0, 0]})
-    assert max(scorers(db), key=lambda each: each["pid"])["keras"]
+    assert [each["keras"] for each in scorers(db) if each["pid"] not in earlier] == [True]
     with pytest.raises(psycopg.errors.FeatureNotSupported, match="export_model writes a Keras"):
         db.value("SELECT madgpu.export_onnx('scored')")
 

@@ -113,6 +113,19 @@ def test_a_base_without_a_last_layer_gets_one_in_every_trial(db, iris):
     )
     assert [each["error"] for each in trials] == [None, None]
     assert changed(weights(db, "headless"), weights(db, "tuned")) == {"output"}
+    expected = from_file(db.export("headless"))(flowers(db, iris))
+    for model in ("headless", "tuned"):
+        np.testing.assert_allclose(embeddings(db, model, iris), expected, atol=1e-5)
+
+
+def test_a_regressor_goes_on_in_the_units_that_it_has_learnt(db, table, iris):
+    db.fit("widths", iris, "pw", features="pl", hidden_units=[], epochs=1, replace=True)
+    table("wide_petals", f"AS SELECT * FROM {iris} WHERE pw > 1")
+    db.fit("tuned", "wide_petals", "pw", initial_weights="widths", compile_params=STILL, epochs=1)
+    assert db.predict("tuned", iris, "id") == db.predict("widths", iris, "id")
+    bounded = sequential([1], dense(1, "relu", name="output"))
+    with pytest.raises(psycopg.Error, match="remove the last activation"):
+        db.fit("tuned", iris, "pw", features="pl", initial_weights="widths", architecture=bounded)
 
 
 def test_an_architecture_takes_weights_by_name(db, iris, nested):

@@ -14,6 +14,7 @@ from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Row, Session
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 from madgpu.model import assembly, limits
+from madgpu.model.architecture.last_layers import last_layer
 from madgpu.model.architecture.naming import require_layer, with_names
 from madgpu.model.columns import Column
 from madgpu.model.compile import metric_rules
@@ -126,8 +127,11 @@ async def embed(
     given = parse_options(options, {**PLACEMENT_RULES, **EMBED_RULES})
     scoring = await Scoring.open(session, model, source, given)
     request = requests.Embed(given.get("layer"), given.get("type") == "vector")
+    named = with_names(scoring.stored.model.architecture)
     if request.layer is not None:
-        require_layer(with_names(scoring.stored.model.architecture), request.layer, "layer")
+        require_layer(named, request.layer, "layer")
+    elif scoring.stored.model.encoding.labels[0].shape == [] and not last_layer(named, 0):
+        raise MadgpuError('the network does not end in a Dense layer; choose one with "layer"')
     kept = output_table.kept_columns(scoring.source, scoring.stored.model.encoding, keep)
     await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")

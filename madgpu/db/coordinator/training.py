@@ -16,8 +16,8 @@ from madgpu.db.coordinator.preparation import Preparation
 from madgpu.db.coordinator.store import Slot, Stored
 from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
 from madgpu.db.coordinator.transfers import State
-from madgpu.db.coordinator.warm_start import frozen_layers
 from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
+from madgpu.model.architecture.frozen import frozen_layers
 from madgpu.model.description import Json, Model
 from madgpu.model.names import some_of
 from madgpu.protocol import requests

@@ -6,8 +6,7 @@ from typing import Any
 
 from madgpu.errors import MadgpuError
 from madgpu.model.architecture.ends import without_keys
-from madgpu.model.architecture.frozen import unlearnable_layers, without_freezing
-from madgpu.model.architecture.naming import with_names
+from madgpu.model.architecture.frozen import frozen_layers, without_freezing
 from madgpu.model.description import Json, Model
 
 _FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode", "image_size")
@@ -59,7 +58,3 @@ def check_unchanged(
                 f"warm_start cannot change the model's {key}{was}; leave that as it was, or "
                 "start afresh with replace"
             )
-
-
-def frozen_layers(architecture: Json) -> list[str]:
-    return list(unlearnable_layers(with_names(architecture)))

@@ -139,7 +139,8 @@ class RowReader:
                 (doubles if is_double else singles).extend(parse(value))
             ending = b""
             for encoder in self._raw:
-                value = document[name := encoder.column_name]
+                name = encoder.column_name
+                value = document[name]
                 field = NULL_TEXT if value is None else encoder.field(value)
                 ending += LENGTH.pack(len(field)) + field
         except KeyError:

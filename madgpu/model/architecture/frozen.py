@@ -8,7 +8,7 @@ from typing import Any
 from madgpu.errors import MadgpuError
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.architecture import ends
-from madgpu.model.architecture.last_layers import freeze_layer, last_layer
+from madgpu.model.architecture.last_layers import freeze_layer, last_layer, thaw_models
 from madgpu.model.architecture.naming import require_layer, with_names
 from madgpu.model.architecture.network import MODELS
 from madgpu.model.architecture.readers import all_layers
@@ -58,6 +58,13 @@ def without_freezing(architecture: dict[str, Any]) -> dict[str, Any]:
 def _plain(layer: dict[str, Any]) -> list[dict[str, Any]]:
     layers = all_layers(layer) if layer["class_name"] in MODELS else [layer]
     return [each for each in layers if each["class_name"] not in MODELS]
+
+
+def frozen_layers(architecture: dict[str, Any]) -> set[str]:
+    """Whether or not the JSON shows that they have weights."""
+    thaw_models(named := with_names(architecture))
+    plain = (each["config"] for each in _plain(named))
+    return {*unlearnable_layers(named), *(c["name"] for c in plain if c.get("trainable") is False)}
 
 
 def with_frozen(architecture: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

@@ -125,6 +125,11 @@ def with_new_last_layers(
     for output, (head, label) in enumerate(zip(heads, labels)):
         if layers := last_layer(model, output):
             _rewrite(layers, head)
+        elif label.shape == []:
+            raise MadgpuError(
+                "the model in initial_weights does not end in a Dense layer that another could "
+                "replace; give an architecture, whose layers then take their weights by name"
+            )
         else:
             _append(model, output, head, len(label.shape or []) if label.shape is not None else 3)
     return check_architecture(model)

@@ -62,7 +62,8 @@ class Raw(Encoder):
         return "raw"
 
     def parser(self, column: Column, trusted: bool) -> parsing.Parser | None:
-        raise NotImplementedError("see `field`")
+        """Its wire carries no numbers: see `field`."""
+        return None
 
     @abc.abstractmethod
     def field(self, value: Any) -> bytes:

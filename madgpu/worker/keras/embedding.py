@@ -13,35 +13,33 @@ from madgpu.protocol import Header
 from madgpu.worker.keras import private
 
 
-def _tapped(model: Any, layer: Any, wants_input: bool) -> Any:
+class _Tapped(keras.Model):  # type: ignore[misc]
     """Keras can cut a graph at its own layers, but not at one inside a sub-model."""
 
-    def call(self: Any, inputs: Any) -> Any:
-        seen = []
+    def __init__(self, whole: Any, layer: Any, wants_input: bool) -> None:
+        super().__init__()
+        self._whole, self._tap, self._wants_input, self.built = whole, layer, wants_input, True
+
+    def call(self, inputs: Any) -> Any:
+        layer, seen = self._tap, []
 
         def spy(*arguments: Any, **keywords: Any) -> Any:
             result = type(layer).call(layer, *arguments, **keywords)
-            seen.append(arguments[0] if wants_input else result)
+            seen.append(arguments[0] if self._wants_input else result)
             return result
 
-        if layer:
-            layer.call = spy
+        layer.call = spy
         try:
-            outputs = self.whole(inputs, training=False)
+            self._whole(inputs, training=False)
         finally:
-            if layer:
-                del layer.call
-        if layer and len(seen) != 1:
+            del layer.call
+        if len(seen) != 1:
             raise MadgpuError(
                 f'the network calls layer "{layer.name}" {len(seen)} times for a row, so it has '
                 'no one output; choose another with the option "layer"'
             )
-        first = keras.tree.flatten(seen or outputs)[0]
+        first = keras.tree.flatten(seen)[0]
         return keras.ops.reshape(keras.ops.cast(first, "float32"), [keras.ops.shape(first)[0], -1])
-
-    tapped = type("Tapped", (keras.Model,), {"call": call})()
-    tapped.whole, tapped.built = model, True
-    return tapped
 
 
 def embedding_model(model: Any, architecture: Header, name: str | None) -> Any:
@@ -52,9 +50,9 @@ def embedding_model(model: Any, architecture: Header, name: str | None) -> Any:
     elif last := last_layer(named, 0):
         name = last[0]["config"]["name"]
     else:
-        return _tapped(model, None, False)
+        return _Tapped(model, model, False)
     found = [each for each in private.operations(model) if each.name == name]
     # Of two with one name, a later one is nearer to the output.
     if len(found) > 1 and not wants_input:
         raise MadgpuError(f'{len(found)} layers are named "{name}"; choose another with "layer"')
-    return _tapped(model, found[-1], wants_input)
+    return _Tapped(model, found[-1], wants_input)
