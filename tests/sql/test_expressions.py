@@ -73,9 +73,10 @@ def test_autofit_on_every_type_with_nulls(db, messy_model, settings):
 def test_other_networks_run_on_the_light_runtime(db, tokens, layers):
     network = sequential([4], *layers, dense(1, "sigmoid"))
     db.fit("scored", tokens, "late", architecture=network, epochs=2)
+    earlier = {each["pid"] for each in scorers(db)}
     assert_as_predict(db, "scored", tokens)
     assert call(db, "class", "scored", {"tokens": [1, 1, 0, 0]})
-    assert not max(scorers(db), key=lambda each: each["pid"])["keras"]
+    assert {each["keras"] for each in scorers(db) if each["pid"] not in earlier} == {False}
     if layers[0]["class_name"] == "Embedding":
         assert call(db, "class", "scored", {"tokens": [1, 10, 0, 0]}) is None
         assert db.said("outside its embedding")

@@ -19,7 +19,9 @@ def few(table, scans):
 
 
 def test_autofit_reads_digits_from_png_files(db, scans, scan_model):
-    assert db.evaluate(scan_model, scans[1])["metrics"]["accuracy"] >= 0.96
+    accuracy = db.evaluate(scan_model, scans[1])["metrics"]["accuracy"]
+    print(f"test accuracy {accuracy:.3f}")
+    assert accuracy >= 0.96
     feature = db.features(scan_model)["png"]
     assert feature["encoding"] == "image" and "28 x 28" in feature["detail"]
 

@@ -19,7 +19,9 @@ def test_autofit_matches_tf_idf_on_food_reviews(db, table):
         )
     db.autofit("food", "food_training_data", "score")
     assert db.features("food")["review"]["encoding"] == "text"
-    assert db.evaluate("food", "food_testing_data")["metrics"]["auc"] >= 0.864
+    auc = db.evaluate("food", "food_testing_data")["metrics"]["auc"]
+    print(f"test AUC {auc:.3f}")
+    assert auc >= 0.864
 
 
 @pytest.fixture
