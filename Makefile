@@ -4,6 +4,8 @@ VENV ?= .venv
 export MADGPU_CLUSTER_PORT ?= 15432
 
 RUN = "$(VENV)/bin/python" -m
+# Each of two processes has a private server. A server that is given cannot be shared.
+PARALLEL = $(if $(MADGPU_TEST_DSN),,-n 2 --dist loadfile --no-loadscope-reorder)
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
 .PHONY: demo test lint bench long pgvector pretrained soak cancels graphs gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
@@ -13,7 +15,7 @@ demo:
 	"$(VENV)/bin/madgpu" demo
 
 test: venv
-	$(RUN) pytest $(ARGS)
+	$(RUN) pytest $(PARALLEL) $(ARGS)
 
 lint: venv
 	$(RUN) ruff check

@@ -25,7 +25,10 @@ class PrivateServer:
         self.directory = root / "server"
         library = nvml_stand_in.build(root)
         self.nvml_scenario = root / "scenario"
-        shutil.copy(Path(__file__).with_name(f"{PACKAGE}.py"), sysconfig.get_path("purelib"))
+        # In one step, since another test process may be importing it.
+        target = Path(sysconfig.get_path("purelib"), f"{PACKAGE}.py")
+        staged = target.with_suffix(f".{os.getpid()}")
+        shutil.copy(Path(__file__).with_name(target.name), staged).replace(target)
         self.dsn = server.up(
             self.directory,
             environment=nvml_stand_in.environment(library, self.nvml_scenario),

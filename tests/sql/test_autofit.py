@@ -122,6 +122,7 @@ def test_a_table_that_it_cannot_take_is_refused(db, table, columns, count, messa
     assert not db.exists("refused")
 
 
+@pytest.mark.long
 def test_every_backend_trains_it_and_scores_it_alike(db, table, backends):
     table(
         "mixed",
@@ -141,6 +142,7 @@ def test_every_backend_trains_it_and_scores_it_alike(db, table, backends):
     assert answers == [pytest.approx(answers[0], rel=1e-5)] * len(backends)
 
 
+@pytest.mark.long
 def test_a_seed_gives_one_model_on_a_simulated_gpu_too(db, table, configure):
     table("small", rows("r(1) AS x, 'c' || i % 3 AS c, r(1) > 500 AS y, 1 + i % 2 AS w", 100))
     first = db.autofit("once", "small", "y", weight="w", class_weight="balanced")

@@ -139,6 +139,7 @@ def test_an_autoencoder_of_pictures_needs_one_column(db, few):
     assert fitted["loss"] < 0.01 and np.square(drawn - halved).mean() < 0.01
 
 
+@pytest.mark.long
 def test_one_network_learns_from_numbers_text_a_picture_and_a_sequence(db, table):
     table(
         "listings",

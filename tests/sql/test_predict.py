@@ -54,14 +54,14 @@ def test_a_call_leaves_the_callers_settings_as_they_were(db, iris, iris_model):
 
 
 def test_a_kept_array_does_not_lose_its_nulls(connect, table, iris, iris_model):
-    table("listed", f"AS SELECT *, ARRAY['a', NULL] AS words FROM {iris}")
+    table("with_words", f"AS SELECT *, ARRAY['a', NULL] AS words FROM {iris}")
     db = connect()
     db.run("SET array_nulls = off")
     if db.greenplum:
         with pytest.raises(psycopg.DataError, match="SET array_nulls = on"):
-            db.predict(iris_model, "listed", keep="words")
+            db.predict(iris_model, "with_words", keep="words")
     else:
-        assert db.predict(iris_model, "listed", keep="words")[0]["words"] == ["a", None]
+        assert db.predict(iris_model, "with_words", keep="words")[0]["words"] == ["a", None]
 
 
 def test_nulls(db, table, iris, iris_model):

@@ -35,7 +35,10 @@ RELATIONS = {
     "jobs": ("jobs", "job_id"),
     "models": ("models", "model"),
     "plan_devices": (f"plan_devices('{CLUSTER}')", "reason"),
+    "submission_details": ("submission_details", "id"),
+    "submissions": ("submissions", "id"),
     "thresholds": ("""thresholds('placed', 'flowers', '{"positive": "setosa"}')""", "flagged"),
+    "trial_history": ("trial_history('placed')", "epoch"),
     "trials": ("trials('placed')", "trial"),
     "tune": (
         "tune('searched', 'flowers', 'species', '{\"batch_size\": [50]}', "
@@ -43,14 +46,20 @@ RELATIONS = {
         + ")",
         "state",
     ),
+    "usage": ("usage", "job_id"),
 }
 SCALARS = {
+    "cancel": "cancel({submission})",
     "configure_host": "configure_host('*', '{\"simulated_gpus\": 0}')",
+    "configure_role": "configure_role(current_user::text, '{}')",
+    "embed": f"embed('placed', 'flowers', 'placed_output', {REPLACE})",
     "export_model": "export_model('placed')",
     "export_onnx": "export_onnx('placed')",
     "import_madlib_model": f"import_madlib_model('from_madlib', 'tiny_madlib', {REPLACE})",
     "import_model": f"import_model('imported', '{{file}}', 'pl', 'species', {REPLACE})",
     "predict": f"predict('placed', 'flowers', 'placed_output', {REPLACE})",
+    "submit": "submit('SELECT 1')",
+    "wait": "wait({submission})",
 }
 # See test_expression_positions.py.
 EXPRESSIONS = ["predict_class", "predict_probability", "predict_value", "predict_vector"]
@@ -101,12 +110,14 @@ def prepared(dsn, iris):
             " 'pw'::text AS dependent_varname, 'real'::text AS dependent_vartype,"
             " 1 AS normalizing_const, $$loss='mse'$$::text AS compile_params"
         )
-        yield db, db.export("placed")
+        submission = db.value("SELECT madgpu.submit('SELECT 1')")
+        db.call("cancel", submission)
+        yield db, db.export("placed"), submission
 
 
 @pytest.fixture(params=["off", "on"])
 def planned(request, prepared):
-    db, _ = prepared
+    db = prepared[0]
     if not db.greenplum and request.param == "on":
         pytest.skip("needs ORCA")
     eventually(db.recovered)
@@ -127,7 +138,7 @@ def test_every_public_name_is_covered(db):
     public = db.column(
         "SELECT proname FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace"
         " WHERE nspname = 'madgpu' AND proname !~ '^_'"
-        " UNION SELECT viewname FROM pg_views WHERE schemaname = 'madgpu'"
+        " UNION SELECT viewname FROM pg_views WHERE schemaname = 'madgpu' AND viewname !~ '^_'"
     )
     assert sorted(public) == sorted([*RELATIONS, *SCALARS, *EXPRESSIONS])
 
@@ -152,9 +163,14 @@ def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, configure,
     db = planned
     configure(simulated_gpus=0)
     call = SCALARS[name].replace("{file}", "\\x" + prepared[1].hex())
+    call = call.replace("{submission}", str(prepared[2]))
     # A Keras file holds its time of making, and an ONNX file has names that are numbered anew.
-    value = {"export_model": "length(f.r)", "export_onnx": "(length(f.r) > 9999)"}.get(name, "f.r")
-    result = f"'done'::text FROM madgpu.{call} OFFSET 0" if name == "configure_host" else None
+    value = {
+        "export_model": "length(f.r)",
+        "export_onnx": "(length(f.r) > 9999)",
+        "submit": "(f.r > 0)",
+    }.get(name, "f.r")
+    result = f"'done'::text FROM madgpu.{call} OFFSET 0" if name.startswith("configure") else None
     names = {"f": f"(SELECT {result or f'madgpu.{call}'})", "v": f"{value}::text", "pid": db.pid}
 
     def run(sql):

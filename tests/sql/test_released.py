@@ -27,7 +27,8 @@ if not os.path.exists(root):
     with open(python(own, 'import site; print(site.getsitepackages()[0])') + '/a.pth', 'w') as file:
         file.write(root + '\\n' + python(place.python, 'import sys; print(*sys.path, sep="\\\\n")'))
     with open(root + '/madgpu.json', 'w') as file:
-        json.dump({**vars(place), 'python': own, 'package_dir': root + '/madgpu'}, file)
+        directories = {'run_dir': place.run_dir, 'cache_dir': place.cache_dir}
+        json.dump({'python': own, 'package_dir': root + '/madgpu', **directories}, file)
 """
 EXTENSION_DIR = """
 import ctypes

@@ -150,10 +150,11 @@ def test_every_allowed_layer_passes_as_keras_writes_it():
         **dict.fromkeys(["rate", "stddev", "factor", "height_factor", "width_factor"], 0.1),
     }
     for name, signature in allowed_layers.LAYERS.items():
+        module = import_module(allowed_layers.MODULES.get(name, "keras.layers"))
         if name == "GroupedQueryAttention" and not hasattr(layers, name):
             continue  # Older releases export it only under its other name.
         arguments = {argument: required.get(argument, 2) for argument in signature.required}
-        original = getattr(layers, name)(**arguments)
+        original = getattr(module, name)(**arguments)
         written = json.loads(json.dumps(keras.saving.serialize_keras_object(original)))
         (checked,) = check_architecture(sequential(written))["config"]["layers"]
         assert type(keras.saving.deserialize_keras_object(checked)) is type(original)
@@ -220,8 +221,8 @@ def test_huge_models_are_refused_without_being_allocated(items):
     ("item", "message"),
     [
         (layer("Conv2D", name="c", filters=1, kernel_size=3), 'layer "c" does not fit.*ndim'),
-        (layer("Dropout", rate=2), "cannot make Dropout layer: .*rate"),
-        (layer("Reshape", target_shape=[3]), "Reshape layer does not fit"),
+        (layer("Dropout", rate=2), 'cannot make Dropout layer "dropout": .*rate'),
+        (layer("Reshape", target_shape=[3]), 'Reshape layer "reshape" does not fit'),
         (layer("Lambda"), "not allowed"),
     ],
 )
