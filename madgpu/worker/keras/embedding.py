@@ -17,7 +17,8 @@ class _Tapped(keras.Model):  # type: ignore[misc]
     """Keras can cut a graph at its own layers, but not at one inside a sub-model."""
 
     def __init__(self, whole: Any, layer: Any, wants_input: bool) -> None:
-        super().__init__()
+        # TensorFlow refuses the default name, which begins with an underscore.
+        super().__init__(name="tapped")
         self._whole, self._tap, self._wants_input, self.built = whole, layer, wants_input, True
 
     def call(self, inputs: Any) -> Any:
