@@ -95,6 +95,7 @@ BEGIN
         JOIN pg_class c ON c.oid = ('madgpu.' || name)::regclass
         WHERE c.oid <> ALL (earlier)
     LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM PUBLIC', added.name);
         FOR grantee IN EXECUTE grantees USING added.relacl, added.relowner LOOP
             EXECUTE format('REVOKE ALL ON %s FROM %s', added.name, grantee);
         END LOOP;

@@ -33,15 +33,17 @@ def examples(page):
 
 
 def run_example(example, dsn, connection, directory):
-    """Run one example and return what it printed; for SQL, the last statement's rows as text.
+    """Run one example and return what it printed; for SQL, each statement's rows as text.
 
     SQL runs on `connection`. The others are processes in `directory`, with MADGPU_DSN set.
     """
     if example.language == "sql":
         cursor = connection.execute(example.code)
-        while cursor.nextset():
-            pass
-        return repr(cursor.fetchall()) if cursor.description else ""
+        results = []
+        while True:
+            results += [repr(cursor.fetchall())] if cursor.description else []
+            if not cursor.nextset():
+                return "\n".join(results)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     finished = subprocess.run(
         [*_INTERPRETERS[example.language], example.code],
