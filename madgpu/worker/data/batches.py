@@ -142,8 +142,10 @@ class Batcher:
                 values = run[0].encode(values_of(rows, layout, run[0].name, run[-1].name))
                 where, start = slice(start, start + values.shape[1]), start + values.shape[1]
                 if scaling:
+                    # A view is the shard's. What the encoder has made needs no second copy.
+                    own = values if values.flags.owndata else None
                     # In the wire's own precision: a float64 is centred before it loses digits.
-                    values = values - scaling[0][where].astype(values.dtype)
+                    values = np.subtract(values, scaling[0][where].astype(values.dtype), out=own)
                     values /= scaling[1][where].astype(values.dtype)
                 blocks.append(values.astype(np.float32, copy=False))
             joined = blocks[0] if len(blocks) == 1 else np.hstack(blocks)
