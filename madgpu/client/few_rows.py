@@ -86,13 +86,15 @@ def predict(session: Session, model: str, dataset: Dataset, keep: str | None) ->
     (found,) = row["_predict_rows"]
     fields = sql.SQL(", ").join(
         sql.SQL("(fields ->> {})::{} AS {}").format(n, sql.SQL(kind), sql.Identifier(name))
-        for n, (name, kind) in enumerate(found["added"])
+        for n, (name, kind) in enumerate(found["added"], 1)
     )
+    # WITH ORDINALITY on this function crashes Greenplum 6's ORCA.
+    numbered = [[place, *row] for place, row in enumerate(found["rows"])]
     added = session.query(
         sql.SQL(
-            "SELECT {} FROM pg_catalog.json_array_elements({}) WITH ORDINALITY AS t(fields, place)"
-            " ORDER BY t.place"
-        ).format(fields, json.dumps(found["rows"], ensure_ascii=False))
+            "SELECT {} FROM pg_catalog.json_array_elements({}) AS t(fields)"
+            " ORDER BY (fields ->> 0)::integer"
+        ).format(fields, json.dumps(numbered, ensure_ascii=False))
     )
     kept = found["kept"]
     return Result(

@@ -158,6 +158,17 @@ def test_a_relation_gives_its_rows_anywhere(planned, configure, name):
             assert len(db.call("history", "counted_model")) == epochs + (name == "fit"), position
 
 
+@pytest.mark.parametrize("name", [name for name, (call, _) in RELATIONS.items() if "(" in call])
+def test_a_functions_rows_can_be_numbered(planned, name):
+    """ORCA crashes on this if it accepts a function that has OUT parameters."""
+    if name == "plan_devices" and planned.greenplum and planned.value("SHOW optimizer") == "on":
+        pytest.skip("a known fault of ORCA: see docs/production.md")
+    with planned.connection.transaction(force_rollback=True):
+        sql = f"SELECT ordinality FROM madgpu.{RELATIONS[name][0]} WITH ORDINALITY"
+        numbers = planned.column(sql)
+    assert numbers and numbers == list(range(1, len(numbers) + 1))
+
+
 @pytest.mark.parametrize("name", SCALARS)
 def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, configure, name):
     db = planned

@@ -103,9 +103,9 @@ def test_several_workers_resume_with_the_rows_that_have_come(db, waves, table, r
 
 @pytest.mark.parametrize("cause", ["damaged", "classes have changed"])
 def test_a_checkpoint_that_cannot_be_used_is_not(db, waves, table, start_runner, cause):
-    table("changing", f"AS SELECT a, kind FROM {waves}")
+    table("drifting", f"AS SELECT a, kind FROM {waves}")
     runner = start_runner()
-    job = Submitted(db, statement("fit", "afresh", "changing", "kind", epochs=10**6, **ONE_GPU))
+    job = Submitted(db, statement("fit", "afresh", "drifting", "kind", epochs=10**6, **ONE_GPU))
     has_saved(db, job, 1)
     runner.end()
     if cause == "damaged":
@@ -115,7 +115,7 @@ def test_a_checkpoint_that_cannot_be_used_is_not(db, waves, table, start_runner,
         )
         on_checkpoints(db, job, flip)
     else:
-        db.run("INSERT INTO changing VALUES (0, 'another')")
+        db.run("INSERT INTO drifting VALUES (0, 'another')")
     start_runner()
     assert cause in eventually(lambda: job.said("starts afresh"))[0]
     job.reaches(job["epoch"] + 1)
