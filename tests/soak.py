@@ -121,6 +121,8 @@ def test_soak(db, dsn, configure, start_runner):
     )
     db.fit("soak_base", "soaked", "y", epochs=1)
     before = db.probe(SERVER_STATE)
+    for state in before.values():
+        assert state["checkpointer"] and not state["files"], "the soak needs clean hosts"
     db.run("CREATE TABLE soak_marks (mark int)")
     runners, kills = [start_runner(), start_runner()], 0
     with ThreadPoolExecutor(2 * CONNECTIONS) as threads:
@@ -142,4 +144,3 @@ def test_soak(db, dsn, configure, start_runner):
     assert db.value("SELECT sum(load) FROM madgpu.gpus") == 0
     # A restart after a crash would have replaced the checkpointer.
     eventually(lambda: db.probe(SERVER_STATE) == before, 10)
-    assert all(state["checkpointer"] and not state["files"] for state in before.values())
