@@ -121,7 +121,7 @@ def test_local_workers_share_one_copy_of_the_rows(postgresql, parallel, iris):
 def test_ten_trials_on_two_halved_gpus(postgresql, connect, configure, iris):
     configure(simulated_gpus=2)
     db = connect()
-    trials = db.tune("halved_search", iris, "species", RATES, trials=10, gpu_fraction=0.5, epochs=30)
+    trials = db.tune("on_halves", iris, "species", RATES, trials=10, gpu_fraction=0.5, epochs=30)
     assert db.said("10 trials, 4 at a time: 2 GPUs, 0.5 each")
     stays = [stay for trial in trials for stay in trial["placements"]]
     most = Counter()
@@ -132,7 +132,7 @@ def test_ten_trials_on_two_halved_gpus(postgresql, connect, configure, iris):
     assert all(trial["state"] == "complete" and trial["gpu_uuids"] for trial in trials)
     # A trial moves only between epochs, so the last two are looked at in their final one.
     ends = sorted((trial["placements"][-1] for trial in trials), key=lambda stay: stay["end"])
-    epoch = max(row["seconds"] for row in db.call("history", "halved_search")[1:])
+    epoch = max(row["seconds"] for row in db.call("history", "on_halves")[1:])
     if ends[-2]["end"] - ends[-3]["end"] > 5 * epoch:
         beside = [s for s in stays if s["start"] <= ends[-2]["end"] - 1e-4 < s["end"]]
         assert len({stay["device"] for stay in beside}) == len(beside)
