@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from madgpu.client.api import Client, connect
 
 # The extension's SQL changes only with the first two numbers.
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Client", "MadgpuError", "__version__", "connect"]
 
 

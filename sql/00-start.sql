@@ -40,3 +40,13 @@ BEGIN
     END IF;
 END
 $$;
+
+-- Version 0.2.0 has this.
+DO $$
+BEGIN
+    IF to_regprocedure('madgpu._enqueue(oid, text, text, integer, integer)') IS NOT NULL THEN
+        ALTER FUNCTION madgpu._enqueue(oid, text, text, integer, integer)
+        RENAME TO _enqueue_outdated;
+    END IF;
+END
+$$;

@@ -7,7 +7,8 @@
 DO $outer$
 DECLARE
     is_old boolean := current_setting('server_version_num')::integer < 90500;
-    is_greenplum boolean := to_regclass('pg_catalog.gp_segment_configuration') IS NOT NULL;
+    -- Cloudberry's single-node mode counts as PostgreSQL, here as in madgpu/db/runtime/process.py.
+    is_greenplum boolean := to_regclass('madgpu._routes') IS NOT NULL;
     -- Whether the process is one that the coordinator has dispatched to.
     on_segment text := CASE WHEN is_greenplum
         THEN $$pg_catalog.texteq(pg_catalog.current_setting('gp_role'), 'execute')$$
@@ -89,7 +90,8 @@ BEGIN
     -- Runs the rest of what a PL/Python function below could not finish without a query.
     EXECUTE format($function$
         CREATE OR REPLACE FUNCTION madgpu._complete(number integer)
-        RETURNS text STABLE STRICT LANGUAGE plpgsql %s SET extra_float_digits = 3 AS $$
+        RETURNS text STABLE STRICT LANGUAGE plpgsql %s
+        SET extra_float_digits = 3 SET array_nulls = on SET bytea_output = hex AS $$
         BEGIN
             PERFORM madgpu._load();
             PERFORM madgpu._pin_path(true);
@@ -140,6 +142,13 @@ BEGIN
         RETURN ticket;
     END IF;
     ticket := madgpu._version(madgpu._hold_model(model));
+    IF ticket IS NULL THEN
+        ticket := madgpu._version(madgpu._hold_model(madgpu._name_in_refresh(model)));
+    END IF;
+    IF ticket IS NULL AND madgpu._makes_empty_view(false) THEN
+        -- A ticket for no table. Should a row be scored after all, _score raises the error.
+        RETURN pg_catalog.textcat('0/', model);
+    END IF;
     ticket := COALESCE(
         madgpu._provide(model, ticket, pg_catalog.current_schemas(true)),
         madgpu._complete(madgpu._unfinished())
@@ -167,9 +176,9 @@ BEGIN
 END
 $$;
 
--- With all the digits of its numbers, whatever the process's own settings.
+-- With all the digits of its numbers, and bytes in hexadecimal, whatever the process's own settings.
 CREATE OR REPLACE FUNCTION madgpu._as_json(anyelement) RETURNS json
-LANGUAGE internal STABLE STRICT AS 'to_json' SET extra_float_digits = 3;
+LANGUAGE internal STABLE STRICT AS 'to_json' SET extra_float_digits = 3 SET bytea_output = hex;
 
 CREATE OR REPLACE FUNCTION madgpu._score_now(
     ticket text, row_type text, input text, wanted text, class_name text, label text
@@ -188,6 +197,15 @@ DECLARE
 BEGIN
     IF ticket IS NULL THEN
         RETURN NULL;
+    ELSIF pg_catalog.oideq(model, 0) THEN
+        -- The planner calls this too, if the input is a constant.
+        IF madgpu._makes_empty_view(true) THEN
+            RETURN NULL;
+        END IF;
+        RAISE undefined_table USING MESSAGE = pg_catalog.format(
+            'madgpu: model %s does not exist, or is empty; see madgpu.models',
+            pg_catalog.substr(ticket, 3)
+        );
     ELSIF pg_catalog.has_table_privilege(model, 'SELECT') IS NOT TRUE THEN
         RAISE insufficient_privilege USING MESSAGE = pg_catalog.format(
             'madgpu: permission denied for model %s; ask its owner for SELECT on it',

@@ -17,11 +17,12 @@ CREATE OR REPLACE VIEW madgpu.gpus AS SELECT * FROM madgpu._gpus();
 
 CREATE OR REPLACE FUNCTION madgpu._hosts()
 RETURNS TABLE (
-    hostname text, segments integer, gpus integer, cores integer, cpu_percent double precision
+    hostname text, segments integer, gpus integer, cores integer, cpu_percent double precision,
+    memory_mb integer, cache_mb integer, max_cpu_workers integer
 ) LANGUAGE sql AS $$
 SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_hosts'))) AS (
     hostname pg_catalog.text, segments integer, gpus integer, cores integer,
-    cpu_percent double precision
+    cpu_percent double precision, memory_mb integer, cache_mb integer, max_cpu_workers integer
 )
 $$;
 

@@ -44,9 +44,21 @@ CREATE OR REPLACE FUNCTION madgpu._exact_literal(record) RETURNS cstring
 LANGUAGE internal STABLE STRICT AS 'record_out'
 SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres';
 
+-- Reads such a literal back as a row of the second argument's type, with its arrays' NULLs.
+CREATE OR REPLACE FUNCTION madgpu._exact_row(literal text, INOUT result anyelement)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    EXECUTE pg_catalog.format('SELECT (%L::%s).*', literal, pg_catalog.pg_typeof(result))
+    INTO result;
+END
+$$ SET array_nulls = on;
+
+-- A value's text, which is the same in every process. After a RESET, Greenplum's segments can even
+-- have another time zone than the coordinator, and than each other.
 CREATE OR REPLACE FUNCTION madgpu._exact_text(value anyelement) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$ BEGIN RETURN value::pg_catalog.text; END $$
-SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres';
+SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres'
+SET TimeZone = 'UTC' SET bytea_output = hex;
 
 -- Gives the worker some rows: see madgpu/protocol/row_buffer.py. The result starts the next batch.
 CREATE OR REPLACE FUNCTION madgpu._feed_batch(stream text, batch bytea)

@@ -58,14 +58,69 @@ BEGIN
 END
 $$;
 
+-- Greenplum 6 lets a role draw from a sequence only if it may also set it. A member could then make
+-- others' ids collide or run out, so there the ids come from a counter that only goes up.
+CREATE OR REPLACE FUNCTION madgpu._count_submission(highest bigint)
+RETURNS bigint STRICT LANGUAGE plpython3u AS $$
+@LOAD@
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].count_submission(highest)
+$$;
+
+-- The counter is a file, which a standby that takes over lacks. It then catches up with the table.
+CREATE OR REPLACE FUNCTION madgpu._submission_id() RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    highest bigint := COALESCE((SELECT pg_catalog.max(id) FROM madgpu._submissions), 0);
+    number bigint;
+BEGIN
+    LOOP
+        number := madgpu._count_submission(highest);
+        IF pg_catalog.int8gt(number, highest) THEN
+            RETURN number;
+        END IF;
+    END LOOP;
+END
+$$;
+
+DO $$
+BEGIN
+    IF EXISTS (
+        SELECT 1 FROM pg_attribute
+        WHERE attrelid = 'madgpu._submissions'::regclass AND attname = 'login'
+    ) THEN
+        RETURN;
+    END IF;
+    ALTER TABLE madgpu._submissions
+        -- The role that had logged in, if it submitted as another role.
+        ADD login oid CHECK (
+            pg_get_userbyid(login) = session_user OR pg_has_role(login, role, 'MEMBER')
+        ),
+        -- The submitter's own values of the server's settings, by name.
+        ADD settings json,
+        -- True if submit was given no priority, so that the role's applies, whatever it is by then.
+        ADD follows_role boolean;
+    -- Everyone reads this column, and a client cannot hold every time that a member could write.
+    ALTER TABLE madgpu._outcomes
+        ADD CHECK (finished_at BETWEEN '2000-01-01' AND '9000-01-01') NOT VALID;
+    IF current_setting('server_version_num')::integer < 90500 THEN
+        ALTER TABLE madgpu._submissions ALTER id SET DEFAULT madgpu._submission_id();
+        DROP SEQUENCE madgpu._submissions_id_seq;
+    END IF;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION madgpu._enqueue(
-    submitter oid, sql text, schemas text, most_retries integer, own_priority integer
+    submitter oid, sql text, schemas text, most_retries integer, own_priority integer,
+    own_login oid DEFAULT NULL, own_settings json DEFAULT NULL, is_roles boolean DEFAULT false
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     number bigint;
 BEGIN
-    INSERT INTO madgpu._submissions (role, statement, search_path, retries, priority)
-    VALUES (submitter, sql, schemas, most_retries, own_priority) RETURNING id INTO number;
+    INSERT INTO madgpu._submissions (
+        role, statement, search_path, retries, priority, login, settings, follows_role
+    ) VALUES (
+        submitter, sql, schemas, most_retries, own_priority, own_login, own_settings, is_roles
+    ) RETURNING id INTO number;
     RETURN number;
 END
 $$;
@@ -109,7 +164,8 @@ CREATE OR REPLACE VIEW madgpu.submission_details AS
 SELECT s.id, s.role AS role_id, s.priority, s.retries,
     CASE WHEN o.id IS NULL THEN p.pid END AS pid,
     CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.progress, p.progress) END AS progress,
-    CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.notices, p.notices) END AS notices
+    CASE WHEN pg_has_role(s.role, 'USAGE') THEN COALESCE(o.notices, p.notices) END AS notices,
+    COALESCE(s.login, s.role) AS login_id
 FROM madgpu._submissions s
 LEFT JOIN madgpu._outcomes o ON (o.id, o.role) = (s.id, s.role)
 LEFT JOIN madgpu._progress p ON p.id = s.id;
@@ -130,6 +186,13 @@ $$;
 
 CREATE OR REPLACE FUNCTION madgpu.cancel(id bigint) RETURNS boolean LANGUAGE sql AS $$
 SELECT (madgpu._call('cancel', pg_catalog.json_build_object('number', id))).value::boolean
+$$;
+
+-- An attempt's first statement. The runner calls it in a DO block, which no resource queue holds up.
+CREATE OR REPLACE FUNCTION madgpu._begin_attempt(id bigint) RETURNS void LANGUAGE sql AS $$
+SELECT NULL::pg_catalog.void FROM madgpu._call('_begin_attempt', pg_catalog.json_build_object(
+    'number', id
+))
 $$;
 
 CREATE OR REPLACE FUNCTION madgpu._sweep(unfinished bigint[]) RETURNS void LANGUAGE sql AS $$

@@ -65,9 +65,6 @@ $$;
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_relations');
-    -- Greenplum 6 asks for UPDATE in nextval.
-    to_draw text := CASE WHEN current_setting('server_version_num')::integer < 90500
-        THEN 'USAGE, UPDATE' ELSE 'USAGE' END;
     added record;
     grantee text;
     grantees text := $query$
@@ -87,13 +84,13 @@ BEGIN
             ('submission_details', 'SELECT'),
             ('usage', 'SELECT'),
             ('_submissions', 'SELECT (id), INSERT (role, statement, search_path, retries, priority)'),
-            ('_submissions_id_seq', to_draw),
+            ('_submissions_id_seq', 'USAGE'),
             ('_outcomes', 'INSERT'),
             ('_progress', NULL),
             ('_attempts', NULL)
         ) AS t(name, privileges)
-        JOIN pg_class c ON c.oid = ('madgpu.' || name)::regclass
-        WHERE c.oid <> ALL (earlier)
+        JOIN pg_class c ON relname = name JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE nspname = 'madgpu' AND c.oid <> ALL (earlier)
     LOOP
         EXECUTE format('REVOKE ALL ON %s FROM PUBLIC', added.name);
         FOR grantee IN EXECUTE grantees USING added.relacl, added.relowner LOOP
@@ -103,6 +100,16 @@ BEGIN
         FOR grantee IN EXECUTE grantees USING users, added.relowner LOOP
             EXECUTE format('GRANT %s ON %s TO %s', added.privileges, added.name, grantee);
         END LOOP;
+    END LOOP;
+
+    -- Whoever may submit may fill the columns that were added later.
+    FOR grantee IN EXECUTE grantees USING (
+        SELECT attacl FROM pg_attribute
+        WHERE attrelid = 'madgpu._submissions'::regclass AND attname = 'statement'
+    ), (SELECT relowner FROM pg_class WHERE oid = 'madgpu._submissions'::regclass) LOOP
+        EXECUTE format(
+            'GRANT INSERT (login, settings, follows_role) ON madgpu._submissions TO %s', grantee
+        );
     END LOOP;
 END
 $$;

@@ -10,6 +10,15 @@ from psycopg import sql
 from madgpu.model.submissions import FINAL_STATES, RUNNERS
 from tests.database import eventually
 
+FOR_EVER = {"epochs": 10**6, "hidden_units": []}
+BRIEF = {"epochs": 1, "hidden_units": []}
+
+
+def job_of(db, own, state):
+    sql = "SELECT * FROM madgpu.jobs WHERE username = %s AND state = %s"
+    waits = " AND reason IS NOT NULL" * (state == "waiting")
+    return eventually(lambda: db.rows(sql + waits, own.role, state))[0]
+
 
 class Runner:
     def __init__(self, db, *flags):

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
 from madgpu.db import api
+from madgpu.db.coordinator import submission_ids
 from madgpu.db.expressions.memo import Memos
 from madgpu.db.expressions.scoring import Expressions
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
@@ -137,6 +138,10 @@ class Extension:
         self.feeds.clear()
         with contextlib.closing(self._calls.pop(number)) as call:
             return call.outcome()
+
+    def count_submission(self, highest: int) -> int:
+        with self._errors_as_sql():
+            return submission_ids.next_id(self._session(), highest)
 
     # On a segment
 

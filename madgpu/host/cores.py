@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from madgpu.host import cgroups
 
 _SAMPLE_SECONDS = 0.1
 
@@ -19,7 +20,7 @@ def usable_cores() -> int:
 
 def cgroup_quota(process: Path) -> float | None:
     """The tightest CPU quota, in cores, on the process with this directory under /proc."""
-    quotas = (_quota(directory) for directory in _cgroup_directories(process))
+    quotas = (_quota(directory) for directory in cgroups.directories(process, "cpu"))
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
@@ -34,44 +35,15 @@ def cpu_percent() -> float:
 
 def _ticks() -> tuple[int, int]:
     # user, nice, system, idle, iowait, irq, softirq, steal. Guest time is already in user.
-    ticks = [int(field) for field in _read(Path("/proc/stat")).split()[1:9]]
+    ticks = [int(field) for field in cgroups.read(Path("/proc/stat")).split()[1:9]]
     return sum(ticks) - sum(ticks[3:5]), sum(ticks)
 
 
-def _cgroup_directories(process: Path) -> Iterator[Path]:
-    """The process's CPU cgroups and their ancestors, as far up as they are mounted."""
-    groups = {}
-    for line in _read(process / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            groups["cgroup2"] = PurePosixPath(path)
-        elif "cpu" in controllers.split(","):
-            groups["cgroup"] = PurePosixPath(path)
-    for line in _read(process / "mountinfo").splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        kind, *_, options = filesystem.split(" ")
-        if kind not in groups or (kind == "cgroup" and "cpu" not in options.split(",")):
-            continue
-        root, mount_point = mount.split(" ")[3:5]
-        # A container may mount only its own group, under another name than the process reports.
-        group = groups[kind]
-        below = group.relative_to(root).parts if group.is_relative_to(root) else ()
-        for depth in range(len(below) + 1):
-            yield Path(mount_point, *below[:depth])
-
-
 def _quota(directory: Path) -> float | None:
-    fields = _read(directory / "cpu.max").split() or [
-        _read(directory / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    fields = cgroups.read(directory / "cpu.max").split() or [
+        cgroups.read(directory / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     ]
     # No quota is "max" in version 2 and -1 in version 1.
     if len(fields) == 2 and all(field.isdigit() for field in fields):
         return int(fields[0]) / int(fields[1])
     return None
-
-
-def _read(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""

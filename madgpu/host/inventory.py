@@ -14,10 +14,13 @@ from madgpu.host.discovery import Card, Discovery, discover
 from madgpu.host.installation import Installation
 from madgpu.host.leases import Leases
 from madgpu.host.ledger import REMEMBERED_SECONDS
+from madgpu.host.memory import Memory
 from madgpu.host.settings import HostSettings
 from madgpu.placement.cluster import Gpu, Host
 
 SIMULATED_MEMORY_MB = 16_384
+_LEFT_OUT = 'left out by the host\'s "gpus" setting; see madgpu.configure_host'
+_SIMULATED = "GPU-simulated-"
 
 
 def take_inventory(
@@ -38,15 +41,21 @@ def take_inventory(
         reason = f"left out by the server's CUDA_VISIBLE_DEVICES={visible!a}"
         gpus = _only(allowed_by_variable(visible, found.cards), gpus, reason)
     if settings.gpus is not None:
-        reason = 'left out by the host\'s "gpus" setting; see madgpu.configure_host'
-        gpus = _only(allowed_by_setting(settings.gpus, found.cards), gpus, reason)
+        gpus = _only(allowed_by_setting(settings.gpus, found.cards), gpus, _LEFT_OUT)
+    memory = Memory.of_host()
+    fitting = memory.max_workers(settings)
+    max_cpu_workers = settings.max_cpu_workers or fitting
     return Host(
         usable_cores(),
         tuple(gpus),
         settings.reserve_cores,
         found.reason,
         found.driver,
-        settings.max_cpu_workers,
+        max_cpu_workers,
+        # No usable GPU stands idle for want of memory, and a DBA's own limit can be reached.
+        max(fitting, sum(gpu.usable for gpu in gpus) + (settings.max_cpu_workers or 0)),
+        memory.total_mb,
+        memory.cache_mb(settings),
     )
 
 
@@ -66,12 +75,18 @@ def settled_inventory(
         time.sleep(0.1)
 
 
+def is_withdrawn(host: Host, uuid: str) -> bool:
+    """Whether the host's settings rule out a GPU that a job has planned with a moment ago."""
+    gpu = next((each for each in host.gpus if each.uuid == uuid), None)
+    return gpu.reason == _LEFT_OUT if gpu else uuid.startswith(_SIMULATED)
+
+
 def _simulate(hostname: str, wanted: int | tuple[str, ...]) -> Discovery:
     names = ("Simulated GPU",) * wanted if isinstance(wanted, int) else wanted
     reason = "simulated: the arithmetic runs on the CPU"
     cards = []
     for index, name in enumerate(names):
-        uuid = f"GPU-simulated-{hostname}-{index}"
+        uuid = f"{_SIMULATED}{hostname}-{index}"
         gpu = Gpu(index, uuid, name, SIMULATED_MEMORY_MB, simulated=True, reason=reason)
         cards.append(Card(index, uuid, (gpu,)))
     return Discovery(cards, reason="" if cards else 'its "simulated_gpus" setting is 0')

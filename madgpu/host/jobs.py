@@ -15,7 +15,7 @@ from madgpu.host import journal
 from madgpu.host.ledger import Ledger, LockedLedger, remove
 from madgpu.placement.fairness import HOLDING, QUEUED, Balance, Claim, Entry, Line, Phase
 
-_UPDATABLE = frozenset({"state", "epoch", "epochs", "loss", "gpu_uuids", "reason", "yields"})
+_UPDATABLE = {"state", "epoch", "epochs", "loss", "gpu_uuids", "reason", "yields", "priority"}
 _INTERNAL = ("claim", "updated", "since", "priority", "arrived", "yields", "meter", "journal")
 _METERED = ("gpu_seconds", "cpu_seconds", "waited_seconds")
 _FORGOTTEN_SECONDS = 7 * 86_400
@@ -32,7 +32,8 @@ def _entry(record: Record) -> Entry:
     claim = Claim(**{**record["claim"], "phase": Phase(record["claim"]["phase"])})
     role = f"{record['server']}\n{record['username']}"
     standing = {key: record[key] for key in ("priority", "arrived", "yields", "since")}
-    return Entry(record["job_id"], role, claim=claim, **standing)
+    acting = record.get("acting_role") and f"{record['server']}\n{record['acting_role']}"
+    return Entry(record["job_id"], role, claim=claim, acting_role=acting, **standing)
 
 
 def _balances(ledger: LockedLedger) -> dict[str, Balance]:
@@ -61,6 +62,7 @@ def _account(record: Record, state: str, now: float) -> None:
     if record["journal"]:
         meter = _meter(record, now)
         row = {key: record[key] for key in ("job_id", "username", "model", "started_at")}
+        row["acting_role"] = record.get("acting_role")
         row.update({key: round(meter[key], 3) for key in _METERED}, state=state, finished_at=now)
         journal.append(record["journal"], row)
 
@@ -183,8 +185,12 @@ class Jobs:
         priority: int = 0,
         arrived: float | None = None,
         journal_path: str | None = None,
+        acting_role: str | None = None,
     ) -> Job:
-        """`arrived` is its place in the queue, if that is earlier than now."""
+        """`arrived` is its place in the queue, if that is earlier than now.
+
+        `username` is charged for it. `acting_role` is the role that it runs as, if that is another.
+        """
         with self._ledger.locked() as ledger:
             # The live ids keep the order even if a cleaner of /tmp has removed the counter.
             newest = max((record["job_id"] for record in ledger.read()), default=0)
@@ -212,6 +218,8 @@ class Jobs:
                 "meter": {"at": now, **dict.fromkeys(_METERED, 0)},
                 "journal": journal_path,
             }
+            if acting_role:
+                fields["acting_role"] = acting_role
             return Job(self._ledger, ledger.add(fields), fields)
 
     def live(self) -> list[Record]:

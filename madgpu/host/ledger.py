@@ -13,6 +13,7 @@ import fcntl
 import io
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -157,14 +158,15 @@ class LockedLedger:
     def write(self, record: io.FileIO, fields: Mapping[str, Any]) -> None:
         _write_line(record.fileno(), json.dumps(fields))
 
-    def next_number(self, above: int) -> int:
-        """A number higher than `above` and than any that this ledger gave before."""
+    def next_number(self, above: int, longest_step: int = sys.maxsize) -> int:
+        """A number higher than any that this ledger gave before, and if possible than `above`."""
         descriptor = _open_private(
             os.path.join(self._directory, f"{self._kind}.counter"), os.O_RDWR | os.O_CREAT
         )
         with open(descriptor, "rb") as file:
-            last = file.readline().strip()
-            number = max(above, int(last) if last.isdigit() else 0) + 1
+            line = file.readline().strip()
+            last = int(line) if line.isdigit() else 0
+            number = min(max(above, last) + 1, last + longest_step)
             _write_line(descriptor, str(number))
         return number
 

@@ -122,20 +122,24 @@ class ModelCache:
 
     def receive(self, sender: str, offset: int, piece: bytes) -> None:
         path = self._path(name_for(sender), ".partial")
-        with self._writing(), path.open("ab" if offset else "wb") as file:
-            file.write(piece)
+        try:
+            with self._writing(), path.open("ab" if offset else "wb") as file:
+                file.write(piece)
+        except MadgpuError:
+            path.unlink(missing_ok=True)
+            raise
 
-    async def keep_received(self, sender: str) -> None:
-        """Under the digest that it turns out to have."""
-
-        async def pieces() -> AsyncIterable[bytes]:
-            with path.open("rb") as file:
-                while piece := file.read(PIECE_BYTES):
-                    yield piece
-
-        if (path := self._path(name_for(sender), ".partial")).exists():
-            await self.add_model(pieces())
-            path.unlink()
+    def keep_received(self, sender: str) -> None:
+        """Under the digest that it turns out to have. It is renamed, and so needs no more room."""
+        if not (path := self._path(name_for(sender), ".partial")).exists():
+            return
+        digest = hashlib.sha256()
+        with self._writing(), contextlib.ExitStack() as stack:
+            stack.callback(path.unlink, missing_ok=True)
+            file = stack.enter_context(path.open("rb"))
+            while piece := file.read(PIECE_BYTES):
+                digest.update(piece)
+            self._publish(file, self._path(digest.hexdigest(), ".model"))
 
     # Receipts
 

@@ -43,7 +43,7 @@ def _someone_decides_first(queue: Queue, own: Entry) -> bool:
 
 async def admit(
     job: Job,
-    demand: Demand,
+    demand_now: Callable[[], Awaitable[Demand]],
     hosts_now: Callable[[], Awaitable[Mapping[str, Host]]],
     start: Callable[[list[Assignment]], Awaitable[bool]],
     pause: Callable[[], Awaitable[None]],
@@ -51,19 +51,21 @@ async def admit(
 ) -> list[Assignment]:
     """Waits for the job's turn, and returns the plan that `start` accepted.
 
-    `hosts_now` gives inventories with current loads. `start` takes all of a plan's leases or none,
-    and says which. `pause` raises to cancel.
+    `demand_now` heeds the role's present settings, and `hosts_now` gives inventories with current
+    loads. `start` takes all of a plan's leases or none, and says which. `pause` raises to cancel.
     """
 
     def keeps_limits(line: Line) -> bool:
         return Admission(own, line, hosts, demand).keeps_limits(decision.assignments)
 
+    demand = await demand_now()
     patience = _Patience(job, demand.placement.wait_seconds, notify)
     may_borrow_at = math.inf
     try:
         if demand.placement.device != "cpu":
             job.claim(Claim(Phase.DECIDING))
         while True:
+            demand = await demand_now()
             # In this order, a job that starts in between shows as a claim, a load or both.
             queue, own = job.queue(), job.entry
             hosts = await hosts_now()
@@ -129,13 +131,19 @@ def _cause(
     others = [*line.in_phase(*HOLDING), *line.ahead_of(own, *QUEUED)]
     remedy = 'ask for less with max_gpus or gpu_fraction, or set device to "cpu"'
     if decision.capped:
-        subject = f"room under its role's max_gpus ({demand.placement.role_max_gpus})"
-        ours = (each for each in others if each.role == own.role)
+        subject = f"room under its role's max_gpus ({demand.placement.roles_gpu_limit})"
+        roles = {own.role, own.acting_role} - {None}
+        ours = (each for each in others if roles & {each.role, each.acting_role})
         others = [each for each in ours if each.claim.gpus or each.claim.phase == Phase.CAPPED]
     elif decision.crowded and not decision.awaited:
-        limits = (f"{name} ({hosts[name].max_cpu_workers})" for name in decision.crowded)
-        subject, remedy = f"room under max_cpu_workers on {_some(limits)}", "or run it later"
-        others = [each for each in others if each.claim.cpus.keys() & decision.crowded]
+        if any(name in decision.claim.cpus for name in decision.crowded):
+            limits = (f"{name} ({hosts[name].max_cpu_workers})" for name in decision.crowded)
+            subject = f"room under max_cpu_workers on {_some(limits)}"
+        else:
+            limits = (f"{name} ({hosts[name].max_workers} fit)" for name in decision.crowded)
+            subject = f"memory for its workers on {_some(limits)}"
+        remedy = "or run it later"
+        others = [each for each in others if each.claim.workers.keys() & decision.crowded]
     else:
         wanted = decision.awaited or decision.claim.gpus
         names = {

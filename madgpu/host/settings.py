@@ -47,8 +47,9 @@ class HostSettings:
     # Indexes and UUIDs. None allows every GPU.
     gpus: tuple[int | str, ...] | None = None
     reserve_cores: int = 0
+    # For these two and scoring_mb, None is the default that `Memory` works out.
     max_cpu_workers: int | None = None
-    cache_mb: int = 4096
+    cache_mb: int | None = None
     # A count or model names. Anything but None, even 0, hides the real GPUs.
     simulated_gpus: int | tuple[str, ...] | None = None
     # How long an idle CPU worker is kept; 0 keeps none.
@@ -56,7 +57,7 @@ class HostSettings:
     # The longest that a worker outlives the loss of the network to its coordinator.
     orphan_seconds: int = 120
     # The private memory of all scoring processes, and how long one is kept without a row.
-    scoring_mb: int = 2048
+    scoring_mb: int | None = None
     scoring_idle_seconds: float = 300
 
     @classmethod

@@ -7,7 +7,7 @@ from pathlib import Path
 import madgpu
 
 # Each of these gets a script that updates it to the present version.
-EARLIER_VERSIONS = ("0.1.0",)
+EARLIER_VERSIONS = ("0.1.0", "0.2.0")
 # A release that changes only Python keeps this version, and needs no ALTER EXTENSION.
 VERSION = madgpu.__version__.rpartition(".")[0] + ".0"
 

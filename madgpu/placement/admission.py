@@ -27,7 +27,7 @@ class Demand:
 @dataclass(frozen=True)
 class Decision:
     assignments: list[Assignment]
-    # What is in its way: GPUs by UUID, hosts at their max_cpu_workers, and its role's max_gpus.
+    # What is in its way: GPUs by UUID, hosts with no room for its workers, and its role's max_gpus.
     awaited: Collection[str] = ()
     crowded: Collection[str] = ()
     capped: bool = False
@@ -46,8 +46,8 @@ def gpu_shares(assignments: Sequence[Assignment]) -> dict[str, float]:
     return dict(shares)
 
 
-def _cpu_workers(assignments: Sequence[Assignment]) -> dict[str, int]:
-    return dict(Counter(each.segment.hostname for each in assignments if each.device == "cpu"))
+def _workers(assignments: Sequence[Assignment], *devices: str) -> dict[str, int]:
+    return dict(Counter(each.segment.hostname for each in assignments if each.device in devices))
 
 
 class Admission:
@@ -64,23 +64,30 @@ class Admission:
         if self._may_borrow() and (passing := self._attempt(self._unpassable())).fits:
             return self._starting(passing, borrows=True)
         wanted = {**dict.fromkeys(decision.awaited, 1.0), **gpu_shares(decision.assignments)}
-        cpus = _cpu_workers(decision.assignments) if decision.crowded else {}
+        workers = _workers(decision.assignments, "cpu", "gpu")
+        # A job queues for room only where there is none. Elsewhere, later jobs may pass it.
+        workers = {name: workers[name] for name in decision.crowded}
+        cpus = _workers(decision.assignments, "cpu") if decision.crowded else {}
         if self._only_admissions_are_in_the_way():
-            claim = Claim(Phase.NEXT, wanted, cpus)
+            claim = Claim(Phase.NEXT, wanted, cpus, workers=workers)
         elif (victims := self._victims()) or not decision.capped:
-            claim = Claim(Phase.WAITING, wanted, cpus, [each.job_id for each in victims])
+            evicts = [each.job_id for each in victims]
+            claim = Claim(Phase.WAITING, wanted, cpus, evicts, workers=workers)
         else:
             claim = Claim(Phase.CAPPED)
         return replace(decision, claim=claim)
 
     def keeps_limits(self, assignments: Sequence[Assignment]) -> bool:
         """GPUs have leases to settle a race. For the limits, a job asks this as it claims."""
-        held = self._held_by_role(self._holders)
-        return not (self._exceeds_cap(assignments, held) or self._crowded(assignments, []))
+        return not (
+            self._exceeded_caps(assignments, self._holders) or self._crowded(assignments, [])
+        )
 
     def _starting(self, decision: Decision, borrows: bool = False) -> Decision:
-        gpus, cpus = gpu_shares(decision.assignments), _cpu_workers(decision.assignments)
-        claim = Claim(Phase.STARTING, gpus, cpus, (), borrows, self._line.priority(self._own))
+        gpus, cpus = gpu_shares(decision.assignments), _workers(decision.assignments, "cpu")
+        priority = self._line.priority(self._own)
+        workers = _workers(decision.assignments, "cpu", "gpu")
+        claim = Claim(Phase.STARTING, gpus, cpus, (), borrows, priority, workers)
         return replace(decision, claim=claim)
 
     def _only_admissions_are_in_the_way(self) -> bool:
@@ -100,7 +107,7 @@ class Admission:
             for each in self._ahead
             if each.claim.phase != Phase.WAITING
             or each.claim.evicts
-            or each.claim.cpus
+            or each.claim.workers
             or priority(each) > priority(self._own)
         ]
 
@@ -133,14 +140,15 @@ class Admission:
         leasing = [e for e in self._holders if e.claim.phase == Phase.STARTING and heeds_leasing]
         claimed = {uuid for each in (*ahead, *leasing) for uuid in each.claim.gpus}
         assignments = self._plan(claimed, absent)
-        held = self._held_by_role([each for each in self._holders if each not in absent])
-        capped = self._exceeds_cap(assignments, held)
-        if capped and held:
+        holders = [each for each in self._holders if each not in absent]
+        exceeded = self._exceeded_caps(assignments, holders)
+        if exceeded and (held := set.intersection(*exceeded)):
             # There may be room on the GPUs that its role has already.
             every = {gpu.uuid for host in self._hosts.values() for gpu in host.gpus}
             within = self._plan(claimed | (every - held), absent)
             if not any(each.waits for each in within):
-                assignments, capped = within, self._exceeds_cap(within, held)
+                assignments, exceeded = within, self._exceeded_caps(within, holders)
+        capped = bool(exceeded)
         if any(each.gpu for each in assignments):
             own = (each for each in ahead if each.role == self._own.role)
             capped = capped or any(each.claim.phase == Phase.CAPPED for each in own)
@@ -160,13 +168,22 @@ class Admission:
             }
         return plan(self._demand.segments, hosts, self._demand.placement, self._demand.idle)
 
-    def _held_by_role(self, holders: Sequence[Entry]) -> set[str]:
-        return {uuid for each in holders if each.role == self._own.role for uuid in each.claim.gpus}
-
-    def _exceeds_cap(self, assignments: Sequence[Assignment], held: set[str]) -> bool:
-        cap = self._demand.placement.role_max_gpus
-        more = {a.gpu.uuid for a in assignments if a.gpu and (a.waits or a.gpu.uuid not in held)}
-        return cap is not None and bool(more) and len(held) + len(more) > cap
+    def _exceeded_caps(
+        self, assignments: Sequence[Assignment], holders: Sequence[Entry]
+    ) -> list[set[str]]:
+        """For each of the job's roles whose max_gpus it would exceed, the GPUs that role holds."""
+        placement, own, exceeded = self._demand.placement, self._own, []
+        caps = (own.role, placement.role_max_gpus), (own.acting_role, placement.acting_max_gpus)
+        for role, cap in caps:
+            if role is None or cap is None:
+                continue
+            held = {u for e in holders if role in (e.role, e.acting_role) for u in e.claim.gpus}
+            more = {
+                a.gpu.uuid for a in assignments if a.gpu and (a.waits or a.gpu.uuid not in held)
+            }
+            if more and len(held) + len(more) > cap:
+                exceeded.append(held)
+        return exceeded
 
     def _crowded(
         self,
@@ -174,15 +191,26 @@ class Admission:
         ahead: Sequence[Entry],
         absent: Sequence[Entry] = (),
     ) -> list[str]:
-        def is_crowded(name: str, workers: int, most: int) -> bool:
-            busy = sum(e.claim.cpus.get(name, 0) for e in self._holders if e not in absent)
-            return busy + workers > most or any(name in each.claim.cpus for each in ahead)
+        """The hosts that have no room for its workers, beside those of the jobs ahead."""
+        holding = [each.claim for each in self._holders if each not in absent]
+        cpus = _workers(assignments, "cpu")
 
-        return [
-            name
-            for name, workers in _cpu_workers(assignments).items()
-            if (most := self._hosts[name].max_cpu_workers) and is_crowded(name, workers, most)
-        ]
+        def is_crowded(name: str, workers: int) -> bool:
+            host = self._hosts[name]
+            if host.max_cpu_workers and name in cpus:
+                busy = sum(claim.cpus.get(name, 0) for claim in holding)
+                is_awaited = any(name in each.claim.cpus for each in ahead)
+                if busy + cpus[name] > host.max_cpu_workers or is_awaited:
+                    return True
+            if not host.max_workers:
+                return False
+            # A job ahead keeps the room that it waits for. One that is too large runs alone.
+            others = (*holding, *(each.claim for each in ahead))
+            taken = sum(claim.workers.get(name, 0) for claim in others)
+            return taken > 0 and taken + workers > host.max_workers
+
+        every = _workers(assignments, "cpu", "gpu")
+        return [name for name, workers in every.items() if is_crowded(name, workers)]
 
     def _awaited(self, assignments: Sequence[Assignment]) -> list[str]:
         """Every GPU that would help: on a host where it is blocked or, with a limit, on any."""

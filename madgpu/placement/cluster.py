@@ -55,6 +55,11 @@ class Host:
     # The NVIDIA driver's version, if one answered.
     driver: str = ""
     max_cpu_workers: int | None = None
+    # How many workers fit in its memory, with or without a GPU.
+    max_workers: int | None = None
+    memory_mb: int | None = None
+    # The memory for each worker's rows.
+    cache_mb: int | None = None
 
     def with_loads(self, loads: Mapping[str, float]) -> Host:
         """The same inventory under other leases, given by GPU UUID."""

@@ -43,6 +43,8 @@ class Claim:
     borrows: bool = False
     # The priority that it had when it started, which starvation may have lifted.
     priority: int | None = None
+    # All its workers by hostname, with or without a GPU.
+    workers: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def rate(self) -> float:
@@ -55,6 +57,7 @@ class Claim:
 @dataclass(frozen=True)
 class Entry:
     job_id: int
+    # The role that is charged for it.
     role: str
     priority: int = 0
     arrived: float = 0
@@ -63,6 +66,8 @@ class Entry:
     claim: Claim = Claim()
     # When it began to wait, or to hold what it holds.
     since: float = 0
+    # The role that it runs as, if that is another.
+    acting_role: str | None = None
 
 
 @dataclass(frozen=True)

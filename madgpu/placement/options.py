@@ -20,6 +20,10 @@ PLACEMENT_RULES: dict[str, Rule] = {
 }
 
 
+def _least(*counts: int | None) -> int | None:
+    return min((count for count in counts if count is not None), default=None)
+
+
 @dataclass(frozen=True)
 class Placement:
     device: str = "auto"
@@ -29,12 +33,18 @@ class Placement:
     wait_seconds: float | None = None
     workers: int = 1
     backend: str = "tensorflow"
-    # No option, but the role's setting.
+    # These are no options, but the settings of the role that is charged for the job, and of the
+    # role that it runs as, if that is another.
     role_max_gpus: int | None = None
+    acting_max_gpus: int | None = None
+
+    @property
+    def roles_gpu_limit(self) -> int | None:
+        return _least(self.role_max_gpus, self.acting_max_gpus)
 
     @property
     def gpu_limit(self) -> int | None:
-        return min((n for n in (self.max_gpus, self.role_max_gpus) if n is not None), default=None)
+        return _least(self.max_gpus, self.roles_gpu_limit)
 
     @classmethod
     def from_options(cls, parsed: Mapping[str, Any]) -> Placement:

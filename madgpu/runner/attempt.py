@@ -9,26 +9,21 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import psycopg
 from psycopg.errors import Diagnostic
-from psycopg.pq import TransactionStatus
-from psycopg.rows import dict_row
-from psycopg.types.numeric import FloatLoader
-from psycopg.types.string import TextLoader
 
 from madgpu import errors
 from madgpu.client.session import message_of
 from madgpu.model.submissions import SETTING
+from madgpu.runner import results
 from madgpu.runner.report import Report
-from madgpu.runner.submissions import Submission
+from madgpu.runner.submissions import Submission, Task
 
 _LARGEST_RESULT = 16 * 2**20
 _LOGIN_SECONDS = 30
-# Python cannot hold all their values, and JSON has no form for them.
-_KEPT_AS_TEXT = ("date", "time", "timetz", "timestamp", "timestamptz", "interval", "bytea")
 # A lost connection, a rolled-back transaction, a server that stops, a lost worker or segment.
 _PASSING_FAULTS = ("08", "40", "57P", "58", errors.INTERNAL_ERROR)
 
@@ -40,14 +35,20 @@ class Ending(NamedTuple):
 
 class Attempt:
     def __init__(
-        self, dsn: str, submission: Submission, role: str, statement: str, search_path: str
+        self,
+        dsn: str,
+        submission: Submission,
+        role: str,
+        task: Task,
+        announce: Callable[[int], None],
     ) -> None:
+        """`announce` records the process id of the attempt's connection as the submission's."""
         self.submission = submission
         self.report = Report()
         self.pid: int | None = None
         self.ending: Ending | None = None
         self._dsn, self._role = dsn, role
-        self._statement, self._search_path = statement, search_path
+        self._task, self._announce = task, announce
         self._connection: psycopg.Connection[Any] | None = None
         self.stopped_at: float | None = None
         threading.Thread(target=self._run, daemon=True).start()
@@ -85,6 +86,10 @@ class Attempt:
         with contextlib.closing(connection):
             self._connection, self.pid = connection, connection.info.backend_pid
             try:
+                self._announce(self.pid)
+            except psycopg.Error as error:
+                return Ending("interrupted", f"the runner lost its connection: {message_of(error)}")
+            try:
                 return self._execute(connection)
             except psycopg.Error as error:
                 code = error.sqlstate or ""
@@ -95,16 +100,11 @@ class Attempt:
 
     def _execute(self, connection: psycopg.Connection[Any]) -> Ending:
         own = self.submission
-        context = {"id": own.id, "priority": own.priority, "submitted_at": own.submitted_at}
         connection.execute("SET ROLE NONE; SET client_min_messages = notice")
-        (who,) = connection.execute("SELECT session_user")
-        if who[0] != self._role:
+        if connection.info.parameter_status("session_authorization") != self._role:
             return Ending("failed", "the runner's login is another role's; connect it directly")
-        connection.execute(
-            "SELECT pg_catalog.set_config(%s, %s, false),"
-            " pg_catalog.set_config('search_path', %s, false)",
-            [SETTING, json.dumps(context), self._search_path],
-        )
+        connection.execute(f"DO 'BEGIN PERFORM madgpu._begin_attempt({own.id}); END'")
+        self._take_settings(connection)
         connection.add_notice_handler(self._on_notice)
         connection.execute("BEGIN READ WRITE")
         result = None if self.stopped_at else self._result(connection)
@@ -121,35 +121,33 @@ class Attempt:
         connection.execute("COMMIT")
         return Ending("done")
 
+    def _take_settings(self, connection: psycopg.Connection[Any]) -> None:
+        own, task = self.submission, self._task
+        priority = {} if task.follows_role else {"priority": own.priority}
+        context = {"id": own.id, "submitted_at": own.submitted_at, **priority}
+        settings = {**json.loads(task.settings or "{}"), "search_path": task.search_path}
+        settings[SETTING] = json.dumps(context)
+        sql = "SELECT pg_catalog.set_config(%(name)s, %(value)s, false)"
+        if connection.info.server_version >= 90600:
+            # A value from the server's own files may be one that only a superuser can set.
+            sql += " WHERE pg_catalog.current_setting(%(name)s, true) IS DISTINCT FROM %(value)s"
+        for name, value in settings.items():
+            connection.execute(sql, {"name": name, "value": value})
+        # Before version 12, the server rounds a float as it prints it, unless it is told otherwise.
+        rounds = connection.info.server_version < 120000 and "extra_float_digits" not in settings
+        if rounds and results.returns_floats(connection, task.statement):
+            connection.execute("SET extra_float_digits = 3")
+
     def _on_notice(self, notice: Diagnostic) -> None:
         self.report = self.report.after(notice)
 
     def _result(self, connection: psycopg.Connection[Any]) -> str:
         """A JSON array of the statement's rows."""
         kept, size = [], 0
-        for row in self._rows(connection):
-            if size <= _LARGEST_RESULT:
-                # jsonb has no NaN.
-                text = json.dumps(json.loads(json.dumps(row, default=str), parse_constant=str))
-                if (size := size + len(text)) <= _LARGEST_RESULT:
-                    kept.append(text)
+        for row in results.json_rows(connection, self._task.statement):
+            if (size := size + len(row)) <= _LARGEST_RESULT:
+                kept.append(row)
         if size > _LARGEST_RESULT:
             cut = f"the result keeps only its first {len(kept)} rows; store them in a table"
             self.report = self.report.saying("warning", cut)
         return f"[{', '.join(kept)}]"
-
-    def _rows(self, connection: psycopg.Connection[Any]) -> Iterator[dict[str, Any]]:
-        """Streaming bounds the runner's memory, and takes one statement only."""
-        with connection.cursor(row_factory=dict_row) as cursor:
-            cursor.adapters.register_loader("numeric", FloatLoader)
-            for name in _KEPT_AS_TEXT:
-                cursor.adapters.register_loader(name, TextLoader)
-            try:
-                yield from cursor.stream(self._statement.encode())
-            except psycopg.ProgrammingError as error:
-                # That is how psycopg reports a statement that succeeds and returns no rows.
-                if (
-                    error.sqlstate
-                    or connection.info.transaction_status != TransactionStatus.INTRANS
-                ):
-                    raise

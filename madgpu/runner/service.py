@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -140,13 +141,15 @@ class Runner:
             if error:
                 with _unless_refused(each):
                     store.conclude(each, "failed", error)
-        for each in to_start(ready, busy, self._max_jobs):
+        for each in to_start(ready, busy, self._max_jobs, store.queues() if ready else {}):
             with _unless_refused(each):
-                texts = store.text_of(each)
+                task = store.task_of(each)
                 if store.begin_attempt(each):
                     # By default, the database would be the one that is named like the role.
                     dsn = make_conninfo(self._dsn, dbname=store.connection.info.dbname)
-                    self._attempts[each.id] = Attempt(dsn, each, roles[each.role].name, *texts)
+                    announce = functools.partial(store.name_connection, each)
+                    name = roles[each.role].name
+                    self._attempts[each.id] = Attempt(dsn, each, name, task, announce)
 
     def _tidy(self, store: Submissions, needed: set[int]) -> None:
         if self._spared is None or self._spared - needed:

@@ -36,9 +36,17 @@ SELECT r.oid, rolname AS name, rolcanlogin AS can_log_in,
         - current_setting('superuser_reserved_connections')::int AS has_room
 FROM pg_roles r WHERE r.oid = ANY (%s::oid[])
 """
+_QUEUES = """
+SELECT r.oid, q.oid, rsqcountlimit::int FROM pg_roles r JOIN pg_resqueue q ON q.oid = rolresqueue
+WHERE rsqcountlimit > 0 AND NOT rolsuper
+"""
+_HAS_QUEUES = """
+SELECT 1 FROM pg_settings WHERE name = 'gp_resource_manager' AND setting = 'queue'
+"""
+# Counted for each role, so that nobody's submissions push another's out.
 _EXPIRED = """
 SELECT id FROM (
-    SELECT s.id, finished_at, row_number() OVER (ORDER BY s.id DESC) AS age
+    SELECT s.id, finished_at, row_number() OVER (PARTITION BY s.role ORDER BY s.id DESC) AS age
     FROM madgpu._submissions s JOIN madgpu._outcomes o ON (o.id, o.role) = (s.id, s.role)
 ) AS finished WHERE age > %s OR finished_at < now() - %s * interval '1 day'
 """
@@ -62,12 +70,29 @@ class Submission:
 
 
 @dataclass(frozen=True)
+class Task:
+    """What a submission runs. A member wrote it, so only the attempt's own thread parses it."""
+
+    statement: str
+    search_path: str
+    # A JSON object of the server's settings.
+    settings: str | None
+    follows_role: bool | None
+
+
+@dataclass(frozen=True)
 class Role:
     oid: int
     name: str
     can_log_in: bool
     # Whether the server would take one more of its connections.
     has_room: bool
+
+
+@dataclass(frozen=True)
+class Queue:
+    oid: int
+    active_statements: int
 
 
 class Submissions:
@@ -86,6 +111,7 @@ class Submissions:
             )
         self.connection.execute(_SETTINGS)
         self._run("SELECT set_config(name, 'off', false) FROM pg_settings WHERE name = 'optimizer'")
+        self._has_queues = bool(self._run(_HAS_QUEUES).rowcount)
 
     def _run(self, sql: str, *parameters: Any) -> psycopg.Cursor[Any]:
         return self.connection.execute(sql, parameters or None)
@@ -107,10 +133,18 @@ class Submissions:
         with self.connection.cursor(row_factory=class_row(Role)) as cursor:
             return {role.oid: role for role in cursor.execute(_ROLES, [list(oids)])}
 
-    def text_of(self, submission: Submission) -> tuple[str, str]:
-        sql = "SELECT statement, search_path FROM madgpu._submissions WHERE id = %s"
-        statement, search_path = next(self._run(sql, submission.id))
-        return statement, search_path
+    def task_of(self, submission: Submission) -> Task:
+        sql = (
+            "SELECT statement, search_path, settings::text, follows_role FROM madgpu._submissions"
+            " WHERE id = %s"
+        )
+        return Task(*next(self._run(sql, submission.id)))
+
+    def queues(self) -> dict[int, Queue]:
+        """By role, its resource queue on Greenplum, if that limits the number of statements."""
+        if not self._has_queues:
+            return {}
+        return {role: Queue(*queue) for role, *queue in self._run(_QUEUES)}
 
     def begin_attempt(self, submission: Submission) -> bool:
         """False if another runner has just begun one."""
@@ -125,6 +159,9 @@ class Submissions:
             return bool(self._run(sql, submission.id).rowcount)
         except psycopg.errors.UniqueViolation:
             return False
+
+    def name_connection(self, submission: Submission, pid: int) -> None:
+        self._run("UPDATE madgpu._progress SET pid = %s WHERE id = %s", pid, submission.id)
 
     def note(self, submission: Submission, pid: int | None, report: Report) -> None:
         self._run(

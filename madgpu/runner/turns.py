@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from madgpu.runner.submissions import Submission
+from madgpu.runner.submissions import Queue, Submission
 
 
 def to_start(
-    queued: Sequence[Submission], running: Sequence[Submission], max_jobs: int
+    queued: Sequence[Submission],
+    running: Sequence[Submission],
+    max_jobs: int,
+    queues: Mapping[int, Queue] | None = None,
 ) -> list[Submission]:
-    """One of each role at a time, so that its jobs reach the queue in order."""
+    """One of each role at a time, so that its jobs reach the queue in order.
+
+    `queues` has roles' resource queues. Attempts take none of their slots, but are as few.
+    """
+    queues = queues or {}
     firsts: dict[int, Submission] = {}
     for each in sorted(queued, key=lambda each: (-each.priority, each.id)):
         firsts.setdefault(each.role, each)
     counts = Counter(each.role for each in running)
     chosen: list[Submission] = []
     for each in sorted(firsts.values(), key=lambda e: (-e.priority, counts[e.role], e.id)):
+        if queue := queues.get(each.role):
+            active = sum(queues.get(other.role) == queue for other in (*running, *chosen))
+            if active >= queue.active_statements:
+                continue
         # Another role's backlog, or its own of a lower priority, must not keep it from the queue.
         is_unserved = not any(r.role == each.role and r.priority >= each.priority for r in running)
         if len(running) + len(chosen) < max_jobs * (2 if is_unserved else 1):

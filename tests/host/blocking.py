@@ -14,4 +14,8 @@ def admit(job, segments, placement, idle, hosts_now, start, pause, notify):
         return call
 
     callbacks = map(awaitable, (hosts_now, start, pause))
-    return asyncio.run(queue.admit(job, Demand(segments, placement, idle), *callbacks, notify))
+
+    async def demand():
+        return Demand(segments, placement, idle)
+
+    return asyncio.run(queue.admit(job, demand, *callbacks, notify))

@@ -56,5 +56,5 @@ def test_a_process_pinned_to_one_core():
 
 def test_cpu_percent_counts_idle_and_iowait_as_free(monkeypatch):
     samples = iter(["cpu 100 0 50 800 50 0 0 0 9 0\ncpu0 1", "cpu 120 0 55 865 60 0 0 0 19 0\n"])
-    monkeypatch.setattr(cores, "_read", lambda path: next(samples))
+    monkeypatch.setattr(cores.cgroups, "read", lambda path: next(samples))
     assert cores.cpu_percent() == 25

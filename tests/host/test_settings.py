@@ -7,7 +7,7 @@ from madgpu.host.settings import HostSettings
 
 
 def test_defaults():
-    assert HostSettings.parse(None) == HostSettings(None, 0, None, 4096, None, 60, 120, 2048, 300)
+    assert HostSettings.parse(None) == HostSettings(None, 0, None, None, None, 60, 120, None, 300)
 
 
 def test_every_setting():

@@ -1,10 +1,12 @@
 import uuid
+from pathlib import Path
 
 import pytest
 from mlxtend.data import iris_data
 from psycopg.conninfo import make_conninfo
 
 from madgpu.cli.demo import load_digits
+from madgpu.devserver import server
 from tests.database import Database, eventually
 from tests.pictures import as_file, insert, shuffled_digits
 from tests.sql.messy import messy_rows
@@ -110,6 +112,17 @@ def backends(shared_db):
         "result = subprocess.check_output([python, '-I', '-c', finds], text=True).split()"
     )
     return ["tensorflow", *shared_db.probe_coordinator(code)]
+
+
+@pytest.fixture
+def programs(db, private_server):
+    """The directory of the server's own pg_dump, pg_restore and psql."""
+    if private_server:
+        return server.bin_directory(private_server.directory)
+    directory = Path(db.probe_coordinator("result = os.readlink('/proc/self/exe')")).parent
+    if not (directory / "pg_dump").exists():
+        pytest.skip("the server's pg_dump is not on this machine")
+    return directory
 
 
 @pytest.fixture

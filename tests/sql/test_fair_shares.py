@@ -3,17 +3,8 @@
 import psycopg
 import pytest
 
-from tests.background import Submitted, statement
+from tests.background import BRIEF, FOR_EVER, Submitted, job_of, statement
 from tests.database import eventually
-
-FOR_EVER = {"epochs": 10**6, "hidden_units": []}
-BRIEF = {"epochs": 1, "hidden_units": []}
-
-
-def job_of(db, own, state):
-    sql = "SELECT * FROM madgpu.jobs WHERE username = %s AND state = %s"
-    waits = " AND reason IS NOT NULL" * (state == "waiting")
-    return eventually(lambda: db.rows(sql + waits, own.role, state))[0]
 
 
 def usage_of(db, own):

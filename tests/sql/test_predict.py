@@ -57,11 +57,7 @@ def test_a_kept_array_does_not_lose_its_nulls(connect, table, iris, iris_model):
     table("with_words", f"AS SELECT *, ARRAY['a', NULL] AS words FROM {iris}")
     db = connect()
     db.run("SET array_nulls = off")
-    if db.greenplum:
-        with pytest.raises(psycopg.DataError, match="SET array_nulls = on"):
-            db.predict(iris_model, "with_words", keep="words")
-    else:
-        assert db.predict(iris_model, "with_words", keep="words")[0]["words"] == ["a", None]
+    assert db.predict(iris_model, "with_words", keep="words")[0]["words"] == ["a", None]
 
 
 def test_nulls(db, table, iris, iris_model):

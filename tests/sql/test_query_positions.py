@@ -1,5 +1,7 @@
 """Every public function and view, in every position of a query, under both optimizers."""
 
+import contextlib
+
 import psycopg
 import pytest
 
@@ -161,12 +163,37 @@ def test_a_relation_gives_its_rows_anywhere(planned, configure, name):
 @pytest.mark.parametrize("name", [name for name, (call, _) in RELATIONS.items() if "(" in call])
 def test_a_functions_rows_can_be_numbered(planned, name):
     """ORCA crashes on this if it accepts a function that has OUT parameters."""
-    if name == "plan_devices" and planned.greenplum and planned.value("SHOW optimizer") == "on":
-        pytest.skip("a known fault of ORCA: see docs/production.md")
     with planned.connection.transaction(force_rollback=True):
         sql = f"SELECT ordinality FROM madgpu.{RELATIONS[name][0]} WITH ORDINALITY"
         numbers = planned.column(sql)
     assert numbers and numbers == list(range(1, len(numbers) + 1))
+
+
+def test_no_function_with_out_parameters_crashes_when_numbered(planned):
+    """Members can call the internal functions too. An error will do."""
+    for name, types in planned.run(
+        "SELECT proname, ARRAY(SELECT unnest(proargtypes)::regtype::text) FROM pg_proc p"
+        " JOIN pg_namespace n ON n.oid = pronamespace"
+        " WHERE nspname = 'madgpu' AND proname ~ '^_' AND proargmodes IS NOT NULL"
+    ).fetchall():
+        nulls = ", ".join(f"NULL::{each.replace('anyelement', 'dim')}" for each in types)
+        with contextlib.suppress(psycopg.Error):
+            planned.run(f"SELECT * FROM madgpu.{name}({nulls}) WITH ORDINALITY")
+        assert planned.value("SELECT pg_backend_pid()") == planned.pid, name
+
+
+def test_a_plan_takes_its_clusters_from_a_table(planned):
+    db = planned
+    with db.connection.transaction(force_rollback=True):
+        db.run(f"CREATE TABLE clusters AS SELECT k, '{CLUSTER}'::jsonb AS c FROM dim")
+        numbered = (
+            "SELECT k, device, ordinality FROM clusters, madgpu.plan_devices(c) WITH ORDINALITY"
+        )
+        assert sorted(db.run(numbered)) == [(1, "cpu", 1), (2, "cpu", 1)]
+        assert db.column("SELECT (madgpu.plan_devices(c)).device FROM clusters") == ["cpu"] * 2
+        assert db.row(f"SELECT * FROM madgpu.plan_devices('{CLUSTER}') WITH ORDINALITY")[
+            "ordinality"
+        ]
 
 
 @pytest.mark.parametrize("name", SCALARS)

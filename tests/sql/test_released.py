@@ -8,11 +8,14 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from madgpu.devserver import server
+from tests.background import Runner, Submitted
 from tests.database import Database, install_probes
 
-RELEASES = {"0.1.0": "763fa30"}
+RELEASES = {"0.1.0": "763fa30", "0.2.0": "3e51ebd"}
+CLUSTER = '{"segments": [{"content": 0, "hostname": "a"}], "hosts": {"a": {"cores": 2}}}'
 
 # Gives a host the released package, with an interpreter and a record of its own.
 UNPACK = """
@@ -55,6 +58,23 @@ UNION ALL SELECT extconfig::regclass[]::text FROM pg_extension WHERE extname = '
 """
 
 
+def released_script(archive, version, record):
+    """That release's extension script, made to load the package that `record` names."""
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        texts = {
+            each.name: files.extractfile(each).read().decode()
+            for each in files
+            if each.name.startswith("sql/") and each.isfile()
+        }
+    script = "\n".join(texts[name] for name in sorted(texts) if name.endswith(".sql"))
+    if version == "0.1.0":
+        return script.replace("@INSTALLATION_HEX@", record.encode().hex())
+    own_record = 'os.path.join(os.fsdecode(share.value), "extension", "madgpu.json")'
+    loader = texts["sql/load.py"].replace(own_record, repr(record))
+    assert record in loader
+    return script.replace("@LOAD@\n", loader).replace("@VERSION@", version)
+
+
 @pytest.fixture(params=RELEASES)
 def released(request, db, private_server, scratch_database):
     """The connection string of a database that has that release's extension and package."""
@@ -64,9 +84,7 @@ def released(request, db, private_server, scratch_database):
     archive = subprocess.run(command, capture_output=True).stdout
     if not archive:
         pytest.skip("needs the project's git history")
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        script = files.extractfile(f"sql/madgpu--{version}.sql").read().decode()
-    script = script.replace("@INSTALLATION_HEX@", f"{root}/madgpu.json".encode().hex())
+    script = released_script(archive, version, f"{root}/madgpu.json")
     path = f"{db.probe_coordinator(EXTENSION_DIR)}/madgpu--{version}.sql"
     # One at a time, since a host may have several segments.
     for content in db.backend_pids():
@@ -97,14 +115,19 @@ def test_an_update_keeps_what_users_made(db, released):
             "curve": "SELECT * FROM madgpu.history('classifier')",
             "catalogue": "SELECT model, task, classes FROM madgpu.models",
             "cards": "SELECT * FROM madgpu.gpus",
+            "machines": "SELECT hostname, cores FROM madgpu.hosts",
+            "planned": f"SELECT * FROM madgpu.plan_devices('{CLUSTER}')",
+            "planned_devices": "SELECT device FROM planned",
         }
         for name, query in views.items():
             old.run(f"CREATE VIEW {name} AS {query}")
+        old.run(f"CREATE MATERIALIZED VIEW plans AS {views['planned']}")
+        old.run(f"CREATE VIEW numbered AS {views['planned']} WITH ORDINALITY")
         shown = {name: old.rows(f"SELECT * FROM {name} ORDER BY 1") for name in views}
         old.run(
             f"CREATE ROLE {reader}; GRANT USAGE ON SCHEMA madgpu TO {reader};"
             f" GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA madgpu TO {reader};"
-            f" GRANT SELECT ON classifier, curve, madgpu.jobs TO {reader};"
+            f" GRANT SELECT ON classifier, curve, planned, madgpu.jobs TO {reader};"
             f" REVOKE EXECUTE ON FUNCTION madgpu.devices_used(text), madgpu._jobs() FROM {reader}"
         )
     with Database(released) as new:
@@ -114,8 +137,13 @@ def test_an_update_keeps_what_users_made(db, released):
                 assert now == {key: pytest.approx(value, rel=1e-6) for key, value in row.items()}
         assert {name: new.rows(f"SELECT * FROM {name} ORDER BY 1") for name in views} == shown
         assert new.column("SELECT settings FROM madgpu.host_settings") == [{"cache_mb": 123}]
+        assert new.rows("SELECT * FROM plans") == shown["planned"]
+        new.run("REFRESH MATERIALIZED VIEW plans")
+        assert new.rows("SELECT * FROM plans") == shown["planned"]
+        assert new.rows("SELECT * FROM numbered") == [{**shown["planned"][0], "ordinality": 1}]
 
         new.run(f"SET ROLE {reader}")
+        assert new.rows("SELECT * FROM planned") == shown["planned"]
         assert new.rows("SELECT * FROM curve ORDER BY 1") == shown["curve"]
         for refused in (
             "madgpu.jobs",
@@ -128,6 +156,30 @@ def test_an_update_keeps_what_users_made(db, released):
 
         assert sorted(new.column(SCHEMA)) == sorted(db.column(SCHEMA))
         assert new.fit("classifier", "t", "y", epochs=1, warm_start=True)["epochs"] == 3
+
+
+@pytest.mark.parametrize("released", ["0.2.0"], indirect=True)
+def test_an_update_keeps_submissions_and_constraints(released, new_role):
+    member = new_role().role
+    with Database(make_conninfo(released, user=member)) as old:
+        waiting = Submitted(old, "SELECT 1 AS one")
+    with Database(released) as old:
+        old.run("CREATE TABLE t AS SELECT i AS x, i > 50 AS y FROM generate_series(1, 100) i")
+        old.fit("m", "t", "y", epochs=1)
+        old.run("ALTER TABLE t ADD CHECK (madgpu.predict_class('public.m', t) IS NOT NULL)")
+        old.run("CREATE VIEW scored AS SELECT x, madgpu.predict_vector('m', t) AS p FROM t")
+        scored = old.rows("SELECT * FROM scored ORDER BY x")
+    with Database(released) as new, Database(make_conninfo(released, user=member)) as own:
+        new.run("ALTER EXTENSION madgpu UPDATE")
+        assert new.rows("SELECT * FROM scored ORDER BY x") == scored
+        sql = "SELECT convalidated FROM pg_constraint WHERE conrelid = 't'::regclass"
+        assert new.column(sql) == [False]
+        waiting.db, later, runner = own, Submitted(own, "SELECT 2 AS two"), Runner(new)
+        try:
+            assert waiting.finishes() + later.finishes() == [{"one": 1}, {"two": 2}]
+        finally:
+            runner.end()
+        assert later.id > waiting.id
 
 
 def test_the_extension_follows_its_server_into_a_new_directory(postgresql, private_server):

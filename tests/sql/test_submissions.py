@@ -1,16 +1,16 @@
 """submit, wait, cancel and the runner."""
 
+import json
 import signal
 import subprocess
 import sys
+from decimal import Decimal
 
 import psycopg
 import pytest
 
-from tests.background import Submitted, statement
+from tests.background import FOR_EVER, Submitted, statement
 from tests.database import eventually
-
-FOR_EVER = {"epochs": 10**6, "hidden_units": []}
 
 
 def runner_check(db):
@@ -109,6 +109,65 @@ def test_any_value_can_be_a_result(db, runner):
     assert result == [{"a": "NaN", "b": "infinity", "c": 1.5, "d": ["100%", "%s"]}]
     large = Submitted(db, "SELECT repeat('x', 1000000) FROM generate_series(1, 20)")
     assert large.wait() == "done" and large.said("first 16 rows")
+
+
+def test_a_result_is_exact_and_has_every_column(db, runner):
+    job = Submitted(
+        db,
+        "SELECT sum(9007199254740993::bigint) AS total, 12345678901234567890.12 AS amount,"
+        " count(*), count(NULL), 7 AS count_2, 1 / 3::float8 AS third, 1234567.9::real AS single,"
+        " 0.1::real AS tenth, ARRAY[1e-30, NULL, 'NaN'] AS numbers, numrange(1.10, 2) AS span,"
+        """ '{"n": 0.12345678901234567890}'::jsonb AS document, '1 day'::interval AS gap""",
+    )
+    job.finishes()
+    text = db.value("SELECT result::text FROM madgpu.submissions WHERE id = %s", job.id)
+    assert json.loads(text, parse_float=Decimal) == [
+        {
+            "total": 9007199254740993,
+            "amount": Decimal("12345678901234567890.12"),
+            "count": 1,
+            "count_3": 0,
+            "count_2": 7,
+            "third": Decimal(repr(1 / 3)),
+            "single": Decimal("1234567.9"),
+            "tenth": Decimal("0.1"),
+            "numbers": [Decimal("1e-30"), None, "NaN"],
+            "span": "[1.10,2)",
+            "document": {"n": Decimal("0.12345678901234567890")},
+            "gap": "1 day",
+        }
+    ]
+
+
+def test_a_statement_has_its_callers_settings(db, connect, runner, table):
+    table("timed_sales", "AS SELECT timestamptz '2024-06-01 20:00Z' AS at")
+    own = connect()
+    own.run(
+        "SET TimeZone = 'Pacific/Auckland'; SET DateStyle = 'SQL, DMY'; SET app.tenant = 'é''s';"
+        " SET IntervalStyle = iso_8601; SET bytea_output = escape; SET array_nulls = off;"
+        " SET standard_conforming_strings = off; SET default_text_search_config = german;"
+        " SET transform_null_equals = on; SET statement_timeout = '1h'; SET work_mem = '5MB'"
+    )
+    query = (
+        "SELECT at::date::text AS day, '01/02/2024'::date::text AS read, 'a\\tb' AS escaped,"
+        " interval '1 day'::text AS gap, 'abc'::bytea::text AS bytes, at = NULL AS is_null,"
+        " ('{NULL}'::text[])[1] AS element, to_tsvector('Häuser')::text AS stem,"
+        " (SELECT current_setting('app.tenant')) AS tenant, current_setting('work_mem') AS memory"
+        " FROM timed_sales"
+    )
+    here, job = own.rows(query), Submitted(own, query)
+    timeout = Submitted(own, "SELECT current_setting('statement_timeout') AS timeout")
+    job.db = timeout.db = db
+    assert job.finishes() == here and here[0]["day"] == "02/06/2024"
+    assert timeout.finishes() == [{"timeout": "0"}]
+
+
+def test_a_temporary_table_is_not_swapped_for_the_one_that_it_hides(connect, iris, runner):
+    own = connect()
+    own.run(f"CREATE TEMPORARY TABLE {iris} AS SELECT 1 AS n")
+    with pytest.raises(psycopg.Error, match="is a temporary table here"):
+        Submitted(own, statement("fit", "hidden", iris, "species"))
+    assert Submitted(own, f"SELECT count(*) FROM public.{iris}").finishes() == [{"count": 150}]
 
 
 def test_a_cancel_frees_the_gpu_and_stores_nothing(db, iris, configure, runner):

@@ -51,6 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "trials": reports.trials,
     "tune": tune.tune,
     "wait": background.wait,
+    "_begin_attempt": background.begin_attempt,
     "_gpus": hosts.gpus,
     "_hosts": hosts.hosts,
     "_jobs": hosts.jobs,
@@ -85,6 +86,8 @@ async def call(session: Session, name: str, arguments_json: str, data: bytes | N
             errors.NOT_SUPPORTED,
         )
     await session.pin_search_path()
+    # Python writes and reads arrays and bytes in the server's default forms.
+    session.use_settings({"array_nulls": "on", "bytea_output": "hex"})
     if session.greenplum:
         session.use_settings({"optimizer": "off"})
     await _require_privilege(session, name)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 
 from madgpu import errors
-from madgpu.db.coordinator import checkpoints
-from madgpu.db.coordinator.roles import require_superuser, role_settings
-from madgpu.db.runtime.process import role_id
+from madgpu.db.coordinator import checkpoints, submitting
+from madgpu.db.coordinator.roles import Caller, charge_to, require_superuser
+from madgpu.db.runtime import process
 from madgpu.db.runtime.session import Row, Session
 from madgpu.errors import MadgpuError
 from madgpu.model import submissions
@@ -27,7 +28,8 @@ async def submit(session: Session, statement: str | None, options: str | None) -
     given = parse_options(options, submissions.SUBMIT_RULES)
     if not (statement or "").strip(" \t\r\n;"):
         raise MadgpuError("statement is empty; give one such as SELECT * FROM madgpu.fit(...)")
-    most = (await role_settings(session)).priority
+    caller = await Caller.of(session)
+    most = (await caller.allowance(session)).priority
     if (priority := given.get("priority", most)) > most:
         raise MadgpuError(
             f"priority {priority} is above the role's, which is {most}; ask for at most that, or "
@@ -43,11 +45,15 @@ async def submit(session: Session, statement: str | None, options: str | None) -
             "submit as a role that can",
             errors.NO_PRIVILEGE,
         )
+    await submitting.refuse_temporary_names(session, statement or "")
     retries = given.get("retries", submissions.DEFAULT_RETRIES)
+    login = "NULL" if caller.login == caller.acting else caller.login_id
     number = await session.value(
-        f"SELECT madgpu._enqueue({role_id()}, $1, $2, {retries}, {priority})",
+        f"SELECT madgpu._enqueue({process.role_id()}, $1, $2, {retries}, {priority}, {login},"
+        f" $3::json, {'priority' not in given})",
         statement,
         await session.callers_setting("search_path"),
+        json.dumps(await submitting.callers_settings(session), ensure_ascii=False),
     )
     if not await _runners(session):
         session.warning(f"{_NO_RUNNER}; {_REMEDY}")
@@ -114,6 +120,22 @@ async def cancel(session: Session, number: int | None) -> bool:
         sql = f"SELECT madgpu._conclude({int(number)}, {int(found['role_id'])}, 'cancelled', NULL)"
         return bool(await session.value(sql))
     return False
+
+
+async def begin_attempt(session: Session, number: int) -> None:
+    """Only a runner can name a connection as a submission's."""
+    login = await session.value(
+        "SELECT login_id::int8 FROM madgpu.submission_details"
+        f" WHERE id = {int(number)} AND pid = pg_backend_pid() AND role_id = {process.login_id()}"
+    )
+    if login is None:
+        raise MadgpuError(
+            f"this connection is not running submission {number}", errors.NO_PRIVILEGE
+        )
+    charge_to(int(login))
+    if session.greenplum:
+        # With a slot, it would keep its own role's wait and cancel in the queue, or they it.
+        process.leave_resource_queue()
 
 
 async def sweep(session: Session, unfinished: list[int]) -> None:

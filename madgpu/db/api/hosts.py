@@ -12,6 +12,7 @@ from madgpu.db.coordinator.cluster import cluster_for
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
 from madgpu.db.coordinator.jobs import visible
 from madgpu.db.coordinator.roles import require_superuser, within_cap
+from madgpu.db.runtime.configuration import HOSTS
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError, suggestion
@@ -23,6 +24,7 @@ from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.placement.planner import plan
 from madgpu.protocol import requests
 
+_HOST_KEYS = ("cores", "memory_mb", "cache_mb", "max_cpu_workers")
 _LEASE_KEYS = ("job_id", "username", "pid", "worker_pid", "fraction")
 
 
@@ -70,7 +72,7 @@ async def hosts(session: Session) -> list[Row]:
             "hostname": hostname,
             "segments": segments[hostname],
             "gpus": sum(gpu["usable"] for gpu in report.host["gpus"]),
-            "cores": report.host["cores"],
+            **{key: report.host[key] for key in _HOST_KEYS},
             "cpu_percent": report.cpu_percent,
         }
         for hostname, report in reports.items()
@@ -108,8 +110,4 @@ async def configure_host(session: Session, hostname: str | None, settings: str |
         known += [row["hostname"] for row in rows]
     if hostname is None or (given and hostname not in known):
         raise MadgpuError(f"the cluster has no host {hostname!r}{suggestion(str(hostname), known)}")
-    await session.change("LOCK madgpu.host_settings IN EXCLUSIVE MODE")
-    await session.change("DELETE FROM madgpu.host_settings WHERE hostname = $1", hostname)
-    if given:
-        sql = "INSERT INTO madgpu.host_settings VALUES ($1, $2::jsonb)"
-        await session.change(sql, hostname, json.dumps(given))
+    await HOSTS.store(session, hostname, given)

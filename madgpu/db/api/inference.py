@@ -63,7 +63,6 @@ async def predict(
     scoring = await Scoring.open(session, model, source, given)
     encoding = scoring.stored.model.encoding
     kept = output_table.kept_columns(scoring.source, encoding, keep)
-    await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")
     columns = await output_table.columns_for(session, kept, encoding)
     return await _write(scoring, loader, output, kept, columns)
@@ -133,7 +132,6 @@ async def embed(
     elif scoring.stored.model.encoding.labels[0].shape == [] and not last_layer(named, 0):
         raise MadgpuError('the network does not end in a Dense layer; choose one with "layer"')
     kept = output_table.kept_columns(scoring.source, scoring.stored.model.encoding, keep)
-    await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")
     declared = await _vector_type(session, scoring, request) if request.as_vector else "real[]"
     columns = output_table.distinct(

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from madgpu import errors
-from madgpu.db.coordinator.roles import Submission
+from madgpu.db.coordinator.roles import Caller, Submission
 from madgpu.db.coordinator.server_files import path_of, server_name
 from madgpu.db.runtime.process import Lifeline, client_socket
 from madgpu.db.runtime.session import Row, Session
@@ -53,15 +53,14 @@ def _watched(installation: Installation, job: Job) -> Iterator[None]:
 
 @contextlib.asynccontextmanager
 async def registered(
-    session: Session, model: str | None, epochs: int | None, priority: int
+    session: Session, model: str | None, epochs: int | None, caller: Caller
 ) -> AsyncIterator[Job]:
-    """`priority` is the role's."""
     if _running:
         raise MadgpuError(
             "the source of one madgpu call cannot make another; store that result in a table",
             errors.NOT_SUPPORTED,
         )
-    (who,) = await session.rows("SELECT current_user AS name, current_database() AS database")
+    database = await session.value("SELECT current_database()")
     submission, journal = Submission.this(), None
     try:
         journal = path_of(session, _JOURNAL)
@@ -70,13 +69,13 @@ async def registered(
     job = registry(session).register(
         server_name(),
         os.getpid(),
-        who["name"],
-        who["database"],
+        caller.login,
+        database,
         model,
         epochs,
-        min(priority, submission.priority) if submission else priority,
-        submission.submitted_at if submission else None,
-        journal,
+        arrived=submission.submitted_at if submission else None,
+        journal_path=journal,
+        acting_role=None if caller.acting == caller.login else caller.acting,
     )
     state = "failed"
     try:
@@ -99,9 +98,10 @@ async def registered(
 async def _masked(session: Session, jobs: Sequence[Row]) -> list[Row]:
     """As in pg_stat_activity, all see who runs something, and only its role sees what."""
     roles = await session.rows("SELECT rolname FROM pg_roles WHERE pg_has_role(oid, 'USAGE')")
-    own = {role["rolname"] for role in roles}
+    own, hidden = {role["rolname"] for role in roles}, dict.fromkeys(_OWNER_ONLY)
     return [
-        job if job["username"] in own else {**job, **dict.fromkeys(_OWNER_ONLY)} for job in jobs
+        job if own & {job["username"], job.get("acting_role")} else {**job, **hidden}
+        for job in jobs
     ]
 
 

@@ -35,13 +35,6 @@ def kept_columns(source: Source, encoding: Encoding, keep: str | None) -> list[C
     return [column for column in source.columns.values() if column.name not in features]
 
 
-async def require_exact(session: Session, kept: Sequence[Column]) -> None:
-    """Greenplum does not pass a call's settings to every process that reads the literals back."""
-    at_risk = session.greenplum and any(column.type.element for column in kept)
-    if at_risk and await session.callers_setting("array_nulls") == "off":
-        raise MadgpuError("a kept array would lose its NULLs; SET array_nulls = on")
-
-
 async def columns_for(session: Session, kept: Sequence[Column], encoding: Encoding) -> Columns:
     columns = [(column.name, column.declared) for column in kept]
     for label in encoding.labels:
@@ -145,7 +138,7 @@ class Output:
     async def _insert(self, records: str) -> int:
         listed = ", ".join(map(quote, self.columns))
         # Each literal is read as it was written: a kept regclass, for one, depends on the path.
-        settings = {**self.session.callers_path(), "array_nulls": "on", "xmloption": "content"}
+        settings = {**self.session.callers_path(), "xmloption": "content"}
         return await self.session.change(
             f"INSERT INTO {self.table.sql} ({listed}) SELECT (r).* FROM ({records}) AS records",
             SECRET,
@@ -156,8 +149,12 @@ class Output:
         """Stores the workers' predictions, a piece from each at a time, and counts the rows."""
         each, worker = group.cluster.on_each(sorted(group.workers))
         # OFFSET 0 keeps the planner from repeating a step for each of the row's columns.
+        row = f"line::{self.row_type.sql}"
+        # Greenplum does not pass a call's settings to every process that reads the literals back.
+        if self.session.greenplum and await self.session.callers_setting("array_nulls") == "off":
+            row = f"madgpu._exact_row(line, NULL::{self.row_type.sql})"
         records = (
-            f"SELECT line::{self.row_type.sql} AS r FROM"
+            f"SELECT {row} AS r FROM"
             " (SELECT pg_catalog.unnest(lines) AS line FROM"
             f" (SELECT madgpu._predictions($1, {worker}, {keeps}) AS lines"
             f" FROM {each} OFFSET 0) AS pieces OFFSET 0) AS lines OFFSET 0"

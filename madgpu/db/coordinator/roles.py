@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from madgpu.db.runtime import process
+from madgpu.db.runtime.configuration import ROLES
 from madgpu.db.runtime.session import Session
 from madgpu.errors import NO_PRIVILEGE, MadgpuError
 from madgpu.model import submissions
 from madgpu.model.options import parse_options
 from madgpu.placement.options import Placement
-from madgpu.placement.roles import RoleSettings
+from madgpu.placement.roles import Allowance
+
+_submitting_login: list[int] = []
 
 
 def require_superuser(action: str) -> None:
@@ -20,23 +22,44 @@ def require_superuser(action: str) -> None:
         raise MadgpuError(f"only a superuser may {action}", NO_PRIVILEGE)
 
 
-async def role_settings(session: Session) -> RoleSettings:
-    rows = await session.rows(
-        "SELECT role, settings FROM madgpu.role_settings WHERE role IN ('*', current_user::text)"
-        " ORDER BY role <> '*'"
-    )
-    merged = {key: value for row in rows for key, value in row["settings"].items()}
-    return RoleSettings.parse(json.dumps(merged))
+def charge_to(login: int) -> None:
+    """For the rest of this connection, which is an attempt of a submission by that login."""
+    _submitting_login[:] = [login]
+
+
+@dataclass(frozen=True)
+class Caller:
+    # The role that is charged: the one that logged in, so that SET ROLE escapes no limit. A
+    # superuser may be any role, and is taken for the one that it acts as.
+    login: str
+    login_id: int
+    # current_user.
+    acting: str
+
+    @classmethod
+    async def of(cls, session: Session) -> Caller:
+        login = _submitting_login[0] if _submitting_login else process.login_id()
+        (row,) = await session.rows(
+            "SELECT rolname, oid::int8, current_user FROM pg_roles"
+            f" WHERE oid = {login} AND NOT rolsuper OR rolname = current_user"
+            f" ORDER BY oid = {login} DESC LIMIT 1"
+        )
+        return cls(*row.values())
+
+    async def allowance(self, session: Session) -> Allowance:
+        return Allowance.of(await ROLES.latest(session), self.login, self.acting)
 
 
 async def within_cap(session: Session, placement: Placement) -> Placement:
-    return replace(placement, role_max_gpus=(await role_settings(session)).max_gpus)
+    caller = await Caller.of(session)
+    return (await caller.allowance(session)).applied_to(placement)
 
 
 @dataclass(frozen=True)
 class Submission:
     id: int = 0
-    priority: int = 0
+    # None if it has the role's.
+    priority: int | None = None
     submitted_at: int = 0
 
     @classmethod
@@ -44,3 +67,10 @@ class Submission:
         """None in the foreground."""
         text = process.setting(submissions.SETTING)
         return cls(**parse_options(text, submissions.SETTING_RULES, "setting")) if text else None
+
+
+def job_priority(allowance: Allowance) -> int:
+    submission = Submission.this()
+    if submission is None or submission.priority is None:
+        return allowance.priority
+    return min(allowance.priority, submission.priority)

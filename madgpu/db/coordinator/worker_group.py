@@ -14,7 +14,9 @@ from madgpu import errors
 from madgpu.db.coordinator import jobs, roles, transfers
 from madgpu.db.coordinator.cluster import Cluster
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
+from madgpu.db.coordinator.roles import Caller
 from madgpu.db.coordinator.transfers import State
+from madgpu.db.runtime.configuration import HOSTS, ROLES, Configuration
 from madgpu.db.runtime.session import Row
 from madgpu.db.segment.addresses import HELPER
 from madgpu.errors import MadgpuError
@@ -41,7 +43,9 @@ Payload = Union[AsyncIterable[bytes], State, None]
 
 
 class WorkerGroup:
-    def __init__(self, cluster: Cluster, placement: Placement, job: Job, threads: Threads) -> None:
+    def __init__(
+        self, cluster: Cluster, placement: Placement, job: Job, caller: Caller, threads: Threads
+    ) -> None:
         self.cluster = cluster
         self.session = cluster.session
         self.placement = placement
@@ -53,9 +57,27 @@ class WorkerGroup:
         self._started: set[int] = set()
         self._hosts: dict[str, Host] = {}
         self._probed = 0.0
+        self._caller = caller
+        # The versions of the hosts' and the roles' settings that the job last heeded.
+        self._versions: dict[Configuration, str] = {}
+
+    async def _has_changed(self, settings: Configuration) -> bool:
+        known, self._versions[settings] = (
+            self._versions.get(settings),
+            await settings.version(self.session),
+        )
+        return known != self._versions[settings]
+
+    async def heed_role(self) -> None:
+        """Takes the limits and the priority that the job's roles have now."""
+        if await self._has_changed(ROLES):
+            allowance = await self._caller.allowance(self.session)
+            self.placement = allowance.applied_to(self.placement)
+            self.job.update(priority=roles.job_priority(allowance))
 
     async def _hosts_now(self) -> Mapping[str, Host]:
-        if not self._hosts or time.monotonic() - self._probed > _PROBE_SECONDS:
+        is_old = not self._hosts or time.monotonic() - self._probed > _PROBE_SECONDS
+        if await self._has_changed(HOSTS) or is_old:
             self._hosts = await inventory(self.cluster, self.placement)
             await self._preload()
             self._probed = time.monotonic()
@@ -86,23 +108,29 @@ class WorkerGroup:
                 idle = idle if sum(bool(each.gpu) for each in trial) == with_rows else ()
             except MadgpuError:
                 idle = ()
-        demand, session = Demand(self.cluster.segments, self.placement, idle), self.session
-        if self.placement.role_max_gpus is not None:
-            self._notice_cap(demand, await self._hosts_now())
+
+        async def demand_now() -> Demand:
+            await self.heed_role()
+            return Demand(self.cluster.segments, self.placement, idle)
+
+        session = self.session
         assignments = await admit(
-            self.job, demand, self._hosts_now, self._launch, session.pause, session.notice
+            self.job, demand_now, self._hosts_now, self._launch, session.pause, session.notice
         )
+        if self.placement.roles_gpu_limit is not None:
+            self._notice_cap(idle)
         for reason in {each.reason for each in assignments if each.held_back}:
             session.notice(f"this job shrinks to fit: a segment {reason}")
         self.workers = {a.segment.content: a for a in assignments if a.device != "none"}
         if any(each.gpu and each.gpu.simulated for each in assignments):
             self.session.notice("this job uses simulated GPUs: the arithmetic runs on the CPU")
 
-    def _notice_cap(self, demand: Demand, hosts: Mapping[str, Host]) -> None:
-        idle_hosts = {name: host.with_loads({}) for name, host in hosts.items()}
+    def _notice_cap(self, idle: Collection[int]) -> None:
+        free_hosts = {name: host.with_loads({}) for name, host in self._hosts.items()}
+        uncapped = replace(self.placement, role_max_gpus=None, acting_max_gpus=None)
         asked, given = (
-            len(gpu_shares(plan(demand.segments, idle_hosts, placement, demand.idle)))
-            for placement in (replace(self.placement, role_max_gpus=None), self.placement)
+            len(gpu_shares(plan(self.cluster.segments, free_hosts, placement, idle)))
+            for placement in (uncapped, self.placement)
         )
         if given < asked:
             self.session.notice(
@@ -166,7 +194,9 @@ class WorkerGroup:
         on_gpus = {w for w in self.workers if self.devices[w]["gpu_uuid"]}
         gpus = gpu_shares([self.workers[worker] for worker in on_gpus])
         cpus = Counter(self.cluster.hostnames[worker] for worker in self.workers.keys() - on_gpus)
-        self.job.claim(replace(self.job.entry.claim, gpus=gpus, cpus=dict(cpus)))
+        every = Counter(self.cluster.hostnames[worker] for worker in self.workers)
+        claim = replace(self.job.entry.claim, gpus=gpus, cpus=dict(cpus), workers=dict(every))
+        self.job.claim(claim)
         self.job.update(gpu_uuids=sorted(gpus))
 
     async def release(self, workers: Collection[int]) -> None:
@@ -260,10 +290,10 @@ async def running_job(
     threads: Threads = "share",
 ) -> AsyncIterator[WorkerGroup]:
     await cluster.lock_own_tables()
-    role = await roles.role_settings(cluster.session)
-    placement = replace(placement, role_max_gpus=role.max_gpus)
-    async with jobs.registered(cluster.session, model, epochs, role.priority) as job:
-        group = WorkerGroup(cluster, placement, job, threads)
+    caller = await Caller.of(cluster.session)
+    async with jobs.registered(cluster.session, model, epochs, caller) as job:
+        group = WorkerGroup(cluster, placement, job, caller, threads)
+        await group.heed_role()
         try:
             yield group
         except Exception as error:

@@ -18,6 +18,7 @@ from madgpu.db.runtime.statements import Action, DatabaseError, Result, Statemen
 from madgpu.errors import MadgpuError
 
 ERROR_PREFIX = "madgpu: "
+_TOO_DEEP = "the input has JSON that is nested too deeply; flatten that value, or leave it out"
 
 
 def storable(text: str) -> str:
@@ -86,6 +87,8 @@ class Call:
             self._record(error)
         except MadgpuError as error:
             self._record(DatabaseError(error.sqlstate, f"{ERROR_PREFIX}{error}"))
+        except RecursionError:
+            self._record(DatabaseError(errors.LIMIT_EXCEEDED, f"{ERROR_PREFIX}{_TOO_DEEP}"))
         except Exception as error:
             message = f"{ERROR_PREFIX}unexpected {type(error).__name__}: {error}"
             self._record(DatabaseError(errors.INTERNAL_ERROR, message, traceback.format_exc()))

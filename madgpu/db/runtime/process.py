@@ -13,16 +13,30 @@ from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 # Well under the number of transient files at which the server raises an error of its own.
 _MOST_LIFELINES = 200
 
+
+class _Setting(ctypes.Structure):
+    """The first members of the server's config_generic."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("context", ctypes.c_int),
+        ("group", ctypes.c_int),
+        ("description", ctypes.c_char_p),
+    )
+
+
 _lifelines: set[Lifeline] = set()
 # Each with its subtransaction.
 _overrides: list[tuple[Lifeline, int]] = []
-_RESULT_TYPES = {
+_RESULT_TYPES: dict[str, Any] = {
     "ActiveSnapshotSet": ctypes.c_bool,
     "GetActiveSnapshot": ctypes.c_void_p,
     "GetConfigOption": ctypes.c_char_p,
     "GetCurrentStatementStartTimestamp": ctypes.c_int64,
     "GetCurrentTransactionStartTimestamp": ctypes.c_int64,
+    "GetSessionUserId": ctypes.c_uint32,
     "GetUserId": ctypes.c_uint32,
+    "get_guc_variables": ctypes.POINTER(ctypes.POINTER(_Setting)),
     "superuser": ctypes.c_bool,
 }
 
@@ -53,6 +67,21 @@ def setting(name: str) -> str | None:
     return None if value is None else value.decode()
 
 
+def custom_settings() -> dict[str, str]:
+    """Those that no library defines, such as app.tenant. pg_settings does not list them."""
+    count = ctypes.c_int(-1)
+    # Before PostgreSQL 16 it takes no argument, and another function gives the count.
+    every = _server.get_guc_variables(ctypes.byref(count))
+    listed = every[: count.value if count.value >= 0 else _server.GetNumConfigOptions()]
+    names = [e[0].name.decode() for e in listed if e[0].description == b"GUC placeholder variable"]
+    return {name: setting(name) or "" for name in names}
+
+
+def leave_resource_queue() -> None:
+    """This connection's later statements take no slot of Greenplum's resource queues."""
+    _variable("ResourceScheduler", ctypes.c_bool).value = False
+
+
 @dataclass(frozen=True)
 class Process:
     """What never changes in it. This says whether a query is safe, so no query can find it out."""
@@ -80,6 +109,11 @@ class Process:
 def role_id() -> int:
     """current_user's. A caller can hand the driver false results, but cannot falsify this."""
     return int(_server.GetUserId())
+
+
+def login_id() -> int:
+    """session_user's."""
+    return int(_server.GetSessionUserId())
 
 
 def is_superuser() -> bool:

@@ -80,6 +80,10 @@ class Session:
             return self._callers[name]
         return str(await self.value("SELECT pg_catalog.current_setting($1)", name))
 
+    def overridden_settings(self) -> dict[str, str]:
+        """The caller's values of the settings that this call has chosen for itself."""
+        return dict(self._callers)
+
     async def restore_settings(self) -> None:
         self._wanted = {}
         await self._apply({})

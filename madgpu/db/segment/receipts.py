@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 
+from madgpu.db.runtime.configuration import HOSTS
 from madgpu.db.runtime.process import database_id, role_id
 from madgpu.db.runtime.session import Session
+from madgpu.host.memory import Memory
 from madgpu.host.model_cache import ModelCache, Receipt, name_for
 from madgpu.host.settings import HostSettings
 
 
 async def host_settings(session: Session, hostname: str) -> HostSettings:
-    rows = await session.rows("SELECT hostname, settings FROM madgpu.host_settings")
-    stored = {row["hostname"]: row["settings"] for row in rows}
+    stored = await HOSTS.latest(session)
     return HostSettings.parse(json.dumps({**stored.get("*", {}), **stored.get(hostname, {})}))
 
 
@@ -22,5 +23,5 @@ def receipt_name(ticket: str) -> str:
 
 async def issue(session: Session, hostname: str, ticket: str, digest: str) -> None:
     settings = await host_settings(session, hostname)
-    receipt = Receipt(digest, settings.scoring_mb, settings.scoring_idle_seconds)
+    receipt = Receipt(digest, Memory.of_host().scoring_mb(settings), settings.scoring_idle_seconds)
     ModelCache(session.installation.cache_dir).add_receipt(receipt_name(ticket), receipt)

@@ -20,9 +20,10 @@ from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.errors import MadgpuError
 from madgpu.host import checks, workers
 from madgpu.host.cores import cpu_percent
-from madgpu.host.inventory import settled_inventory, take_inventory
+from madgpu.host.inventory import is_withdrawn, settled_inventory, take_inventory
 from madgpu.host.leases import Lease, Leases
 from madgpu.host.ledger import run_directory
+from madgpu.host.memory import Memory
 from madgpu.host.model_cache import ModelCache
 from madgpu.host.settings import HostSettings
 from madgpu.model.options import integer
@@ -65,7 +66,8 @@ class SegmentService:
                     await self._borrow(worker, loan)
             return await self._forward(asked)
         if isinstance(first, requests.Stop):
-            await self._stop([self._owner.address(worker) for worker in asked], first.keep)
+            keep = first.keep and Memory.of_host().is_plentiful
+            await self._stop([self._owner.address(worker) for worker in asked], keep)
             return dict.fromkeys(asked, Done())
         answers = {}
         for worker, request in asked.items():
@@ -152,7 +154,7 @@ class SegmentService:
             backend=request.backend and PLACEMENT_RULES["backend"]("backend", request.backend),
             threads=integer(1, os.cpu_count() or 1)("threads", request.threads),
             cache_dir=self._installation.cache_dir,
-            cache_mb=settings.cache_mb,
+            cache_mb=Memory.of_host().cache_mb(settings),
             idle_seconds=settings.idle_seconds,
         )
         address, descriptors = self._owner.address(worker), []
@@ -177,6 +179,8 @@ class SegmentService:
     ) -> bool:
         host = await self._host(request.hostname, _INVENTORY_SECONDS)
         gpu = next((g for g in host.gpus if g.usable and g.uuid == request.gpu_uuid), None)
+        if gpu is None and is_withdrawn(host, request.gpu_uuid or ""):
+            return False
         if gpu is None:
             raise MadgpuError(
                 f"{request.gpu_uuid} is not among this segment's usable GPUs; see madgpu.gpus, "
@@ -225,7 +229,7 @@ class SegmentService:
 
     async def _offer_model(self, worker: int, request: requests.OfferModel) -> Verdict:
         cache = ModelCache(self._installation.cache_dir)
-        await cache.keep_received(self._owner.address(worker))
+        cache.keep_received(self._owner.address(worker))
         if has_it := cache.has_model(request.digest):
             await receipts.issue(self._session, request.hostname, request.ticket, request.digest)
         return Verdict(has_it)

@@ -26,3 +26,22 @@ BEGIN
     PERFORM pg_extension_config_dump('madgpu.host_settings', '');
 END
 $$;
+
+-- configure_host and configure_role rewrite these, so that each returns its table's latest rows:
+-- see madgpu/db/runtime/configuration.py. The rows are JSON in hexadecimal.
+DO $$
+DECLARE
+    name text;
+BEGIN
+    FOREACH name IN ARRAY ARRAY['_latest_host_settings', '_latest_role_settings'] LOOP
+        CONTINUE WHEN EXISTS (
+            SELECT 1 FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+            WHERE nspname = 'madgpu' AND proname = name
+        );
+        EXECUTE format(
+            'CREATE FUNCTION madgpu.%I() RETURNS text LANGUAGE plpgsql AS %L',
+            name, format('BEGIN RETURN %L; END', encode('{}', 'hex'))
+        );
+    END LOOP;
+END
+$$;

@@ -1,0 +1,210 @@
+-- What lets a dump be restored, if its objects score rows: see "Restoring a dump" in
+-- docs/architecture.md.
+--
+-- These run with their caller's search path. In their bodies, == and ~~~ stand for pg_catalog's
+-- operators = and ~.
+DO $outer$
+DECLARE
+    is_greenplum boolean := to_regclass('madgpu._routes') IS NOT NULL;
+    definition text;
+BEGIN
+    FOREACH definition IN ARRAY ARRAY[
+
+    -- A restore refreshes materialized views with no schema on the search path. For a name that
+    -- lacks its schema, this then gives the qualified name of the table that was meant. At any other
+    -- time it gives NULL.
+    format($function$
+    CREATE OR REPLACE FUNCTION madgpu._name_in_refresh(name text)
+    RETURNS text STABLE STRICT LANGUAGE plpgsql %s AS $$
+    DECLARE
+        refreshed pg_catalog.record;
+        schema pg_catalog.record;
+        qualified pg_catalog.text;
+        chosen pg_catalog.text;
+        candidates pg_catalog.int4 := 0;
+        is_likely pg_catalog.bool := false;
+    BEGIN
+        IF NOT name ~~~ '^\s*("([^"]|"")+"|[^".]+)\s*$' OR EXISTS (
+            SELECT 1 FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS t(on_path)
+            WHERE NOT on_path ~~~ '^pg_'
+        ) THEN
+            RETURN NULL;
+        END IF;
+        -- A refresh fills a table that is named after its view, and that no other session sees.
+        SELECT v.oid::pg_catalog.regclass AS view, v.relnamespace INTO refreshed
+        FROM pg_catalog.pg_class v JOIN pg_catalog.pg_class t
+        ON t.relname == pg_catalog.concat('pg_temp_', v.oid)::pg_catalog.name
+        WHERE v.relkind == 'm';
+        IF NOT FOUND THEN
+            RETURN NULL;
+        END IF;
+        FOR schema IN
+            SELECT nspname, place FROM (
+                SELECT nspname, CASE WHEN n.oid == refreshed.relnamespace THEN 1
+                    WHEN nspname == CURRENT_USER THEN 2 WHEN nspname == 'public' THEN 3 END AS place
+                FROM pg_catalog.pg_namespace n
+                WHERE NOT nspname ~~~ '^pg_' AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
+            ) AS usable ORDER BY place
+        LOOP
+            qualified := pg_catalog.concat(pg_catalog.quote_ident(schema.nspname), '.', name);
+            IF pg_catalog.has_table_privilege(pg_catalog.to_regclass(%s), 'SELECT') THEN
+                candidates := pg_catalog.int4pl(candidates, 1);
+                chosen := COALESCE(chosen, qualified);
+                is_likely := is_likely OR schema.place IS NOT NULL;
+            END IF;
+        END LOOP;
+        IF pg_catalog.int4lt(candidates, 2) THEN
+            RETURN chosen;
+        ELSIF NOT is_likely THEN
+            RAISE ambiguous_alias USING MESSAGE = pg_catalog.format(
+                'madgpu: materialized view %%s names %%s, which several schemas have; put the '
+                'right one on the search path, and refresh the view again', refreshed.view, name
+            );
+        END IF;
+        RAISE WARNING USING MESSAGE = pg_catalog.format(
+            'materialized view %%s names %%s, which several schemas have, and %%s is used; if another '
+            'is meant, put its schema on the search path, and refresh the view again',
+            refreshed.view, name, chosen
+        );
+        RETURN chosen;
+    END
+    $$
+    $function$, CASE WHEN is_greenplum THEN 'SET optimizer = off' END,
+        CASE WHEN current_setting('server_version_num')::integer < 90500
+        THEN 'pg_catalog.textout(qualified)' ELSE 'qualified' END),
+
+    -- Whether the client's query creates a materialized view WITH NO DATA and, if `only_that`, does
+    -- nothing else. Greenplum plans such a view, which in a restore comes before its model's rows.
+    format($function$
+    CREATE OR REPLACE FUNCTION madgpu._makes_empty_view(only_that boolean)
+    RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+    DECLARE
+        query pg_catalog.text := pg_catalog.lower(pg_catalog.current_query());
+    BEGIN
+        IF NOT (%L AND query ~~~ '\mcreate\s+materialized\s+view\M.*\mwith\s+no\s+data\M') THEN
+            RETURN false;
+        END IF;
+        query := pg_catalog.regexp_replace(query, $re$'[^']*'|"[^"]*"|--[^\n]*$re$, '', 'g');
+        RETURN NOT only_that OR query ~~~ '^\s*create\s+materialized[^;]*with\s+no\s+data[^;]*;?\s*$';
+    END
+    $$
+    $function$, is_greenplum),
+
+    -- pg_dump adds a NOT VALID constraint after the rows, and any other before them, when the model
+    -- may still be empty. So this marks each constraint that scores as NOT VALID, once its table's
+    -- rows have passed it. It runs for every role, and so calls nothing in madgpu's schema.
+    format($function$
+    CREATE OR REPLACE FUNCTION madgpu._defer_constraints()
+    RETURNS event_trigger LANGUAGE plpgsql AS $$
+    DECLARE
+        stack pg_catalog.text;
+        item pg_catalog.record;
+        functions pg_catalog.oid[];
+        called pg_catalog.oid[];
+        scoring pg_catalog.oid[] := '{}';
+        root pg_catalog.oid;
+        parent pg_catalog.oid;
+    BEGIN
+        GET DIAGNOSTICS stack = PG_CONTEXT;
+        IF %s OR stack ~~~ '_defer_constraints.*_defer_constraints' THEN
+            RETURN;
+        END IF;
+        FOR item IN
+            SELECT refobjid, pg_catalog.array_agg(objid) AS constraints
+            FROM pg_catalog.pg_depend JOIN pg_catalog.pg_constraint c ON c.oid == objid
+            WHERE refclassid == 'pg_catalog.pg_proc'::pg_catalog.regclass::pg_catalog.oid
+            AND classid == 'pg_catalog.pg_constraint'::pg_catalog.regclass::pg_catalog.oid
+            AND contype == 'c' AND convalidated GROUP BY 1
+        LOOP
+            -- The function, and all that it may call. Most bodies are text, which is searched.
+            functions := '{}';
+            called := ARRAY[item.refobjid];
+            WHILE called[1] IS NOT NULL LOOP
+                functions := pg_catalog.array_cat(functions, called);
+                IF EXISTS (
+                    SELECT 1 FROM pg_catalog.pg_proc p
+                    JOIN pg_catalog.pg_namespace n ON n.oid == pronamespace
+                    WHERE p.oid == ANY (called) AND nspname == 'madgpu' AND proname ~~~ '^predict_'
+                ) THEN
+                    scoring := pg_catalog.array_cat(scoring, item.constraints);
+                    EXIT;
+                END IF;
+                called := ARRAY(
+                    SELECT q.oid FROM pg_catalog.pg_proc q
+                    JOIN pg_catalog.pg_namespace n ON n.oid == pronamespace
+                    WHERE NOT nspname == 'pg_catalog' AND q.proname::pg_catalog.text == ANY (ARRAY(
+                        SELECT (pg_catalog.regexp_matches(
+                            pg_catalog.concat(prosrc, ' ', pg_catalog.lower(prosrc)),
+                            '(\w+)"?\s*\(', 'g'
+                        ))[1] FROM pg_catalog.pg_proc p WHERE p.oid == ANY (called)
+                    ))
+                    UNION SELECT refobjid FROM pg_catalog.pg_depend WHERE objid == ANY (called)
+                    AND classid == 'pg_catalog.pg_proc'::pg_catalog.regclass::pg_catalog.oid
+                    AND refclassid == classid
+                    EXCEPT SELECT pg_catalog.unnest(functions)
+                );
+            END LOOP;
+        END LOOP;
+
+        FOREACH root IN ARRAY scoring LOOP
+            -- An inherited constraint can be changed only where it was declared.
+            LOOP
+                SELECT p.oid INTO parent FROM pg_catalog.pg_constraint c
+                JOIN pg_catalog.pg_inherits ON inhrelid == c.conrelid
+                JOIN pg_catalog.pg_constraint p ON p.conrelid == inhparent AND p.conname == c.conname
+                WHERE c.oid == root;
+                EXIT WHEN NOT FOUND;
+                root := parent;
+            END LOOP;
+            SELECT conname, CASE WHEN t.oid IS NULL THEN 'DOMAIN' ELSE 'TABLE' END AS kind,
+                COALESCE(
+                    t.oid::pg_catalog.regclass::pg_catalog.text,
+                    d.oid::pg_catalog.regtype::pg_catalog.text
+                ) AS target,
+                pg_catalog.regexp_replace(pg_catalog.pg_get_constraintdef(c.oid), ' NOT VALID$', '')
+                    AS definition,
+                pg_catalog.obj_description(c.oid, 'pg_constraint') AS comment
+            INTO item FROM pg_catalog.pg_constraint c
+            LEFT JOIN pg_catalog.pg_class t ON t.oid == conrelid AND NOT relkind == 'f'
+            LEFT JOIN pg_catalog.pg_type d ON d.oid == contypid
+            WHERE c.oid == root AND pg_catalog.pg_has_role(COALESCE(relowner, typowner), 'USAGE')
+            AND NOT pg_catalog.pg_is_other_temp_schema(connamespace);
+            CONTINUE WHEN NOT FOUND;
+            EXECUTE pg_catalog.format(
+                'ALTER %%s %%s DROP CONSTRAINT %%I', item.kind, item.target, item.conname
+            );
+            EXECUTE pg_catalog.format(
+                'ALTER %%s %%s ADD CONSTRAINT %%I %%s NOT VALID',
+                item.kind, item.target, item.conname, item.definition
+            );
+            IF item.comment IS NOT NULL THEN
+                EXECUTE pg_catalog.format(
+                    'COMMENT ON CONSTRAINT %%I ON %%s %%s IS %%L', item.conname,
+                    NULLIF(item.kind, 'TABLE'), item.target, item.comment
+                );
+            END IF;
+            RAISE NOTICE USING MESSAGE = pg_catalog.format(
+                'constraint %%I of %%s uses a model, so it is marked NOT VALID: it checks every new '
+                'row, but not the rows of a restored dump', item.conname, item.target
+            );
+        END LOOP;
+    END
+    $$
+    $function$, CASE WHEN is_greenplum
+        THEN $$pg_catalog.current_setting('gp_role') == 'execute'$$ ELSE 'false' END)
+
+    ] LOOP
+        EXECUTE replace(
+            replace(definition, '==', 'OPERATOR(pg_catalog.=)'), '~~~', 'OPERATOR(pg_catalog.~)'
+        );
+    END LOOP;
+
+    IF NOT EXISTS (SELECT 1 FROM pg_event_trigger WHERE evtname = 'madgpu_constraints') THEN
+        CREATE EVENT TRIGGER madgpu_constraints ON ddl_command_end
+        WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE DOMAIN', 'ALTER DOMAIN', 'CREATE SCHEMA')
+        EXECUTE PROCEDURE madgpu._defer_constraints();
+        -- This changes nothing. It fires the trigger, for the constraints that exist already.
+        ALTER TABLE madgpu.host_settings ALTER settings SET NOT NULL;
+    END IF;
+END
+$outer$;

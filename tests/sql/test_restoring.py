@@ -1,0 +1,164 @@
+"""A dump restores whole, with the objects that score rows."""
+
+import subprocess
+
+import psycopg
+import pytest
+
+from tests.database import Database
+
+ROW = "json_build_object('a', a)"
+# A dump lists objects by name, so these come both before the models and after them.
+OBJECTS = f"""
+CREATE VIEW a_view AS SELECT id, madgpu.predict_class('m', t) FROM t;
+CREATE MATERIALIZED VIEW a_bare AS SELECT id, madgpu.predict_probability('m', t, 'true') FROM t;
+CREATE MATERIALIZED VIEW z_named AS SELECT id, madgpu.predict_vector('public.m', t) FROM t;
+CREATE MATERIALIZED VIEW a_stacked AS SELECT * FROM a_view WHERE predict_class = 'true';
+CREATE MATERIALIZED VIEW a_constant AS SELECT 1 AS id, madgpu.predict_class('m', '{{"a": 3}}');
+CREATE MATERIALIZED VIEW a_history AS SELECT epoch, loss FROM madgpu.history('m');
+CREATE MATERIALIZED VIEW a_report AS SELECT rows FROM madgpu.evaluate('m', 't');
+
+CREATE TABLE a_checked (
+    id int, a int, guess text DEFAULT madgpu.predict_class('m', '{{"a": 3}}'), risk float8,
+    CHECK (madgpu.predict_probability('public.m', {ROW}, 'true') >= 0),
+    CONSTRAINT answered CHECK (madgpu.predict_class('m', {ROW}) IS NOT NULL)
+);
+COMMENT ON CONSTRAINT answered ON a_checked IS 'It''s kept.';
+CREATE FUNCTION score() RETURNS trigger STABLE LANGUAGE plpgsql AS
+$$ BEGIN NEW.risk := madgpu.predict_probability('m', NEW, 'true'); RETURN NEW; END $$;
+CREATE TRIGGER score BEFORE INSERT ON a_checked FOR EACH ROW EXECUTE PROCEDURE score();
+INSERT INTO a_checked (id, a) SELECT id, a FROM t;
+CREATE TABLE a_child () INHERITS (a_checked);
+INSERT INTO a_child (id, a) VALUES (1000, 1);
+
+CREATE FUNCTION guess(a int) RETURNS text STABLE LANGUAGE plpgsql AS
+$$ BEGIN RETURN madgpu.predict_class('public.m', {ROW}); END $$;
+CREATE FUNCTION has_guess(a int) RETURNS bool STABLE LANGUAGE sql AS
+'SELECT public.guess(a) IS NOT NULL';
+CREATE DOMAIN scorable AS int CHECK (madgpu.predict_class('m', json_build_object('a', VALUE)) > '');
+CREATE TABLE a_wrapped (id int, a int, b scorable, CHECK (id > 0));
+INSERT INTO a_wrapped SELECT id, a, a FROM t;
+ALTER TABLE a_wrapped ADD CHECK (has_guess(a));
+
+SET search_path = elsewhere, public;
+CREATE MATERIALIZED VIEW elsewhere.own AS SELECT id, madgpu.predict_value('m', t) FROM t;
+CREATE MATERIALIZED VIEW public.a_far AS SELECT id, madgpu.predict_value('only_there', t) FROM t;
+RESET search_path;
+"""
+PARTITIONED = {
+    False: f"""
+        CREATE TABLE a_parted (id int, a int CHECK (madgpu.predict_class('m', {ROW}) NOTNULL))
+        PARTITION BY RANGE (id);
+        CREATE TABLE a_part PARTITION OF a_parted FOR VALUES FROM (0) TO (999)""",
+    True: f"""
+        CREATE TABLE a_parted (id int, a int CHECK (madgpu.predict_class('m', {ROW}) NOTNULL))
+        DISTRIBUTED BY (id) PARTITION BY RANGE (id) (START (0) END (1000) EVERY (500))""",
+}
+RELATIONS = """
+SELECT c.oid::regclass::text FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE nspname IN ('public', 'elsewhere') AND relkind IN ('r', 'p', 'v', 'm')
+"""
+CONSTRAINTS = """
+SELECT conrelid::regclass::text, conname, pg_get_constraintdef(c.oid), obj_description(c.oid)
+FROM pg_constraint c JOIN pg_namespace n ON n.oid = connamespace WHERE nspname = 'public'
+"""
+
+
+def contents(db):
+    rows = {
+        name: sorted(db.column(f"SELECT r::text FROM {name} r")) for name in db.column(RELATIONS)
+    }
+    return rows, sorted(db.run(CONSTRAINTS).fetchall(), key=str)
+
+
+@pytest.fixture(scope="module")
+def original(scratch_database):
+    with scratch_database() as dsn, Database(dsn) as db:
+        db.run("CREATE EXTENSION madgpu; CREATE SCHEMA elsewhere")
+        db.run(
+            "CREATE TABLE t AS SELECT i AS id, i % 40 AS a, i % 40 < 15 AS y, i / 7.0 AS z"
+            " FROM generate_series(1, 60) i"
+        )
+        db.fit("m", "t", "y", features="a", epochs=1)
+        db.fit("elsewhere.m", "t", "z", features="a", epochs=1)
+        db.run("CREATE TABLE elsewhere.only_there (LIKE m)" + db.distributed("REPLICATED"))
+        db.run("INSERT INTO elsewhere.only_there TABLE elsewhere.m")
+        db.run(OBJECTS)
+        db.run(PARTITIONED[db.greenplum])
+        db.run("INSERT INTO a_parted SELECT id, a FROM t")
+        yield db
+
+
+@pytest.mark.parametrize(
+    ("dumping", "restoring"),
+    [
+        ([], ["psql", "--set=ON_ERROR_STOP=1", "--quiet", "--file"]),
+        (["--inserts"], ["psql", "--set=ON_ERROR_STOP=1", "--single-transaction", "--file"]),
+        (["--format=custom"], ["pg_restore", "--exit-on-error", "--jobs=2", "--verbose"]),
+    ],
+    ids=["plain", "inserts", "parallel"],
+)
+def test_a_dump_restores_whole(original, programs, scratch_database, tmp_path, dumping, restoring):
+    dump = tmp_path / "dump"
+    subprocess.run([programs / "pg_dump", *dumping, "--file", dump, original.dsn], check=True)
+    with scratch_database() as dsn:
+        command = [programs / restoring[0], "--dbname", dsn, *restoring[1:], dump]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "several schemas have, and elsewhere.m is used" in done.stderr
+        with Database(dsn) as restored:
+            rows, constraints = contents(restored)
+            assert (rows, constraints) == contents(original)
+            assert len(rows["a_checked"]) == 61 and len(rows["a_bare"]) == 60
+            for table in ("a_checked", "a_child", "a_parted"):
+                with pytest.raises(psycopg.errors.CheckViolation):
+                    restored.run(f"INSERT INTO {table} (id, a) VALUES (7, NULL)")
+
+
+def test_only_constraints_that_score_are_marked(original):
+    marked = {row[1]: row[2].endswith("NOT VALID") for row in original.run(CONSTRAINTS)}
+    assert marked["answered"] and marked["a_wrapped_a_check"] and not marked["a_wrapped_id_check"]
+    assert "It's kept." in [row[3] for row in original.run(CONSTRAINTS)]
+    with pytest.raises(psycopg.errors.CheckViolation):
+        original.run(f"ALTER TABLE t ADD CHECK (madgpu.predict_class('m', {ROW}) = 'neither')")
+
+
+def test_a_role_that_is_no_member_can_still_make_tables(original):
+    with original.connection.transaction(force_rollback=True):
+        original.run("CREATE ROLE madgpu_test_stranger; SET LOCAL ROLE madgpu_test_stranger")
+        original.run("CREATE TEMPORARY TABLE theirs (n int CHECK (n > 0))")
+        assert original.exists("theirs")
+
+
+def test_a_refresh_in_a_block_finds_the_model(original):
+    refresh = "REFRESH MATERIALIZED VIEW public.a_bare"
+    original.run(f"DO $$ BEGIN PERFORM set_config('search_path', '', true); {refresh}; END $$")
+    assert original.value("SELECT count(predict_probability) FROM a_bare") == 60
+
+
+def test_no_other_statement_looks_beyond_its_search_path(original):
+    with pytest.raises(psycopg.errors.UndefinedTable), original.connection.transaction():
+        original.run("SET LOCAL search_path = ''; SELECT * FROM public.a_view")
+
+
+def test_a_name_that_could_mean_several_models_is_refused(original):
+    db = original
+    with db.connection.transaction(force_rollback=True):
+        db.run("CREATE SCHEMA third; CREATE TABLE third.only_there AS TABLE m")
+        with pytest.raises(psycopg.Error, match="several schemas"), db.connection.transaction():
+            db.run("SET LOCAL search_path = ''; REFRESH MATERIALIZED VIEW public.a_far")
+
+
+def test_a_view_without_data_needs_no_model_yet(original):
+    db, view = original, "CREATE MATERIALIZED VIEW early AS SELECT id,"
+    view += " madgpu.predict_class('absent', t) FROM t WITH NO DATA"
+    with db.connection.transaction(force_rollback=True):
+        db.run(view)
+        with pytest.raises(psycopg.errors.UndefinedTable, match="absent"):
+            db.run("REFRESH MATERIALIZED VIEW early")
+    for query in (
+        "SELECT madgpu.predict_class('absent', t) FROM t",
+        "SELECT madgpu.predict_class('absent', '{}')",
+    ):
+        with pytest.raises(psycopg.errors.UndefinedTable, match="absent"):
+            db.run(f"{view}; {query}")
