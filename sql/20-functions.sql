@@ -23,50 +23,7 @@ SELECT * FROM pg_catalog.json_to_recordset((
 )
 $$;
 
--- On Greenplum 6, ORCA crashes on WITH ORDINALITY after a function that has OUT parameters. The
--- other functions keep ORCA away with EXECUTE ON. This one must be free to take its cluster from a
--- table, so there it returns a named type.
-DO $outer$
-DECLARE
-    columns text := 'segment_id integer, hostname pg_catalog.text, local_rank integer,'
-        ' segments_on_host integer, gpus_on_host integer, device pg_catalog.text,'
-        ' gpu_index integer, gpu_uuid pg_catalog.text, gpu_name pg_catalog.text,'
-        ' gpu_fraction double precision, cpu_threads integer, reason pg_catalog.text';
-    result text := format('TABLE (%s)', columns);
-    earlier oid := to_regproc('madgpu.plan_devices');
-    rules text[] := '{}';
-    rule text;
-BEGIN
-    IF current_setting('server_version_num')::integer < 90500 THEN
-        result := 'SETOF madgpu._planned_device';
-        IF to_regtype('madgpu._planned_device') IS NULL THEN
-            EXECUTE format('CREATE TYPE madgpu._planned_device AS (%s)', columns);
-        END IF;
-    END IF;
-    -- A function's result type cannot change. Each view, materialized view or rule that calls the
-    -- earlier function is pointed to the new one, and keeps its owner, grants, rows and dependents.
-    IF (pg_get_function_result(earlier) LIKE 'TABLE%') <> (result LIKE 'TABLE%') THEN
-        rules := ARRAY(
-            SELECT DISTINCT pg_get_ruledef(objid) FROM pg_depend WHERE refobjid = earlier
-            AND refclassid = 'pg_proc'::regclass AND classid = 'pg_rewrite'::regclass
-        );
-        ALTER FUNCTION madgpu.plan_devices(jsonb, jsonb) RENAME TO plan_devices_outdated;
-    END IF;
-    EXECUTE format($function$
-        CREATE OR REPLACE FUNCTION madgpu.plan_devices(cluster jsonb, options jsonb DEFAULT '{}')
-        RETURNS %s LANGUAGE sql AS $$
-        SELECT * FROM pg_catalog.json_to_recordset(
-            madgpu._pure_rows('plan_devices', pg_catalog.json_build_object(
-                'cluster', cluster::pg_catalog.text, 'options', options::pg_catalog.text
-            ))
-        ) AS (%s)
-        $$
-    $function$, result, columns);
-    FOREACH rule IN ARRAY rules LOOP
-        EXECUTE regexp_replace(rule, '^CREATE', 'CREATE OR REPLACE');
-    END LOOP;
-END
-$outer$;
+-- plan_devices is in 55-plan-devices.sql.
 
 CREATE OR REPLACE FUNCTION madgpu.configure_host(hostname text, settings jsonb)
 RETURNS void LANGUAGE sql AS $$

@@ -12,10 +12,10 @@ BEGIN
 
     -- A restore refreshes materialized views with no schema on the search path. For a name that
     -- lacks its schema, this then gives the qualified name of the table that was meant. At any other
-    -- time it gives NULL.
+    -- time it gives NULL. It is volatile so that it sees what the refresh has done so far.
     format($function$
     CREATE OR REPLACE FUNCTION madgpu._name_in_refresh(name text)
-    RETURNS text STABLE STRICT LANGUAGE plpgsql %s AS $$
+    RETURNS text STRICT LANGUAGE plpgsql %s AS $$
     DECLARE
         refreshed pg_catalog.record;
         schema pg_catalog.record;
@@ -104,6 +104,8 @@ BEGIN
         scoring pg_catalog.oid[] := '{}';
         root pg_catalog.oid;
         parent pg_catalog.oid;
+        lineage pg_catalog.oid[];
+        heir pg_catalog.regclass;
     BEGIN
         GET DIAGNOSTICS stack = PG_CONTEXT;
         IF %s OR stack ~~~ '_defer_constraints.*_defer_constraints' THEN
@@ -114,7 +116,7 @@ BEGIN
             FROM pg_catalog.pg_depend JOIN pg_catalog.pg_constraint c ON c.oid == objid
             WHERE refclassid == 'pg_catalog.pg_proc'::pg_catalog.regclass::pg_catalog.oid
             AND classid == 'pg_catalog.pg_constraint'::pg_catalog.regclass::pg_catalog.oid
-            AND contype == 'c' AND convalidated GROUP BY 1
+            AND contype == 'c' AND convalidated AND %s GROUP BY 1
         LOOP
             -- The function, and all that it may call. Most bodies are text, which is searched.
             functions := '{}';
@@ -147,13 +149,15 @@ BEGIN
         END LOOP;
 
         FOREACH root IN ARRAY scoring LOOP
-            -- An inherited constraint can be changed only where it was declared.
+            -- An inherited constraint can be changed only where it was first declared.
+            lineage := '{}';
             LOOP
                 SELECT p.oid INTO parent FROM pg_catalog.pg_constraint c
                 JOIN pg_catalog.pg_inherits ON inhrelid == c.conrelid
                 JOIN pg_catalog.pg_constraint p ON p.conrelid == inhparent AND p.conname == c.conname
                 WHERE c.oid == root;
                 EXIT WHEN NOT FOUND;
+                lineage := pg_catalog.array_prepend(root, lineage);
                 root := parent;
             END LOOP;
             SELECT conname, CASE WHEN t.oid IS NULL THEN 'DOMAIN' ELSE 'TABLE' END AS kind,
@@ -173,6 +177,15 @@ BEGIN
             EXECUTE pg_catalog.format(
                 'ALTER %%s %%s DROP CONSTRAINT %%I', item.kind, item.target, item.conname
             );
+            -- A table that declared it again still has it.
+            FOREACH parent IN ARRAY lineage LOOP
+                SELECT conrelid INTO heir FROM pg_catalog.pg_constraint c WHERE c.oid == parent;
+                CONTINUE WHEN NOT FOUND;
+                -- Greenplum's segments may have dropped it already.
+                EXECUTE pg_catalog.format(
+                    'ALTER TABLE %%s DROP CONSTRAINT IF EXISTS %%I', heir, item.conname
+                );
+            END LOOP;
             EXECUTE pg_catalog.format(
                 'ALTER %%s %%s ADD CONSTRAINT %%I %%s NOT VALID',
                 item.kind, item.target, item.conname, item.definition
@@ -191,7 +204,10 @@ BEGIN
     END
     $$
     $function$, CASE WHEN is_greenplum
-        THEN $$pg_catalog.current_setting('gp_role') == 'execute'$$ ELSE 'false' END)
+        THEN $$pg_catalog.current_setting('gp_role') == 'execute'$$ ELSE 'false' END,
+        -- Greenplum 6 dumps only the constraints of a partitioned table's root.
+        CASE WHEN to_regclass('pg_catalog.pg_partition_rule') IS NULL THEN 'true' ELSE
+        'NOT EXISTS (SELECT 1 FROM pg_catalog.pg_partition_rule WHERE parchildrelid == conrelid)' END)
 
     ] LOOP
         EXECUTE replace(

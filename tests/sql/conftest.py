@@ -163,7 +163,7 @@ def new_role(db, dsn):
         db.run(f"ALTER ROLE {own.role} NOLOGIN")
         eventually(lambda own=own: not db.rows(sessions, own.role))
         db.call("configure_role", own.role, {})
-        db.run(f"DROP OWNED BY {own.role}; DROP ROLE {own.role}")
+        db.run(f"DROP OWNED BY {own.role} CASCADE; DROP ROLE {own.role}")
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from tests.database import Database, eventually
 
 
 def last_user(db):
-    return db.value("SELECT username FROM madgpu.usage ORDER BY finished_at DESC LIMIT 1")
+    sql = "SELECT username FROM madgpu.usage WHERE model ~ 'uncapped' ORDER BY finished_at DESC"
+    return db.value(sql)
 
 
 def test_set_role_gains_nothing(db, iris, configure, new_role, runner):

@@ -122,12 +122,16 @@ def test_an_update_keeps_what_users_made(db, released):
         for name, query in views.items():
             old.run(f"CREATE VIEW {name} AS {query}")
         old.run(f"CREATE MATERIALIZED VIEW plans AS {views['planned']}")
+        old.run(
+            "CREATE INDEX plans_by_device ON plans (device); CREATE VIEW of_plans AS TABLE plans;"
+            " CREATE MATERIALIZED VIEW few_plans AS SELECT device FROM plans"
+        )
         old.run(f"CREATE VIEW numbered AS {views['planned']} WITH ORDINALITY")
         shown = {name: old.rows(f"SELECT * FROM {name} ORDER BY 1") for name in views}
         old.run(
             f"CREATE ROLE {reader}; GRANT USAGE ON SCHEMA madgpu TO {reader};"
             f" GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA madgpu TO {reader};"
-            f" GRANT SELECT ON classifier, curve, planned, madgpu.jobs TO {reader};"
+            f" GRANT SELECT ON classifier, curve, planned, plans, madgpu.jobs TO {reader};"
             f" REVOKE EXECUTE ON FUNCTION madgpu.devices_used(text), madgpu._jobs() FROM {reader}"
         )
     with Database(released) as new:
@@ -139,11 +143,12 @@ def test_an_update_keeps_what_users_made(db, released):
         assert new.column("SELECT settings FROM madgpu.host_settings") == [{"cache_mb": 123}]
         assert new.rows("SELECT * FROM plans") == shown["planned"]
         new.run("REFRESH MATERIALIZED VIEW plans")
-        assert new.rows("SELECT * FROM plans") == shown["planned"]
+        assert new.rows("SELECT * FROM of_plans") == shown["planned"]
+        assert new.column("TABLE few_plans") == ["cpu"] and new.exists("plans_by_device")
         assert new.rows("SELECT * FROM numbered") == [{**shown["planned"][0], "ordinality": 1}]
 
         new.run(f"SET ROLE {reader}")
-        assert new.rows("SELECT * FROM planned") == shown["planned"]
+        assert new.rows("TABLE planned") == new.rows("TABLE plans") == shown["planned"]
         assert new.rows("SELECT * FROM curve ORDER BY 1") == shown["curve"]
         for refused in (
             "madgpu.jobs",
@@ -171,6 +176,7 @@ def test_an_update_keeps_submissions_and_constraints(released, new_role):
         scored = old.rows("SELECT * FROM scored ORDER BY x")
     with Database(released) as new, Database(make_conninfo(released, user=member)) as own:
         new.run("ALTER EXTENSION madgpu UPDATE")
+        install_probes(new)
         assert new.rows("SELECT * FROM scored ORDER BY x") == scored
         sql = "SELECT convalidated FROM pg_constraint WHERE conrelid = 't'::regclass"
         assert new.column(sql) == [False]

@@ -1,6 +1,7 @@
 """A dump restores whole, with the objects that score rows."""
 
 import subprocess
+import uuid
 
 import psycopg
 import pytest
@@ -30,6 +31,8 @@ CREATE TRIGGER score BEFORE INSERT ON a_checked FOR EACH ROW EXECUTE PROCEDURE s
 INSERT INTO a_checked (id, a) SELECT id, a FROM t;
 CREATE TABLE a_child () INHERITS (a_checked);
 INSERT INTO a_child (id, a) VALUES (1000, 1);
+CREATE TABLE a_twin (LIKE a_checked INCLUDING CONSTRAINTS) INHERITS (a_checked);
+INSERT INTO a_twin (id, a) VALUES (1001, 1);
 
 CREATE FUNCTION guess(a int) RETURNS text STABLE LANGUAGE plpgsql AS
 $$ BEGIN RETURN madgpu.predict_class('public.m', {ROW}); END $$;
@@ -61,6 +64,7 @@ WHERE nspname IN ('public', 'elsewhere') AND relkind IN ('r', 'p', 'v', 'm')
 CONSTRAINTS = """
 SELECT conrelid::regclass::text, conname, pg_get_constraintdef(c.oid), obj_description(c.oid)
 FROM pg_constraint c JOIN pg_namespace n ON n.oid = connamespace WHERE nspname = 'public'
+AND conrelid::regclass::text !~ '_prt_'
 """
 
 
@@ -108,8 +112,10 @@ def test_a_dump_restores_whole(original, programs, scratch_database, tmp_path, d
         assert "several schemas have, and elsewhere.m is used" in done.stderr
         with Database(dsn) as restored:
             rows, constraints = contents(restored)
-            assert (rows, constraints) == contents(original)
-            assert len(rows["a_checked"]) == 61 and len(rows["a_bare"]) == 60
+            rows_before, constraints_before = contents(original)
+            assert rows == rows_before
+            assert constraints == constraints_before
+            assert len(rows["a_checked"]) == 62 and len(rows["a_bare"]) == 60
             for table in ("a_checked", "a_child", "a_parted"):
                 with pytest.raises(psycopg.errors.CheckViolation):
                     restored.run(f"INSERT INTO {table} (id, a) VALUES (7, NULL)")
@@ -119,15 +125,21 @@ def test_only_constraints_that_score_are_marked(original):
     marked = {row[1]: row[2].endswith("NOT VALID") for row in original.run(CONSTRAINTS)}
     assert marked["answered"] and marked["a_wrapped_a_check"] and not marked["a_wrapped_id_check"]
     assert "It's kept." in [row[3] for row in original.run(CONSTRAINTS)]
+    original.notices.clear()
+    original.run("CREATE TEMPORARY TABLE unrelated (n int)")
+    assert not original.said("NOT VALID")
     with pytest.raises(psycopg.errors.CheckViolation):
         original.run(f"ALTER TABLE t ADD CHECK (madgpu.predict_class('m', {ROW}) = 'neither')")
 
 
 def test_a_role_that_is_no_member_can_still_make_tables(original):
+    stranger = f"madgpu_test_{uuid.uuid4().hex[:8]}"
+    original.run(f"CREATE ROLE {stranger}")
     with original.connection.transaction(force_rollback=True):
-        original.run("CREATE ROLE madgpu_test_stranger; SET LOCAL ROLE madgpu_test_stranger")
+        original.run(f"SET LOCAL ROLE {stranger}")
         original.run("CREATE TEMPORARY TABLE theirs (n int CHECK (n > 0))")
         assert original.exists("theirs")
+    original.run(f"DROP ROLE {stranger}")
 
 
 def test_a_refresh_in_a_block_finds_the_model(original):

@@ -23,6 +23,8 @@ from madgpu.db.api.results import as_row
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
 
+# Python writes and reads arrays, bytes and names in the server's default forms.
+_DEFAULT_FORMS = {"array_nulls": "on", "bytea_output": "hex", "quote_all_identifiers": "off"}
 # By the name of the SQL function, whose arguments each takes by name.
 _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "autofit": fit.autofit,
@@ -86,8 +88,7 @@ async def call(session: Session, name: str, arguments_json: str, data: bytes | N
             errors.NOT_SUPPORTED,
         )
     await session.pin_search_path()
-    # Python writes and reads arrays and bytes in the server's default forms.
-    session.use_settings({"array_nulls": "on", "bytea_output": "hex"})
+    session.use_settings(_DEFAULT_FORMS)
     if session.greenplum:
         session.use_settings({"optimizer": "off"})
     await _require_privilege(session, name)
