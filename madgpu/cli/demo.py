@@ -12,7 +12,7 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
-from madgpu.client.session import open_connection
+from madgpu.client.connections import open_connection
 from madgpu.devserver import server
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import Layout

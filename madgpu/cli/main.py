@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from madgpu.cli.arguments import parse_arguments
 from madgpu.cli.commands import COMMANDS
+from madgpu.client.spelling import as_flags
 from madgpu.client.terminal import printable
 from madgpu.errors import MadgpuError
 
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parse_arguments(argv)
     try:
-        COMMANDS[arguments.command].run(arguments)
+        with as_flags():
+            COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("madgpu: interrupted", file=sys.stderr)

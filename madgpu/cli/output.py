@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 from argparse import Namespace
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
+from madgpu.client import exact_json
 from madgpu.client.terminal import output_console
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def show_submitted(arguments: Namespace, number: int) -> None:
 
 
 def json_line(value: Any) -> str:
-    return json.dumps(_jsonable(value), default=str)
+    return exact_json.dumps(_jsonable(value), default=str, ascii=True)
 
 
 def _jsonable(value: Any) -> Any:
@@ -41,9 +41,12 @@ def _jsonable(value: Any) -> Any:
         return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_jsonable(item) for item in value]
-    if isinstance(value, (float, Decimal)):
-        if not math.isfinite(value):
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Decimal):
+        if not value.is_finite():
             return None
-        is_whole = isinstance(value, Decimal) and value == int(value)
-        return int(value) if is_whole else float(value)
+        return int(value) if value == int(value) else value
+    if isinstance(value, bytes):
+        return f"\\x{value.hex()}"
     return value.isoformat() if hasattr(value, "isoformat") else value

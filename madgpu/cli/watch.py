@@ -11,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 
 from madgpu.client.api import Client
-from madgpu.client.session import Row
+from madgpu.client.results import Row
 from madgpu.client.terminal import output_console, rows_table, short_uuid
 
 State = dict[str, list[Row]]

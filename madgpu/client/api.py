@@ -15,18 +15,22 @@ from psycopg import sql
 
 from madgpu.client import checkpoints, expressions, few_rows, frozen_layers, keras_objects, sources
 from madgpu.client.background import follow, submit_call
+from madgpu.client.connections import Link, link_to
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import LABEL_COLUMN
 from madgpu.client.loading.load import load
 from madgpu.client.names import quoted, table_identifier
 from madgpu.client.progress import Reporter
-from madgpu.client.session import Result, Row, Session, open_connection
+from madgpu.client.results import Result, Row, as_dataframe
+from madgpu.client.session import Session
 from madgpu.client.sources import ROW_NUMBER, Source
 from madgpu.errors import UNDEFINED_TABLE, MadgpuError
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# A connection string, a psycopg 3 Connection, or a SQLAlchemy Engine or Connection.
+Database = Any
 # A table's name, or what `Client.load` takes, with a file given as a Path.
 Data = Any
 # Values by column name, as a dict or a pandas Series.
@@ -38,7 +42,7 @@ Columns = str | Sequence[str]
 
 
 def connect(
-    dsn_or_connection: str | psycopg.Connection[Any] = "",
+    dsn_or_connection: Database = "",
     *,
     progress: bool = True,
     dataframes: bool = True,
@@ -47,18 +51,7 @@ def connect(
 
     A connection of your own stays yours: the client never commits, rolls back or closes it.
     """
-    if isinstance(dsn_or_connection, str):
-        connection = open_connection(dsn_or_connection)
-    elif isinstance(dsn_or_connection, psycopg.Connection):
-        connection = dsn_or_connection
-    else:
-        kind = type(dsn_or_connection)
-        raise MadgpuError(
-            f"cannot connect with a {kind.__module__}.{kind.__name__}; pass a connection string "
-            "or a psycopg 3 Connection"
-        )
-    owned = connection is not dsn_or_connection
-    return Client(connection, owns_connection=owned, progress=progress, dataframes=dataframes)
+    return Client(link_to(dsn_or_connection), progress=progress, dataframes=dataframes)
 
 
 class Client:
@@ -66,15 +59,14 @@ class Client:
 
     def __init__(
         self,
-        connection: psycopg.Connection[Any],
+        connection: psycopg.Connection[Any] | Link,
         *,
-        owns_connection: bool = False,
         progress: bool = True,
         dataframes: bool = True,
     ) -> None:
-        self.connection = connection
-        self._owns_connection = owns_connection
-        self._session = Session(connection)
+        self._link = connection if isinstance(connection, Link) else Link(connection)
+        self.connection = self._link.connection
+        self._session = Session(self.connection, self._link.before_use)
         self._reporter = Reporter(show_progress=progress)
         self._dataframes = dataframes
 
@@ -85,8 +77,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if self._owns_connection:
-            self.connection.close()
+        self._link.close()
 
     def query(self, statement: str, *parameters: Any) -> Rows:
         """Run any SQL, with %s for each parameter."""
@@ -509,7 +500,8 @@ class Client:
     def _one(self, function: str, model: str, row: OneRow, *texts: str | None) -> Any:
         statement = f"SELECT madgpu.{function}(%s, %s::json{', %s' * len(texts)})"
         with self._reporter.listening(self.connection):
-            result = self._session.query(statement, [model, expressions.as_json(row), *texts])
+            parameters = [model, expressions.as_json(row), *texts]
+            result = self._session.query(statement, parameters, binary=True)
         return result.rows[0][function]
 
     def _scored(
@@ -522,10 +514,9 @@ class Client:
         if not self._dataframes:
             return result.rows
         try:
-            import pandas
+            return as_dataframe(result)
         except ImportError:
             return result.rows
-        return pandas.DataFrame(result.rows, columns=result.columns)
 
     @contextmanager
     def _training_tables(

@@ -52,7 +52,7 @@ def follow(session: Session, reporter: Reporter, number: int, seconds: float | N
         patience = max(0, min(_POLL_SECONDS, deadline - time.monotonic()))
         state: str = session.call("wait", id=number, seconds=patience).rows[0]["wait"]
         sql = "SELECT progress, notices FROM madgpu.submission_details WHERE id = %s"
-        for row in session.query(sql, [number]).rows:
+        for row in session.query(sql, [number], binary=True).rows:
             for notice in row["notices"] or ():
                 level, _, text = notice.partition(": ")
                 reporter.note(text, level)

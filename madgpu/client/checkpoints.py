@@ -16,7 +16,8 @@ from psycopg import sql
 
 from madgpu.client.names import existing_table, table_identifier
 from madgpu.client.progress import Reporter
-from madgpu.client.session import Row, Session, to_json
+from madgpu.client.results import Row
+from madgpu.client.session import Session, to_json
 from madgpu.client.sources import Source, names
 from madgpu.errors import DUPLICATE_TABLE, SERIALIZATION_FAILURE, MadgpuError
 from madgpu.placement.options import PLACEMENT_RULES
@@ -172,7 +173,7 @@ def _source_identity(session: Session, source: Source) -> str:
     content = sql.SQL(
         "SELECT count(*), sum(hashtext(madgpu_source::text)) FROM {} AS madgpu_source"
     ).format(table_identifier(source.table))
-    return str(session.query(content).rows)
+    return str(session.query(content, binary=True).rows)
 
 
 def _without_layer_names(architecture: str | None) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorboardX import SummaryWriter
 
-from madgpu.client.session import Row
+from madgpu.client.results import Row
 from madgpu.errors import MadgpuError
 
 # So that writing again replaces madgpu's own files, and no other program's.

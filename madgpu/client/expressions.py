@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import datetime
 import decimal
-import json
 import sys
 from typing import Any
 
+from madgpu.client import exact_json
 from madgpu.errors import MadgpuError
+
+_MICROSECOND = datetime.timedelta(microseconds=1)
 
 
 def _plain(value: Any) -> Any:
@@ -25,11 +27,13 @@ def _plain(value: Any) -> Any:
         return None
     if isinstance(value, (float, decimal.Decimal)):
         # JSON has neither NaN nor infinity, and both count as missing.
-        return float(value) if abs(float(value)) <= sys.float_info.max else None
+        if not abs(float(value)) <= sys.float_info.max:
+            return None
+        return float(value) if decimal.Decimal(repr(float(value))) == value else value
     if isinstance(value, (bytes, bytearray, memoryview)):
         return f"\\x{value.hex()}"
     if isinstance(value, datetime.timedelta):
-        return f"{value.total_seconds():f} seconds"
+        return f"{decimal.Decimal(value // _MICROSECOND).scaleb(-6):f} seconds"
     if isinstance(value, (datetime.date, datetime.time)):
         return value.isoformat()
     return value if value is None or isinstance(value, (int, str)) else str(value)
@@ -40,7 +44,7 @@ def as_json(row: Any) -> str:
         raise MadgpuError(
             f"a row is a dict or a Series, not a {type(row).__name__}; predict takes many rows"
         )
-    return json.dumps(_plain(row), ensure_ascii=False)
+    return exact_json.dumps(_plain(row))
 
 
 def class_text(value: Any) -> str | None:
@@ -48,4 +52,4 @@ def class_text(value: Any) -> str | None:
     plain = _plain(value)
     if isinstance(plain, float) and plain.is_integer():
         plain = int(plain)
-    return plain if plain is None or isinstance(plain, str) else json.dumps(plain)
+    return plain if plain is None or isinstance(plain, str) else exact_json.dumps(plain)

@@ -9,13 +9,12 @@ from collections.abc import Sized
 from typing import Any
 
 from psycopg import sql
-from psycopg.adapt import Dumper
-from psycopg.pq import Format
 
 from madgpu import errors
 from madgpu.client.loading.dataset import Dataset, Note
 from madgpu.client.loading.table import with_storable_names
-from madgpu.client.session import Result, Session
+from madgpu.client.results import Result
+from madgpu.client.session import EncodedArray, Session
 from madgpu.errors import MadgpuError
 
 _MOST_ROWS = 1000
@@ -23,17 +22,6 @@ _MOST_ROWS = 1000
 _MOST_CELLS = 30_000
 # The host's scorers cannot take the model, but a worker may.
 _NO_SCORER = (errors.OUT_OF_MEMORY, errors.WORKER_FAILED, errors.DISK_FULL, errors.NOT_READY)
-
-
-class _Encoded(bytes):
-    """An array in the server's binary form."""
-
-
-class _EncodedDumper(Dumper):
-    format = Format.BINARY
-
-    def dump(self, obj: _Encoded) -> bytes:
-        return obj
 
 
 def as_small_dataset(data: Any, note: Note) -> Dataset | None:
@@ -56,7 +44,7 @@ def _echo(session: Session, dataset: Dataset) -> Result:
     arrays = [column.sql_type.endswith("[]") for column in columns]
     casts = ", ".join(f"%s::{column.sql_type}" for column in columns)
     parameters = [
-        _Encoded(value) if is_array and value is not None else value
+        EncodedArray(value) if is_array and value is not None else value
         for row in zip(*batch)
         for value, is_array in zip(row, arrays)
     ]
@@ -66,7 +54,6 @@ def _echo(session: Session, dataset: Dataset) -> Result:
         "SELECT madgpu_input.*, madgpu._as_json(madgpu_input.*)::text AS ctid"
         " FROM (VALUES {}) AS madgpu_input({})"
     ).format(sql.SQL(", ".join([f"({casts})"] * len(batch[0]))), names)
-    session.connection.adapters.register_dumper(_Encoded, _EncodedDumper)
     return session.query(statement, parameters)
 
 

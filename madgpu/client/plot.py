@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from madgpu.client import report_plots
-from madgpu.client.session import Row
+from madgpu.client.results import Row
 from madgpu.client.terminal import short_uuid
 from madgpu.errors import MadgpuError
 from madgpu.model import training_options

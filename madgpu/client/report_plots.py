@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
-from madgpu.client.session import Row
+from madgpu.client.results import Row
 
 _PANEL_INCHES = 4.2
 _MOST_FEATURES, _MOST_CLASSES = 15, 12

@@ -3,55 +3,43 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import psycopg
 from psycopg import sql
-from psycopg.pq import TransactionStatus
-from psycopg.rows import dict_row
+from psycopg.adapt import Dumper
+from psycopg.pq import Format, TransactionStatus
+from psycopg.rows import tuple_row
 
+from madgpu.client import results
+from madgpu.client.connections import CONNECTION_FAILURE
 from madgpu.client.names import existing_table
+from madgpu.client.output_settings import exact_text
+from madgpu.client.results import Result, Row
 from madgpu.client.statements import execute
 from madgpu.errors import NOT_READY, MadgpuError
 
-Row = dict[str, Any]
-
-CONNECTION_FAILURE = "08006"
 _ERROR_PREFIX = re.compile(r"^((plpy|spiexceptions)\.\w+: |madgpu: )+")
 _NO_EXTENSION = re.compile(
     r'(schema "madgpu"|relation "madgpu\.(gpus|hosts|jobs|models|submissions|usage)") does not'
 )
+# A lone statement of these kinds must see the settings as the caller left them.
+_ABOUT_SETTINGS = re.compile(r"\s*(set|reset|show)\b[^;]*;?\s*", re.IGNORECASE)
 
 
-class Result(NamedTuple):
-    columns: list[str]
-    rows: list[Row]
+class EncodedArray(bytes):
+    """A parameter that is an array in the server's binary form."""
 
 
-def chosen_dsn(dsn: str) -> str:
-    # No PG* variable can hold a whole connection string, such as the one that `up` prints.
-    return dsn or os.environ.get("MADGPU_DSN", "")
+class _EncodedArrayDumper(Dumper):
+    format = Format.BINARY
 
-
-def open_connection(dsn: str) -> psycopg.Connection[Any]:
-    try:
-        return psycopg.connect(
-            chosen_dsn(dsn),
-            autocommit=True,
-            client_encoding="utf8",
-            fallback_application_name="madgpu",
-        )
-    except psycopg.Error as error:
-        raise MadgpuError(
-            f"cannot connect: {str(error).strip()}\nGive a connection string (--dsn), or set "
-            "MADGPU_DSN or the PG* variables; madgpu up starts a private server",
-            CONNECTION_FAILURE,
-        ) from error
+    def dump(self, obj: EncodedArray) -> bytes:
+        return obj
 
 
 def to_json(value: Any) -> str:
@@ -65,8 +53,11 @@ def to_json(value: Any) -> str:
 
 
 class Session:
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+    def __init__(
+        self, connection: psycopg.Connection[Any], before_use: Callable[[], None] = lambda: None
+    ) -> None:
         self.connection = connection
+        self._before_use = before_use
 
     @property
     def commits_each_call(self) -> bool:
@@ -76,17 +67,18 @@ class Session:
     def is_direct(self) -> bool:
         """Whether one server process runs all its transactions, and so keeps temporary tables."""
         # A pooler answers the handshake itself, with a process id that it makes up.
-        [row] = self.query("SELECT pg_catalog.pg_backend_pid() AS pid").rows
+        [row] = self.query("SELECT pg_catalog.pg_backend_pid() AS pid", binary=True).rows
         return bool(row["pid"] == self.connection.info.backend_pid)
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
         """All or nothing. Inside the caller's transaction it is a savepoint and commits nothing."""
+        self._before_use()
         with _explained_errors(self.connection):
             is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
             if is_idle and not self.connection.autocommit:
                 # Begin the caller's transaction, or psycopg would make the block one and commit it.
-                execute(self.connection, "SELECT 1")
+                execute(self.connection, "SHOW server_version")
             with self.connection.transaction():
                 yield
 
@@ -97,15 +89,32 @@ class Session:
         *,
         binary: bool = False,
     ) -> Result:
-        with self.atomic(), psycopg.Cursor(self.connection, row_factory=dict_row) as cursor:
+        """The statement's rows, exact whatever the server's settings are.
+
+        With `binary` that takes no change of settings, but it suits only the types that psycopg
+        knows, so it is for the client's own statements.
+        """
+        if binary or (isinstance(statement, str) and _ABOUT_SETTINGS.fullmatch(statement)):
+            settings: AbstractContextManager[None] = nullcontext()
+        else:
+            settings = exact_text(
+                self.connection,
+                sends_arrays=any(isinstance(each, list) for each in parameters or ()),
+                restore=not self.commits_each_call,
+            )
+        with (
+            self.atomic(),
+            settings,
+            psycopg.Cursor(self.connection, row_factory=tuple_row) as cursor,
+        ):
+            results.use_exact_loaders(cursor)
+            cursor.adapters.register_dumper(EncodedArray, _EncodedArrayDumper)
             cursor.execute(statement, parameters, prepare=False, binary=binary)
-            if cursor.description is None:
-                return Result([], [])
-            return Result([column.name for column in cursor.description], cursor.fetchall())
+            return results.fetch(cursor)
 
     def call(self, function: str, **arguments: Any) -> Result:
         """Call madgpu.<function>, leaving the arguments that are None to their defaults."""
-        return self.query(*_call(function, arguments))
+        return self.query(*_call(function, arguments), binary=True)
 
     def call_text(self, function: str, **arguments: Any) -> str:
         """The same call as one statement, with its values in it."""

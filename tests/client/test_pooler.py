@@ -141,3 +141,11 @@ def test_expressions_need_nothing_of_an_earlier_transaction(pooled, points_table
     assert pooled.predict_class(points_model, {"Across, cm": 5, "up": 0}) == "right"
     right = f"""madgpu.predict_class('{points_model}', p) = "Side" """
     assert pooled.query(f"SELECT count(*) FROM {points_table} p WHERE {right}") == [{"count": 300}]
+
+
+def test_floats_are_exact_and_no_setting_is_left_behind(pooled):
+    with pooled.connection.transaction():
+        pooled.connection.execute("SET LOCAL extra_float_digits = 0")
+        assert pooled.query("SELECT 0.1::float8 + 0.2::float8 AS sum") == [{"sum": 0.1 + 0.2}]
+        assert pooled.connection.execute("SHOW extra_float_digits").fetchone() == ("0",)
+    assert pooled.query("SELECT 1.2345678::real AS single") == [{"single": 1.2345678}]

@@ -76,7 +76,7 @@ def cancel(arguments: Namespace) -> None:
     ],
 )
 def runner(arguments: Namespace) -> None:
-    from madgpu.client.session import chosen_dsn
+    from madgpu.client.connections import chosen_dsn
     from madgpu.runner.service import Runner
 
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 
 import madgpu
@@ -22,6 +21,7 @@ from madgpu.cli.flags import (
 )
 from madgpu.cli.output import json_line, show, show_submitted
 from madgpu.cli.values import as_names
+from madgpu.client import exact_json
 from madgpu.client.terminal import output_console, printable, row_table, rows_table
 from madgpu.errors import WRONG_OBJECT, MadgpuError
 
@@ -109,7 +109,7 @@ def score(arguments: Namespace) -> None:
     if arguments.vector and arguments.probability is not None:
         raise MadgpuError("--vector and --probability contradict each other; give one")
     try:
-        row = json.loads(arguments.row)
+        row = exact_json.loads(arguments.row)
     except ValueError as error:
         raise MadgpuError(f"the row is not JSON ({error}); put it in single quotes") from None
     model, label = arguments.model, arguments.label
