@@ -97,8 +97,8 @@ class Client:
     ) -> Row:
         """Copy data into a table, all or nothing. Returns `table`, `rows` and `columns`.
 
-        `data` is the path of a CSV, Parquet or .npz file, a DataFrame, an Arrow table, a NumPy
-        array, an (x, y) pair, a dict of columns or a list of dicts.
+        `data` is the path of a CSV, Parquet or .npz file, a DataFrame of pandas or Polars, an
+        Arrow table or stream, a NumPy array, an (x, y) pair, a dict of columns or a list of dicts.
         """
         options = CsvOptions.from_keywords(csv_options)
         with self._reporter.listening(self.connection), self._session.atomic():
@@ -146,6 +146,7 @@ class Client:
         if background:
             arguments.update(source=source, validation=validation)
             return self._submit("fit", arguments, [architecture])
+        source, validation = sources.rereadable(source), sources.rereadable(validation)
         make_tables = partial(self._training_tables, source, validation, label)
         with_state = partial(frozen_layers.with_their_state, self._session, [architecture])
         with self._reporter.listening(self.connection):
@@ -536,6 +537,7 @@ class Client:
             }
 
     def _named(self, model: str, data: Data) -> Data:
+        data = sources.rereadable(data)
         if not sources.lacks_names(data):
             return data
         stored = self._session.stored_model(model)

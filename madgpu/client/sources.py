@@ -86,7 +86,8 @@ def as_table(
             raise MadgpuError(f"a str names a table; for the file, pass Path({data!r})")
         yield Source(data, is_temporary=False)
         return
-    dataset = with_storable_names(read(without_index(data), None, CsvOptions(), note), note)
+    dataset = read(without_index(data), None, CsvOptions(), note, restore_index=False)
+    dataset = with_storable_names(dataset, note)
     with temporary_table(session) as name:
         with session.atomic():
             dataset = _with_row_numbers(dataset) if numbered else dataset
@@ -114,7 +115,34 @@ def temporary_table(session: Session) -> Iterator[str]:
 
 def without_index(data: Any) -> Any:
     """An index identifies rows; as a column it would be taken for a feature."""
-    return data.reset_index(drop=True) if is_dataframe(data) else data
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, (pandas.DataFrame, pandas.Series)):
+        return data.reset_index(drop=True)
+    if not _is_arrow_table(data):
+        return data
+    from madgpu.client.loading.arrow_streams import whole_table
+    from madgpu.client.loading.pandas_index import SAVED_LEVEL
+
+    table = whole_table(data).replace_schema_metadata(None)
+    return table.drop_columns(list(filter(SAVED_LEVEL.fullmatch, table.column_names)))
+
+
+def rereadable(data: Any) -> Any:
+    """The data in a form that can be read more than once, which an Arrow stream cannot."""
+    if isinstance(data, tuple):
+        return tuple(map(rereadable, data))
+    return without_index(data) if _is_arrow_table(data) else data
+
+
+def _is_arrow_table(data: Any) -> bool:
+    """Whether it offers a table as Arrow data, and is no object of pandas or Polars."""
+    if not hasattr(data, "__arrow_c_stream__"):
+        return False
+    from madgpu.client.loading.arrow_streams import is_one_column, is_polars_frame
+
+    pandas = sys.modules.get("pandas")
+    is_pandas = pandas is not None and isinstance(data, (pandas.DataFrame, pandas.Series))
+    return not (is_pandas or is_polars_frame(data) or is_one_column(data))
 
 
 def _with_row_numbers(dataset: Dataset) -> Dataset:

@@ -101,6 +101,30 @@ def test_a_failure_is_a_message_and_exits_with_1(run, arguments, message):
     assert message in printed
 
 
+def test_a_message_names_flags_that_can_be_pasted(run, db, table, tmp_path):
+    (tmp_path / "a.csv").write_text("app version,born\n-,-\n1.1,25/03/55\n1.10,14/07/62\n")
+    answers = []
+    for asked, answer in [
+        ("--null=-", ["--skip-line", "2"]),
+        ("--number 'app version'", ["--text", "app version"]),
+        ("--earliest-year 19", ["--earliest-year", "1930"]),
+    ]:
+        assert asked in run("load", "a.csv", table, *answers, code=1)
+        answers += answer
+    run("load", "a.csv", table, *answers)
+    assert db.column(f"SELECT extract(year FROM born) FROM {table} ORDER BY 1") == [1955, 1962]
+    assert "use --replace, --append or" in run("load", "a.csv", table, code=1)
+
+
+def test_json_has_every_digit_of_a_kept_value(run, db, table, points_model):
+    db.run(
+        f'CREATE TABLE {table} AS SELECT 5 AS "Across, cm", 0 AS up,'
+        " 12345678901234567890.123 AS amount, decode('00ff', 'hex') AS blob"
+    )
+    printed = run("predict", points_model, table, "--json")
+    assert r'"amount": 12345678901234567890.123, "blob": "\\x00ff"' in printed
+
+
 def test_load_shows_the_types_and_takes_answers_as_flags(run, db, table, tmp_path):
     (tmp_path / "a.csv").write_text("id;[b]size\n1;1.234\n")
     assert "--decimal" in run("load", "a.csv", table, code=1)

@@ -25,7 +25,7 @@ def test_a_dataframe_keeps_its_types_and_its_named_index(client, table, stored):
             "size": [0.5, np.nan],
             "kind": pd.Categorical(["a", None]),
             "flag": [True, False],
-            "at": pd.to_datetime(["2024-02-01 10:00:00.000000001", None], utc=True),
+            "at": pd.to_datetime(["2024-02-01 10:00:00.000001000", None], utc=True),
             "vector": [np.array([1.5, 2.5]), np.array([3.5])],
             "image": [np.eye(2, dtype=np.uint8), None],
         }
@@ -40,7 +40,7 @@ def test_a_dataframe_keeps_its_types_and_its_named_index(client, table, stored):
         "vector": "double precision[]",
         "image": "smallint[]",
     }
-    at = datetime(2024, 2, 1, 10, tzinfo=timezone.utc)
+    at = datetime(2024, 2, 1, 10, 0, 0, 1, tzinfo=timezone.utc)
     assert [list(row.values()) for row in stored()] == [
         [1, 7, 0.5, "a", True, at, [1.5, 2.5], [[1, 0], [0, 1]]],
         [2, None, None, None, False, None, [3.5], None],
@@ -89,7 +89,7 @@ def test_rows_stay_together_across_batches(client, table, tmp_path):
 
 def test_npz_arrays_of_different_lengths_must_be_chosen(client, table, tmp_path):
     np.savez(tmp_path / "a.npz", x_train=np.ones((3, 2)), y_train=np.ones(3), y_test=np.ones(2))
-    with pytest.raises(MadgpuError, match=r"y_test \(2,\).*--columns"):
+    with pytest.raises(MadgpuError, match=r"y_test \(2,\).* columns="):
         client.load(tmp_path / "a.npz", table)
     assert client.load(tmp_path / "a.npz", table, columns=["x_train", "y_train"])["rows"] == 3
 
@@ -130,7 +130,7 @@ def test_other_forms_of_data(client, table, stored, data, rows):
         ({"a": [1, "two"]}, '"a" has no single SQL type'),
         ({"a": [1, 2], "b": [1]}, "one entry a row"),
         ({"a": np.ones(2, dtype=complex)}, "no SQL counterpart"),
-        ({"a": [{"nested": 1}]}, "no SQL counterpart"),
+        ({"a": [object()]}, "no SQL counterpart"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), '2 columns named "a"'),
         (pd.DataFrame(np.ones((1, 1601))), "as one array"),
         (42, "cannot load a int"),
@@ -143,7 +143,7 @@ def test_data_that_fits_no_table_is_explained(client, table, data, message):
 
 def test_an_existing_table_is_replaced_only_on_request_and_on_success(client, table, stored):
     client.load({"id": [1]}, table)
-    with pytest.raises(MadgpuError, match="already exists; use --replace"):
+    with pytest.raises(MadgpuError, match="already exists; use replace=True"):
         client.load({"id": [2]}, table)
     with pytest.raises(MadgpuError, match=r"\(id\)=\(3\) already exists"):
         client.load({"id": [3, 3]}, table, replace=True, key="id")

@@ -86,22 +86,22 @@ def test_a_file_as_people_save_it_loads_like_a_clean_one(load, form):
 
 
 QUESTIONS = {
-    "totals": (CLEAN + "Total,,1234.25\n", "line 5 .* --totals skip", {"totals": "skip"}),
+    "totals": (CLEAN + "Total,,1234.25\n", 'line 5 .* totals="skip"', {"totals": "skip"}),
     "spreadsheet error": (
         CLEAN.replace("Rome,", "Rome,#DIV/0!"),
-        '"Price" holds numbers, except "#DIV/0!" on line 4.* --null',
+        '"Price" holds numbers, except "#DIV/0!" on line 4.* null="#DIV/0!"',
         {"null": "#DIV/0!"},
     ),
     "row of units": (
         CLEAN.replace("Price\n", "Price\n,,EUR\n"),
-        "--skip-line 2",
+        "skip_line=2",
         {"skip_line": 2},
     ),
-    "currency": (CLEAN.replace("1234", "$1234").replace("-0", "-$0"), "--unit", {"unit": "$"}),
+    "currency": (CLEAN.replace("1234", "$1234").replace("-0", "-$0"), r'unit="\$"', {"unit": "$"}),
     "long row": (CLEAN + "4,Paris, Texas,1\n", "line 5 has 4 fields", {"skip_line": [5]}),
     "short row": (CLEAN + "4,Paris\n", "line 5 has 2 fields", {"skip_line": [5]}),
     "unclosed quote": (CLEAN + '4,"Paris,1\n', "line 5 .* quote", {"skip_line": [5]}),
-    "mac encoding": (CLEAN.encode("mac_roman").replace(b"\x9a", b"\x8d"), "--encoding", None),
+    "mac encoding": (CLEAN.encode("mac_roman").replace(b"\x9a", b"\x8d"), "encoding=", None),
     "empty": ("\n\n", "is empty", None),
     "header only": ("a,b\n", "no rows", None),
     "workbook": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Excel workbook; save it as CSV", None),
@@ -110,7 +110,7 @@ QUESTIONS = {
 
 
 @pytest.mark.parametrize("case", QUESTIONS)
-def test_a_doubt_is_a_message_that_its_flag_settles(load, client, table, case):
+def test_a_doubt_is_a_message_that_its_option_settles(load, client, table, case):
     content, message, answer = QUESTIONS[case]
     with pytest.raises(MadgpuError, match=message):
         load(content)
@@ -132,6 +132,15 @@ def test_a_doubt_is_a_message_that_its_flag_settles(load, client, table, case):
         (["12345678901234567890123"], [Decimal("12345678901234567890123")]),
         (["01234", "98765"], ["01234", "98765"]),
         (["+4915112345678"], ["+4915112345678"]),
+        (["008.45", "038.11", "401.9"], ["008.45", "038.11", "401.9"]),
+        (["007", "1.5"], ["007", "1.5"]),
+        (["0.50", "1.10", "12.00"], [0.5, 1.1, 12.0]),
+        (["-1.5", "1.1", "1.10"], [-1.5, 1.1, 1.1]),
+        (["9007199254740993", "0.5"], [Decimal("9007199254740993"), Decimal("0.5")]),
+        (["0.12345678901234567890123"], [Decimal("0.12345678901234567890123")]),
+        (["1e-400"], [Decimal("1e-400")]),
+        (["1.000000000000000056e-01", "0.10000000000000001"], [0.1, 0.1]),
+        (["2024-02-01 10:00:00.1234560"], [datetime(2024, 2, 1, 10, 0, 0, 123456)]),
         (["1.2.3", "1.10.12"], ["1.2.3", "1.10.12"]),
         (["TRUE", "false", "NA"], [True, False, None]),
         (["DE", "NA", "US"], ["DE", "NA", "US"]),
@@ -161,8 +170,7 @@ def test_values_keep_their_meaning_and_type(column, cells, values):
     ],
 )
 def test_a_value_with_two_readings_is_never_guessed(column, cell, separator, option, readings):
-    flag = option.replace("_", "-")
-    with pytest.raises(MadgpuError, match=f'"{cell}" on line 2, which may mean .* --{flag}'):
+    with pytest.raises(MadgpuError, match=f'"{cell}" on line 2, which may mean .* {option}='):
         column([cell], separator)
     for answer, value in readings.items():
         assert column([cell], separator, **{option: answer}) == [value]
@@ -175,6 +183,7 @@ def test_a_value_with_two_readings_is_never_guessed(column, cell, separator, opt
         (["13/01/2024", "01/13/2024"], "no date"),
         (["2024-02-30"], "no date"),
         (["2024-02-01 10:00Z", "2024-02-01 10:00"], "time zone"),
+        (["2024-02-01 10:00:00.1234567"], "only microseconds"),
         (["1", "2", "3+"], 'except "3\\+" on line 4'),
     ],
 )
@@ -182,6 +191,97 @@ def test_a_column_that_contradicts_itself_loads_only_as_text(column, cells, mess
     with pytest.raises(MadgpuError, match=message):
         column(cells)
     assert column(cells, text="value") == cells
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "message"),
+    [
+        ("version", ["1.1", "1.10", "1.9"], '"1.1" and "1.10"'),
+        ("value", ["250.0", "250.00", "401.9"], '"250.0" and "250.00"'),
+        ("value", ["1.1"] + ["2.5"] * 300 + ["1.10"], '"1.1" and "1.10"'),
+        ("appVersion", ["3.9", "3.10", "3.11"], '"3.10", which may be a code'),
+        ("dial_code", ["+44", "+1"], r'"\+44", which may be a code'),
+        ("well", ["1E10", "2E11"], '"1E10", which may be a code'),
+    ],
+)
+def test_numbers_that_may_be_codes_are_asked_about(load, name, cells, message):
+    content = f"n,{name}\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells))
+    with pytest.raises(MadgpuError, match=f'{message}.* number="{name}".* text="{name}"'):
+        load(content)
+    assert [row[name] for row in load(content, text=name)] == cells
+    assert [row[name] for row in load(content, number=name)] == list(map(float, cells))
+
+
+def test_the_table_says_whether_appended_cells_are_codes(client, table, tmp_path):
+    client.query(f"CREATE TABLE {table} (version text, price float8)")
+    (tmp_path / "a.csv").write_text("version,price\n1.1,01.5\n1.10,1.50\n")
+    client.load(tmp_path / "a.csv", table, append=True)
+    rows = client.query(f"SELECT * FROM {table} ORDER BY 1")
+    assert rows == [{"version": "1.1", "price": 1.5}, {"version": "1.10", "price": 1.5}]
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "years"),
+    [
+        ("born", ["25/03/55", "14/07/62", "30/01/85"], [1955, 1962, 1985]),
+        ("joined", ["25-Mar-68", "30-Jan-05"], [1968, 2005]),
+        ("Date of Birth", ["25/03/24", "30/01/85"], [1924, 1985]),
+    ],
+)
+def test_a_year_that_may_lie_in_either_century_is_asked_about(load, name, cells, years):
+    content = f"n,{name}\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells))
+    with pytest.raises(
+        MadgpuError, match=f"may be {years[0]} or {years[0] + 100}.* earliest_year="
+    ):
+        load(content, date_order="dmy")
+    assert [row[name].year for row in load(content, earliest_year=1920, date_order="dmy")] == years
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ham,see you at noon\nspam,win a prize now\nham,call me back\nspam,cheap watches\n",
+        "ham\nspam\nham\neggs\n",
+        "cat_01.jpg,cat\ndog_02.jpg,dog\nowl_03.jpg,owl\n",
+        "ann@example.org,Rome\nbo@example.org,Oslo\n",
+        "AB-12,open\nCD-345,closed\n",
+        "good,it does what it says\nbad,it broke on the first day\n",
+        "ann,3\nbo,\ncy,5\n",
+    ],
+)
+def test_a_first_row_of_words_like_those_below_is_asked_about(load, content):
+    with pytest.raises(MadgpuError, match=r"line 1 looks like data.* no_header=True"):
+        load(content)
+    assert len(load(content, no_header=True)) == content.count("\n")
+    assert len(load(content, header_line=1)) == content.count("\n") - 1
+
+
+def test_a_name_that_is_also_a_value_is_a_name_beside_a_column_of_numbers(load):
+    assert load("word,count\nword,3\n") == [{"word": "word", "count": 3}]
+
+
+@pytest.mark.parametrize(
+    "notes", [["fine", "good;very", "bad;rather", "slow;quite"], ["a|b", "c", "d|e|f", "g|h"]]
+)
+def test_one_column_stays_whole_when_some_values_hold_a_delimiter(load, notes):
+    assert load("\n".join(["note", *notes, ""])) == [{"note": note} for note in sorted(notes)]
+
+
+def test_a_first_line_that_may_be_a_title_or_a_name_is_asked_about(load):
+    content = "note\ngood;very\nbad;rather\n"
+    with pytest.raises(MadgpuError, match='header_line=2, or .* delimiter=","'):
+        load(content)
+    assert load(content, header_line=2) == [{"good": "bad", "very": "rather"}]
+    assert load(content, delimiter=",") == [{"note": "bad;rather"}, {"note": "good;very"}]
+
+
+def test_a_row_of_units_that_passes_for_missing_values_is_asked_about(load):
+    content = "label,score\n,-\ngood,4.5\nbad,1.25\n"
+    rows = [{"label": "bad", "score": 1.25}, {"label": "good", "score": 4.5}]
+    with pytest.raises(MadgpuError, match='row of units.* skip_line=2.* null="-"'):
+        load(content)
+    assert load(content, skip_line=2) == rows
+    assert load(content, null="-") == [*rows, {"label": None, "score": None}]
 
 
 def test_another_column_settles_the_decimal_mark(load, capsys):
@@ -200,9 +300,16 @@ def test_the_last_row_counts_as_much_as_the_first(column, last, value):
     assert column(["1"] * 500 + [last])[-1] == value
 
 
+@pytest.mark.parametrize(
+    "cells", [["1"] * 300 + ["9007199254740993"], ["0.5"] * 300 + ["0." + "1" * 25]]
+)
+def test_a_long_number_far_down_keeps_its_digits(column, cells):
+    assert column([*cells, "0.5"])[300] == Decimal(cells[300])
+
+
 def test_a_first_row_of_data_is_not_taken_for_names(load):
     content = "5.1,3,setosa\n6.2,4,virginica\n"
-    with pytest.raises(MadgpuError, match="--no-header"):
+    with pytest.raises(MadgpuError, match="no_header=True"):
         load(content)
     assert load(content, no_header=True)[0] == {
         "column_1": 5.1,
@@ -223,7 +330,7 @@ def test_a_row_of_sums_is_noticed_whatever_its_label(load):
 @pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京都", "cp932")])
 def test_other_code_pages_are_asked_about(load, word, encoding):
     content = f"n,city\n1,{word}\n".encode(encoding)
-    with pytest.raises(MadgpuError, match=r"line 2 .* --encoding"):
+    with pytest.raises(MadgpuError, match=r"line 2 .* encoding="):
         load(content)
     assert load(content, encoding=encoding) == [{"n": 1, "city": word}]
 
@@ -255,7 +362,7 @@ def test_one_western_word_far_down_is_read(load, word):
 
 
 def test_two_possible_delimiters_are_asked_about(load):
-    with pytest.raises(MadgpuError, match="--delimiter"):
+    with pytest.raises(MadgpuError, match="delimiter="):
         load("a;b,c\n1;2,3\n4;5,6\n")
 
 

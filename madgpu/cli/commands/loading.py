@@ -17,6 +17,7 @@ _CSV = section(
     flag("--delimiter", metavar="CHARACTER", help='one character, or "tab"'),
     flag("--decimal", choices=CHOICES["decimal"], metavar="MARK", help="a point or a comma"),
     flag("--date-order", choices=CHOICES["date_order"], help="how to read 01/02/2024"),
+    flag("--earliest-year", type=int, metavar="YEAR", help="the first that two digits can mean"),
     flag("--header-line", type=int, metavar="N", help="the line that has the column names"),
     flag("--no-header", action="store_true", help="name the columns column_1, column_2, ..."),
     flag("--totals", choices=CHOICES["totals"], help="what to do with rows of totals"),
@@ -26,6 +27,7 @@ _CSV = section(
     flag("--null", action="append", metavar="VALUE", help="read it as NULL; repeatable"),
     flag("--unit", action="append", help="drop it from beside numbers, such as kg; repeatable"),
     flag("--text", action="append", metavar="COLUMN", help="load it as text; repeatable"),
+    flag("--number", action="append", metavar="COLUMN", help="it holds no codes; repeatable"),
     description="Needed only when a message asks for one.",
 )
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from psycopg import postgres
+from psycopg import DataError, postgres
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.pq import Format
 
 from madgpu.client.loading.dataset import bad_data
 
@@ -25,8 +28,10 @@ _WIRE_DTYPES = {
 
 def element_type(name: str, dtype: np.dtype[Any]) -> str:
     """The narrowest SQL type that holds the values of a NumPy type."""
-    if dtype.kind not in "biuf":
-        raise bad_data(f'column "{name}" has arrays of {dtype}; use numbers or booleans')
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise bad_data(
+            f'column "{name}" has arrays of {dtype}; use booleans, or numbers of up to 64 bits'
+        )
     widest = "double precision" if dtype.kind == "f" else "bigint"
     holding = (sql_type for sql_type, wire in _WIRE_DTYPES.items() if np.can_cast(dtype, wire))
     return widest if dtype.itemsize >= 8 else next(holding)
@@ -50,3 +55,16 @@ def encode_arrays(name: str, rows: NDArray[Any], element: str) -> list[bytes]:
     cells["length"] = wire.itemsize
     cells["value"] = rows
     return [header + row.tobytes() for row in cells]
+
+
+def encode_lists(name: str, rows: Sequence[Any], element: str) -> list[Any]:
+    """The slower way, for arrays of any type that may have NULLs or differ in length."""
+    transformer = Transformer()
+    transformer.set_dumper_types([postgres.types[element].array_oid], Format.BINARY)
+    try:
+        return [transformer.dump_sequence([row], [PyFormat.BINARY])[0] for row in rows]
+    except (DataError, TypeError) as error:
+        raise bad_data(
+            f'column "{name}" has lists that no SQL array can hold ({error}); within one value, '
+            "give all inner lists the same length"
+        ) from error

@@ -43,8 +43,11 @@ def date_type(cell: str) -> str | None:
     return "timestamptz" if match["zone"] else "timestamp" if match["hour"] else "date"
 
 
-def read_moment(cell: str, order: str) -> datetime | None:
-    """The moment that a cell names, given the order to assume where the cell leaves it open."""
+def read_moment(cell: str, order: str, earliest_year: int | None = None) -> datetime | None:
+    """The moment that a cell names, given the order to assume where the cell leaves it open.
+
+    A year of two digits is among the hundred that start with `earliest_year`.
+    """
     match = _MOMENT.fullmatch(cell)
     if not match:
         return None
@@ -59,7 +62,8 @@ def read_moment(cell: str, order: str) -> datetime | None:
     try:
         if len(year) not in (2, 4):
             return None
-        short_year = _FIRST_SHORT_YEAR + (int(year) - _FIRST_SHORT_YEAR) % 100
+        earliest = earliest_year or _FIRST_SHORT_YEAR
+        short_year = earliest + (int(year) - earliest) % 100
         hour = int(match["hour"] or 0)
         if match["half"]:
             hour = hour % 12 + (12 if match["half"].lower() == "pm" else 0)
@@ -75,6 +79,17 @@ def read_moment(cell: str, order: str) -> datetime | None:
         )
     except ValueError:
         return None
+
+
+def has_short_year(cell: str) -> bool:
+    match = _MOMENT.fullmatch(cell)
+    ends = match.group("first", "third") if match else ()
+    return not any(len(part) == 4 and part.isdigit() for part in ends)
+
+
+def has_nanoseconds(cell: str) -> bool:
+    match = _MOMENT.fullmatch(cell)
+    return bool(match and (match["fraction"] or "")[6:].strip("0"))
 
 
 def _month_number(name: str) -> int | None:

@@ -34,7 +34,7 @@ def read_csv(path: Path, wanted: Sequence[str] | None, options: CsvOptions, note
     text = functools.partial(read_lines, path, encoding, not options.encoding, note)
     layout = detect_layout(text(), options, note)
     names = _column_names(layout.header, note)
-    require_columns([*(wanted or ()), *options.text], names)
+    require_columns([*(wanted or ()), *options.text, *options.number], names)
 
     def cell_batches() -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
         records = data_records(text(), layout, options, note)

@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 import clevercsv
 
+from madgpu.client.loading.csv_header import has_names_above_values, require_names
 from madgpu.client.loading.csv_options import CsvOptions
-from madgpu.client.loading.csv_survey import MISSING_WORDS, looks_like_value
+from madgpu.client.loading.csv_survey import looks_like_value
 from madgpu.client.loading.dataset import Note, bad_data
+from madgpu.client.spelling import option
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 300
@@ -64,7 +66,7 @@ def read_records(
     except csv.Error as error:
         raise bad_data(
             f"the row that starts on line {line} has a stray or unclosed quote ({error}); write a "
-            f'quote inside a field as "", or leave the line out with --skip-line {line}'
+            f'quote inside a field as "", or leave the line out with {option("skip_line", line)}'
         ) from error
 
 
@@ -74,8 +76,13 @@ def detect_layout(lines: Iterable[str], options: CsvOptions, note: Note) -> Layo
     delimiter = options.delimiter
     if sample and (declared := _EXCEL_SEPARATOR.fullmatch(sample[0])):
         delimiter, start = delimiter or declared[1], max(start, 2)
+    is_guessed = delimiter is None
     delimiter = delimiter or _detect_delimiter(sample, start, options)
     records = _sample_records(sample, delimiter, start, options)
+    if is_guessed and _may_be_one_column(records, options):
+        unsplit = _sample_records(sample, ",", start, options)
+        _require_one_column(records, unsplit, delimiter, options)
+        delimiter, records = ",", unsplit
     if not records:
         where = f" from line {start} on" if options.header_line else ""
         raise bad_data(f"the file is empty{where}; check the export that made it")
@@ -84,9 +91,12 @@ def detect_layout(lines: Iterable[str], options: CsvOptions, note: Note) -> Layo
     position = 0 if options.header_line else _header_position(records)
     header = records[position]
     if not options.header_line:
-        _require_names(records[position:])
+        require_names(header.line, [record.cells for record in records[position:]])
     if position:
-        note(f"took line {header.line} as the header and skipped what is above it (--header-line)")
+        note(
+            f"took line {header.line} as the header and skipped what is above it "
+            f"({option('header_line')})"
+        )
     return Layout(delimiter, header.cells, header.line)
 
 
@@ -120,17 +130,50 @@ def _detect_delimiter(sample: Sequence[str], start: int, options: CsvOptions) ->
     dialect = clevercsv.Detector().detect(text, delimiters=list(_DELIMITERS))
     if dialect is None or len(even) > 1:
         listed = " or ".join(even) if len(even) > 1 else "one of several characters"
-        raise bad_data(f"the fields may be separated by {listed}; choose with --delimiter")
+        raise bad_data(
+            f"the fields may be separated by {listed}; choose with {option('delimiter')}"
+        )
     if dialect.delimiter and dialect.delimiter in text:
         return dialect.delimiter
     words = _sample_records(sample, " ", start, options)
     width, agreeing = _table_width(words)
     if width > 1 and agreeing == len(words) and any(map(looks_like_value, words[-1].cells)):
         raise bad_data(
-            "the fields seem to be separated by spaces; confirm it with --delimiter ' ', "
-            "or load one column with --delimiter ,"
+            "the fields seem to be separated by spaces; confirm it with "
+            f"{option('delimiter', ' ')}, or load one column with {option('delimiter', ',')}"
         )
     return ","
+
+
+def _may_be_one_column(records: Sequence[Record], options: CsvOptions) -> bool:
+    """Whether the first line, which has no delimiter, may be the header rather than a title."""
+    split = [record for record in records if len(record.cells) > 1]
+    if not split or len(records[0].cells) > 1 or records[0].cells[0].startswith("#"):
+        return False
+    if options.header_line:
+        return True
+    is_set_apart = split[0].line - records[0].line > records.index(split[0])
+    return not is_set_apart and not has_names_above_values([record.cells for record in split])
+
+
+def _require_one_column(
+    records: Sequence[Record], unsplit: Sequence[Record], delimiter: str, options: CsvOptions
+) -> None:
+    """Ask, unless at least a quarter of the other lines lack the delimiter too."""
+    first, *rest = records
+    lone = sum(len(record.cells) == 1 for record in rest)
+    is_likely = options.header_line or 4 * lone >= len(rest)
+    if is_likely and all(len(record.cells) == 1 for record in unsplit):
+        return
+    split = next(record for record in rest if len(record.cells) > 1)
+    text = delimiter + "".join(cell for record in records for cell in record.cells)
+    unused = next((each for each in ",;|" if each not in text), "tab")
+    raise bad_data(
+        f"line {first.line} has one field and line {split.line} has {len(split.cells)}, separated "
+        f"by {delimiter!r}; if line {split.line} has the column names, use "
+        f"{option('header_line', split.line)}, or load each line as one value with "
+        f"{option('delimiter', unused)}"
+    )
 
 
 def _header_position(records: Sequence[Record]) -> int:
@@ -165,18 +208,3 @@ def _is_title(record: Record, width: int) -> bool:
 def _is_indexed_header(record: Record, width: int) -> bool:
     """Whether it names every column but the first, as pandas and R write."""
     return not record.cells[0] and record.filled == width - 1
-
-
-def _require_names(records: Sequence[Record]) -> None:
-    header = records[0]
-    below = records[1] if len(records) > 1 else header
-    above_values = [
-        name
-        for name, cell in zip(header.cells, below.cells)
-        if looks_like_value(cell) and name and name.lower() not in MISSING_WORDS
-    ]
-    if above_values and all(map(looks_like_value, above_values)):
-        raise bad_data(
-            f'line {header.line} looks like data rather than column names ("{above_values[0]}"); '
-            f"use --no-header if it is data, or --header-line {header.line} if these are names"
-        )

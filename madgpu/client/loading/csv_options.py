@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
+from madgpu.client.spelling import option
 from madgpu.errors import MadgpuError, suggestion
 
 CHOICES = {
@@ -14,17 +15,18 @@ CHOICES = {
     "date_order": ("dmy", "mdy", "ymd"),
     "totals": ("skip", "keep"),
 }
-_REPEATABLE = ("skip_line", "null", "unit", "text")
+_REPEATABLE = ("skip_line", "null", "unit", "text", "number")
 
 
 @dataclass(frozen=True)
 class CsvOptions:
-    """Each is named like its flag, so that one message serves Python and the command line."""
+    """Each is a keyword of `load`, and a flag of the same name on the command line."""
 
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    earliest_year: int | None = None
     header_line: int | None = None
     no_header: bool = False
     totals: str | None = None
@@ -32,8 +34,10 @@ class CsvOptions:
     null: Sequence[str] = ()
     unit: Sequence[str] = ()
     text: Sequence[str] = ()
-    # The text columns, in lower case, of the table that is being appended to.
+    number: Sequence[str] = ()
+    # The text and the number columns, in lower case, of the table that is being appended to.
     text_in_table: Collection[str] = field(default_factory=frozenset)
+    numbers_in_table: Collection[str] = field(default_factory=frozenset)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> CsvOptions:
@@ -55,14 +59,24 @@ class CsvOptions:
     def require_unused(self) -> None:
         for name, default in _DEFAULTS.items():
             if getattr(self, name) != default:
-                flag = "--" + name.replace("_", "-")
-                raise MadgpuError(f"{flag} applies only to CSV files; leave it out")
+                raise MadgpuError(f"{option(name)} applies only to CSV files; leave it out")
 
     def _validate(self) -> None:
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise MadgpuError(f'the delimiter is {self.delimiter!r}; give one character, or "tab"')
         if self.header_line is not None and self.no_header:
-            raise MadgpuError("--header-line and --no-header contradict each other; give one")
+            raise MadgpuError(
+                f"{option('header_line')} and {option('no_header', True)} contradict each other; "
+                "give one"
+            )
+        for name in set(self.text) & set(self.number):
+            raise MadgpuError(
+                f"{option('text', name)} and {option('number', name)} contradict each other; "
+                "give one"
+            )
+        year = self.earliest_year
+        if year is not None and not (isinstance(year, int) and 1000 <= year <= 9900):
+            raise MadgpuError(f"the earliest year is {year!r}; give one with four digits")
         for line in (*self.skip_line, 1 if self.header_line is None else self.header_line):
             if not isinstance(line, int) or line < 1:
                 raise MadgpuError(f"{line!r} is not a line number; the first line is 1")
@@ -74,7 +88,5 @@ class CsvOptions:
             ) from None
 
 
-_DEFAULTS = {
-    option.name: option.default for option in fields(CsvOptions) if option.default is not MISSING
-}
+_DEFAULTS = {each.name: each.default for each in fields(CsvOptions) if each.default is not MISSING}
 OPTION_NAMES = tuple(_DEFAULTS)

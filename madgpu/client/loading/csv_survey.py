@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import NamedTuple
 
-from madgpu.client.loading.csv_dates import ORDERS, date_type, read_moment
+from madgpu.client.exact_numbers import DOUBLE_DIGITS, fits_double
+from madgpu.client.loading.csv_codes import CodeDoubts, is_code
+from madgpu.client.loading.csv_dates import (
+    ORDERS,
+    date_type,
+    has_nanoseconds,
+    has_short_year,
+    read_moment,
+)
 from madgpu.client.loading.csv_numbers import is_accounting_negative, plain_number, unit_of
 from madgpu.client.loading.csv_options import CsvOptions
+from madgpu.client.spelling import option
 
 # They mean "no value" among numbers, dates and booleans. Among words, NA may be Namibia.
 MISSING_WORDS = frozenset(
@@ -26,7 +35,6 @@ _INTEGER_LINES = re.compile(rf"(?:{_INTEGER}\0)*")
 _DECIMAL_LINES = {mark: re.compile(rf"(?:{number}\0)*") for mark, number in _DECIMAL.items()}
 _PLAIN = {mark: re.compile(number) for mark, number in _DECIMAL.items()}
 _WHOLE = re.compile(r"[+-]?[0-9]+")
-_CODE = re.compile(r"0[0-9]+|\+[0-9]{7,}")
 _HAS_DIGIT = re.compile(r"\d|^[+-]?inf", re.IGNORECASE)
 
 
@@ -39,8 +47,9 @@ class Example(NamedTuple):
         return f'"{shown}" on line {self.line}'
 
     @property
-    def as_argument(self) -> str:
-        return shlex.quote(self.cell if len(self.cell) <= 40 else "VALUE")
+    def as_null(self) -> str:
+        """The option that reads this cell as NULL."""
+        return option("null", self.cell if len(self.cell) <= 40 else "VALUE")
 
 
 def looks_like_value(cell: str) -> bool:
@@ -54,15 +63,19 @@ class ColumnSurvey:
         self.name = name
         self.options = options
         self.is_text = name in options.text or name.lower() in options.text_in_table
+        self.is_number = name in options.number or name.lower() in options.numbers_in_table
         # Cells by kind: number, date, boolean, word or missing.
         self.counts: Counter[str] = Counter()
         # The first cell of each kind, and the first with each trait. For a decimal mark M, a
         # number is "only M" if no other mark reads it, "either M" if its M may also group
         # thousands, "fraction M" if it is not whole, and "formatted M" if float() cannot take it.
         # A date is "not ORDER" if that order cannot read it, or "ORDER or ORDER" if they differ.
+        # A number is "long M" if a double would lose some of its digits. A year of two digits is
+        # "past ORDER" or "future ORDER" if that order puts it in this century.
         self.examples: dict[str, Example] = {}
         self.words: set[str] = set()
         self.units: Counter[str] = Counter()
+        self.codes = CodeDoubts(name)
 
     def add(self, cells: Sequence[str], lines: Sequence[int]) -> None:
         if self.is_text or self._add_plain_numbers(cells):
@@ -77,6 +90,8 @@ class ColumnSurvey:
                     self.examples.setdefault(trait, example)
                 if kind == "word":
                     self._add_word(cell, count)
+                elif kind == "number":
+                    self.codes.add([cell])
 
     def _add_plain_numbers(self, cells: Sequence[str]) -> bool:
         """Take a whole batch in one match, when it can tell nothing new. Most batches are so."""
@@ -89,6 +104,11 @@ class ColumnSurvey:
         filled = [cell for cell in cells if cell not in ignored]
         if not pattern.fullmatch("\0".join([*filled, ""])):
             return False
+        if f"long {proven[0] if proven else '.'}" not in self.examples and not all(
+            fits_double(cell.replace(",", ".")) for cell in filled if len(cell) > DOUBLE_DIGITS
+        ):
+            return False
+        self.codes.add(filled)
         self.counts["number"] += len(filled)
         return True
 
@@ -110,7 +130,7 @@ class ColumnSurvey:
         if readings := {mark: plain for mark, plain in numbers.items() if plain}:
             return "number", _number_traits(cell, readings)
         if sql_type := date_type(cell):
-            return "date", [f"type {sql_type}", *_date_traits(cell)]
+            return "date", [f"type {sql_type}", *_date_traits(cell, self.options.earliest_year)]
         return "word", []
 
 
@@ -125,17 +145,23 @@ def _number_traits(cell: str, readings: Mapping[str, str]) -> list[str]:
             traits.append(f"fraction {mark}")
         elif not -(2**63) <= int(plain) < 2**63:
             traits.append("huge")
-    if _CODE.fullmatch(cell):
+        if not fits_double(plain):
+            traits.append(f"long {mark}")
+    if is_code(cell):
         traits.append("code")
     if is_accounting_negative(cell):
         traits.append("accounting")
     return traits
 
 
-def _date_traits(cell: str) -> list[str]:
-    readings = {order: read_moment(cell, order) for order in ORDERS}
+def _date_traits(cell: str, earliest_year: int | None) -> list[str]:
+    readings = {order: read_moment(cell, order, earliest_year) for order in ORDERS}
     traits = [f"not {order}" for order, moment in readings.items() if moment is None]
+    if has_nanoseconds(cell):
+        traits.append("nanoseconds")
     for order, moment in readings.items():
+        if moment and moment.year >= 2000 and not earliest_year and has_short_year(cell):
+            traits.append(f"{'future' if moment.year > date.today().year else 'past'} {order}")
         traits += [
             f"{order} or {other}"
             for other in ORDERS

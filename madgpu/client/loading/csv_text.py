@@ -16,6 +16,7 @@ from typing import Any
 import chardet
 
 from madgpu.client.loading.dataset import Note, bad_data
+from madgpu.client.spelling import option
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -30,7 +31,6 @@ _GARBLED = re.compile(
     r"[^\x00-\x7f]{3}|[A-Za-zÀ-ÿ][¡-¬®-³¶-¿ƒ†‡‰][A-Za-zÀ-ÿ]|[a-z][À-ÖØ-ÞŸŽŠ]|\wŸ|[ÂÃ][¡-¿]"
 )
 _ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
-_HINT = "name its encoding with --encoding, such as cp1252, cp1250, cp1251, cp932 or gbk"
 
 
 @contextmanager
@@ -62,14 +62,21 @@ def read_lines(path: Path, encoding: str, guessed: bool, note: Note) -> Iterator
                 if doubtful and not line.isascii() and (word := _ACCENTED_WORD.search(line)):
                     example = f'"{word[0]}" on line {number}'
                     if _GARBLED.search(line):
-                        raise bad_data(f"{example} is neither UTF-8 nor Western text; {_HINT}")
+                        raise bad_data(f"{example} is neither UTF-8 nor Western text; {_hint()}")
                     if not noted:
                         note(
-                            f"read the file as Windows-1252; if {example} is wrong, use --encoding"
+                            f"read the file as Windows-1252; if {example} is wrong, "
+                            f"use {option('encoding')}"
                         )
                     noted = True
                 if "\0" in line:
                     note("dropped NUL characters, which the database cannot store")
                 yield line.lstrip("\ufeff").replace("\0", "")
     except UnicodeError as error:
-        raise bad_data(f"{path.name} is not valid {encoding} ({error}); {_HINT}") from None
+        raise bad_data(f"{path.name} is not valid {encoding} ({error}); {_hint()}") from None
+
+
+def _hint() -> str:
+    return (
+        f"name its encoding with {option('encoding')}, such as cp1252, cp1250, cp1251, cp932 or gbk"
+    )

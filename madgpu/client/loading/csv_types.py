@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import shlex
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -14,10 +14,15 @@ from madgpu.client.loading.csv_dates import ORDERS, read_moment
 from madgpu.client.loading.csv_numbers import plain_number
 from madgpu.client.loading.csv_survey import BOOLEANS, FEW_WORDS, MISSING_WORDS, ColumnSurvey
 from madgpu.client.loading.dataset import Column, Note, bad_data
+from madgpu.client.spelling import option
 from madgpu.errors import MadgpuError
 
 _OTHER_MARK = {".": ",", ",": "."}
 _DATE_NAME = re.compile(r"date|datum|day", re.IGNORECASE)
+_BIRTH_NAME = re.compile(
+    r"birth|born|(?<![a-z])(dob|bday)(?![a-z])|geb(urt|oren|oorte)|naissance|nacimiento|nascita",
+    re.IGNORECASE,
+)
 _DAY_COUNT = re.compile(r"[2-5]\d{4}([.,]\d+)?")
 _MARK_NAMES = {".": "point", ",": "comma"}
 
@@ -62,7 +67,7 @@ def decide_columns(surveys: Sequence[ColumnSurvey], delimiter: str, note: Note) 
         if missing and kind == "word":
             note(
                 f'column "{survey.name}" is text, so {missing} was kept as text; if it means '
-                f"no value, use --null={missing.as_argument}"
+                f"no value, use {missing.as_null}"
             )
         elif missing:
             note(f'column "{survey.name}": read {missing}, and the like, as NULL')
@@ -82,7 +87,7 @@ def _normalized(cell: str) -> str:
 def _question(survey: ColumnSurvey, problem: str, remedy: str) -> MadgpuError:
     return bad_data(
         f'column "{survey.name}" {problem}; {remedy}, or load the column as text with '
-        f"--text {shlex.quote(survey.name)}"
+        f"{option('text', survey.name)}"
     )
 
 
@@ -98,21 +103,18 @@ def _kind(survey: ColumnSurvey, note: Note) -> str:
         raise _question(
             survey,
             f"has numbers with a unit, such as {examples['word']}",
-            f"drop the unit with --unit {shlex.quote(next(iter(survey.units)))}",
+            f"drop the unit with {option('unit', next(iter(survey.units)))}",
         )
     kind = max(("number", "date", "boolean"), key=counts.__getitem__)
     if counts[kind] == filled:
-        if "code" in examples and not {"fraction .", "fraction ,"} & examples.keys():
-            note(f'column "{survey.name}" is text, to keep codes such as {examples["code"]} whole')
-            return "word"
-        return kind
+        return "word" if kind == "number" and _holds_codes(survey, note) else kind
     if counts[kind] < filled / 2:
         if len(survey.units) <= FEW_WORDS and survey.units.total() >= filled / 2:
             note(f'column "{survey.name}" is text, because of units such as {examples["word"]}')
         elif counts[kind] and len(survey.words) <= FEW_WORDS:
             note(
                 f'column "{survey.name}" is text, although it has {kind}s such as '
-                f"{examples[kind]}; if its words mean no value, name them with --null"
+                f"{examples[kind]}; if its words mean no value, name them with {option('null')}"
             )
         return "word"
     odd = min(examples[k] for k in ("number", "date", "boolean", "word") if k != kind and counts[k])
@@ -120,12 +122,27 @@ def _kind(survey: ColumnSurvey, note: Note) -> str:
         note(f'column "{survey.name}" is text: it has {kind}s, but also values such as {odd}')
         return "word"
     remedy = (
-        f"correct it, read it as NULL with --null={odd.as_argument}, "
-        f"leave the line out with --skip-line {odd.line}"
+        f"correct it, read it as NULL with {odd.as_null}, "
+        f"leave the line out with {option('skip_line', odd.line)}"
     )
     if odd.line < examples[kind].line:
-        remedy += f", take the names from it with --header-line {odd.line}"
+        remedy += f", take the names from it with {option('header_line', odd.line)}"
     raise _question(survey, f"holds {kind}s, except {odd}", remedy)
+
+
+def _holds_codes(survey: ColumnSurvey, note: Note) -> bool:
+    if survey.is_number:
+        return False
+    as_numbers = option("number", survey.name)
+    if code := survey.examples.get("code"):
+        note(
+            f'column "{survey.name}" is text, to keep codes such as {code} whole; if they are '
+            f"quantities, use {as_numbers}"
+        )
+        return True
+    if doubt := survey.codes.doubt():
+        raise _question(survey, doubt, f"confirm that they are numbers with {as_numbers}")
+    return False
 
 
 def _decimal_mark(survey: ColumnSurvey, marks_in_file: set[str], delimiter: str, note: Note) -> str:
@@ -133,7 +150,7 @@ def _decimal_mark(survey: ColumnSurvey, marks_in_file: set[str], delimiter: str,
     if given:
         if clash := examples.get(f"only {_OTHER_MARK[given]}"):
             problem = f"has {clash}, which is no number with a decimal {_MARK_NAMES[given]}"
-            raise _question(survey, problem, "correct it or --decimal")
+            raise _question(survey, problem, f"correct it or {option('decimal')}")
         return given
     proven = [mark for mark in ".," if f"only {mark}" in examples]
     if len(proven) == 2:
@@ -152,14 +169,15 @@ def _decimal_mark(survey: ColumnSurvey, marks_in_file: set[str], delimiter: str,
         if grouped := examples.get(f"either {_OTHER_MARK[mark]}"):
             note(
                 f'column "{survey.name}": read {grouped} as thousands, because other columns '
-                f"have a decimal {_MARK_NAMES[mark]} (--decimal)"
+                f"have a decimal {_MARK_NAMES[mark]} ({option('decimal')})"
             )
         return mark
     point, comma = (plain_number(doubtful.cell, mark, survey.options.unit) for mark in ".,")
     raise _question(
         survey,
         f"has {doubtful}, which may mean {point} or {comma}",
-        "choose the first with --decimal . or the second with --decimal ,",
+        f"choose the first with {option('decimal', '.')} or the second with "
+        f"{option('decimal', ',')}",
     )
 
 
@@ -175,7 +193,8 @@ def _number_reader(survey: ColumnSurvey, mark: str, note: Note) -> tuple[str, Ca
     sql_type: str
     convert: Callable[[Any], Any]
     if f"fraction {mark}" in examples:
-        sql_type, convert = "double precision", float
+        is_long = f"long {mark}" in examples
+        sql_type, convert = ("numeric", Decimal) if is_long else ("double precision", float)
     elif "huge" in examples:
         sql_type, convert = "numeric", Decimal
     else:
@@ -187,6 +206,7 @@ def _number_reader(survey: ColumnSurvey, mark: str, note: Note) -> tuple[str, Ca
 
 def _date_reader(survey: ColumnSurvey) -> tuple[str, Callable[[str], Any]]:
     examples, given = survey.examples, survey.options.date_order
+    earliest = survey.options.earliest_year
     allowed = [given] if given else ORDERS
     possible = [order for order in allowed if f"not {order}" not in examples]
     if not possible:
@@ -194,22 +214,43 @@ def _date_reader(survey: ColumnSurvey) -> tuple[str, Callable[[str], Any]]:
         problem = f"has {latest}, which is no date" + (
             f" in the order {given}" if given else ", or not in the order of the others"
         )
-        remedy = f"correct it, read it as NULL with --null={latest.as_argument}"
+        remedy = f"correct it, read it as NULL with {latest.as_null}"
         raise _question(survey, problem, remedy)
     order = possible[0]
     for other in possible[1:]:
         if doubtful := examples.get(f"{order} or {other}"):
-            first, second = (f"{read_moment(doubtful.cell, o):%Y-%m-%d}" for o in (order, other))
+            first, second = (
+                f"{read_moment(doubtful.cell, o, earliest):%Y-%m-%d}" for o in (order, other)
+            )
             raise _question(
                 survey,
                 f"has {doubtful}, which may mean {first} or {second}",
-                "choose with --date-order " + " or ".join(possible),
+                "choose with " + " or ".join(option("date_order", each) for each in possible),
             )
+    _require_century(survey, order)
+    if fine := examples.get("nanoseconds"):
+        problem = f"has {fine}, and the database keeps only microseconds"
+        raise _question(survey, problem, "round the seconds to six decimals")
     if zoned := examples.get("type timestamptz"):
         if local := examples.get("type timestamp") or examples.get("type date"):
             problem = f"has a time zone in {zoned} but none in {local}"
             raise _question(survey, problem, "make them alike")
-        return "timestamptz", lambda cell: read_moment(cell, order)
+        return "timestamptz", lambda cell: read_moment(cell, order, earliest)
     if "type timestamp" in examples:
-        return "timestamp", lambda cell: read_moment(cell, order)
-    return "date", lambda cell: (moment := read_moment(cell, order)) and moment.date()
+        return "timestamp", lambda cell: read_moment(cell, order, earliest)
+    return "date", lambda cell: (moment := read_moment(cell, order, earliest)) and moment.date()
+
+
+def _require_century(survey: ColumnSurvey, order: str) -> None:
+    """A year of two digits is in doubt if it would lie in the future, or is a year of birth."""
+    doubtful = survey.examples.get(f"future {order}")
+    if not doubtful and _BIRTH_NAME.search(survey.name):
+        doubtful = survey.examples.get(f"past {order}")
+    if doubtful and (moment := read_moment(doubtful.cell, order)):
+        this_year = date.today().year
+        raise _question(
+            survey,
+            f"has {doubtful}, whose year may be {moment.year - 100} or {moment.year}",
+            "give the earliest year that the file can mean, such as "
+            f"{option('earliest_year', this_year - 99)} if no date is after {this_year}",
+        )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from madgpu.client.spelling import option
 from madgpu.errors import BAD_DATA, UNDEFINED_COLUMN, MadgpuError, suggestion
 
 # Tells the user of a choice that was made for them.
@@ -36,6 +37,17 @@ class Dataset:
     batches: Iterable[Batch]
 
 
+@dataclass(frozen=True)
+class ColumnSource:
+    """A whole column in memory, whose slices `convert` turns into the values of a batch."""
+
+    column: Column
+    values: Any
+    # The number of rows, and then the dimensions of a typical value.
+    shape: Sequence[int]
+    convert: Callable[[Column, Any], Sequence[Any]]
+
+
 def rows_per_batch(values_per_row: int) -> int:
     return max(1, VALUES_PER_BATCH // max(1, values_per_row))
 
@@ -47,6 +59,20 @@ def unused_name(stem: str, number: int, taken: Container[str]) -> str:
 
 def bad_data(message: str) -> MadgpuError:
     return MadgpuError(message, BAD_DATA)
+
+
+def no_sql_type(name: str, kind: object) -> MadgpuError:
+    return bad_data(
+        f'column "{name}" has type {kind}, which has no SQL counterpart; convert it to numbers or '
+        f"to text, or load the other columns with {option('columns')}"
+    )
+
+
+def finer_than_microseconds(name: str) -> MadgpuError:
+    return bad_data(
+        f'column "{name}" has times with nanoseconds, and the database keeps only microseconds; '
+        'round them first, as with .dt.floor("us") in pandas, or convert them to integers or text'
+    )
 
 
 def require_columns(wanted: Iterable[str], present: Sequence[str]) -> None:

@@ -22,7 +22,14 @@ _OTHER_FORMATS = {
 }
 
 
-def read_file(path: Path, wanted: Sequence[str] | None, options: CsvOptions, note: Note) -> Dataset:
+def read_file(
+    path: Path,
+    wanted: Sequence[str] | None,
+    options: CsvOptions,
+    note: Note,
+    *,
+    restore_index: bool,
+) -> Dataset:
     if not path.exists():
         raise MadgpuError(f"there is no file {path}; check the path")
     if not path.is_file():
@@ -37,7 +44,7 @@ def read_file(path: Path, wanted: Sequence[str] | None, options: CsvOptions, not
         from madgpu.client.loading.parquet_file import read_parquet
 
         options.require_unused()
-        return read_parquet(path, wanted)
+        return read_parquet(path, wanted, restore_index=restore_index)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         from madgpu.client.loading.npz_file import read_npz
 

@@ -1,38 +1,32 @@
-"""DataFrames, Arrow tables, NumPy arrays and plain Python collections."""
+"""DataFrames, Arrow data, NumPy arrays and plain Python collections."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from madgpu.client.loading.arrow import arrow_column, arrow_values
-from madgpu.client.loading.binary_arrays import element_type, encode_arrays
+from madgpu.client.loading import arrow_streams
+from madgpu.client.loading.arrow import arrow_source
 from madgpu.client.loading.dataset import (
     FEATURES_COLUMN,
     LABEL_COLUMN,
     Batch,
-    Column,
+    ColumnSource,
     Dataset,
     bad_data,
+    no_sql_type,
     require_columns,
     rows_per_batch,
 )
 from madgpu.client.loading.numpy_arrays import common_length, numpy_column, numpy_values
-
-
-@dataclass(frozen=True)
-class _Source:
-    column: Column
-    values: Any
-    shape: Sequence[int]
-    convert: Callable[[Column, Any], Sequence[Any]]
+from madgpu.client.loading.pandas_index import index_columns
+from madgpu.client.loading.python_columns import python_source
 
 
 def named_columns(data: Any) -> dict[str, Any]:
@@ -41,10 +35,9 @@ def named_columns(data: Any) -> dict[str, Any]:
     if pandas and isinstance(data, pandas.Series):
         data = data.to_frame(FEATURES_COLUMN if data.name is None else data.name)
     if pandas and isinstance(data, pandas.DataFrame):
-        index = [name for name in data.index.names if name is not None and name not in data]
-        return _unique([*((n, data.index.get_level_values(n)) for n in index), *data.items()])
-    if isinstance(data, (pa.Table, pa.RecordBatch)):
-        return _unique(list(zip(data.schema.names, data.columns)))
+        return _unique([*index_columns(data), *data.items()])
+    if arrow_streams.is_arrow(data):
+        return _unique(arrow_streams.arrow_columns(data))
     if isinstance(data, Mapping):
         return _unique(list(data.items()))
     if isinstance(data, tuple) and len(data) == 2:
@@ -56,15 +49,20 @@ def named_columns(data: Any) -> dict[str, Any]:
         return _unique([(name, [row.get(name) for row in data]) for name in names])
     if isinstance(data, (np.ndarray, list)):
         return {FEATURES_COLUMN: data}
+    if type(data).__name__ == "LazyFrame":
+        raise bad_data("cannot load a LazyFrame, which has no rows yet; call its collect() first")
     raise bad_data(
-        f"cannot load a {type(data).__name__}; pass a DataFrame, an Arrow table, a NumPy array, "
-        "an (x, y) pair, a dict of columns or a list of dicts"
+        f"cannot load a {type(data).__name__}; pass a DataFrame of pandas or Polars, an Arrow "
+        "table or stream, a NumPy array, an (x, y) pair, a dict of columns or a list of dicts"
     )
 
 
 def pair_columns(features: Any, labels: Any, label: str) -> dict[str, Any]:
-    if getattr(labels, "ndim", 1) > 1:
-        labels = np.ravel(labels) if labels.shape[1:] == (1,) else np.asarray(labels)
+    shape = getattr(labels, "shape", ())
+    if len(shape) > 1 and hasattr(labels, "columns") and shape[1] == 1:
+        *_, labels = named_columns(labels).values()
+    elif len(shape) > 1:
+        labels = np.ravel(labels) if shape[1:] == (1,) else np.asanyarray(labels)
     return _unique([*named_columns(features).items(), (label, labels)])
 
 
@@ -89,37 +87,35 @@ def _unique(columns: Sequence[tuple[object, Any]]) -> dict[str, Any]:
     return {str(name): values for name, values in columns}
 
 
-def _source(name: str, values: Any) -> _Source:
-    if isinstance(values, np.ndarray) and (values.dtype != object or values.ndim != 1):
-        column = numpy_column(name, values.dtype, values.shape)
-        return _Source(column, values, values.shape, numpy_values)
+def _source(name: str, values: Any) -> ColumnSource:
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(
+        values, (pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray)
+    ):
+        return _pandas_source(name, values)
+    if arrow_streams.is_arrow(values):
+        values = arrow_streams.column_values(values)
+        if not isinstance(values, list):
+            return arrow_source(name, values)
+    if isinstance(values, np.ndarray):
+        is_masked_matrix = values.ndim > 1 and np.ma.is_masked(values)
+        if not is_masked_matrix and (values.dtype != object or values.ndim != 1):
+            column = numpy_column(name, values.dtype, values.shape)
+            return ColumnSource(column, values, values.shape, numpy_values)
+        if is_masked_matrix:
+            values = values.tolist()
+    if isinstance(values, (Mapping, Set)):
+        raise bad_data(f'column "{name}" is a {type(values).__name__}; give a list, a value a row')
     if isinstance(values, (str, bytes)) or not hasattr(values, "__len__"):
         raise bad_data(f'column "{name}" is the single value {values!r}; give one value a row')
-    first = next((value for value in values if not _is_missing(value)), None)
-    if isinstance(first, np.ndarray) and first.ndim > 1:
-        return _array_cells(name, list(values))
+    return python_source(name, list(values), nan_is_null=False)
+
+
+def _pandas_source(name: str, values: Any) -> ColumnSource:
+    kind = values.dtype.categories.dtype if values.dtype.name == "category" else values.dtype
+    if kind.name == "object" or (kind is not values.dtype and kind.name.startswith("period")):
+        return python_source(name, list(values), nan_is_null=True)
     try:
-        is_arrow = isinstance(values, (pa.Array, pa.ChunkedArray))
-        converted = values if is_arrow else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        raise bad_data(
-            f'column "{name}" has no single SQL type ({error}); convert it to numbers or to text'
-        ) from error
-    shape = (len(converted), len(first) if isinstance(first, (list, np.ndarray)) else 1)
-    return _Source(arrow_column(name, converted.type), converted, shape, arrow_values)
-
-
-def _is_missing(value: object) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def _array_cells(name: str, cells: Sequence[Any]) -> _Source:
-    """A column of matrices or images, which Arrow does not convert."""
-    arrays = [None if _is_missing(cell) else np.asarray(cell) for cell in cells]
-    present = [array for array in arrays if array is not None]
-    element = element_type(name, np.result_type(*{array.dtype for array in present}))
-
-    def convert(_column: Column, rows: Sequence[Any]) -> Sequence[Any]:
-        return [None if row is None else encode_arrays(name, row[None], element)[0] for row in rows]
-
-    return _Source(Column(name, element + "[]"), arrays, (len(cells), present[0].size), convert)
+        return arrow_source(name, pa.array(values, from_pandas=True))
+    except (pa.ArrowException, TypeError) as error:
+        raise no_sql_type(name, values.dtype) from error

@@ -23,6 +23,7 @@ from madgpu.client.loading.dataset import (
     rows_per_batch,
 )
 from madgpu.client.loading.numpy_arrays import common_length, numpy_column, numpy_values
+from madgpu.client.spelling import option
 
 
 class _Header(NamedTuple):
@@ -66,7 +67,7 @@ def _read_header(name: str, member: IO[bytes]) -> _Header:
     if header.dtype.hasobject:
         raise bad_data(
             f'array "{name}" holds pickled Python objects, which could run code; '
-            "save it as numbers or with .astype(str), or name the others with --columns"
+            f"save it as numbers or with .astype(str), or name the others with {option('columns')}"
         )
     return header
 
