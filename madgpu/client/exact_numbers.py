@@ -14,7 +14,8 @@ _REAL = struct.Struct("f")
 def fits_double(text: str) -> bool:
     """Whether a double, printed with as many digits as the text has, is the number in the text."""
     number = float(text)
-    if repr(number) == text:
+    # These are how Python and numpy.savetxt write floats, which saves the slower comparison.
+    if repr(number) == text or f"{number:.18e}" == text:
         return True
     written = Decimal(text)
     if not math.isfinite(number):

@@ -16,7 +16,7 @@ from psycopg.types.json import set_json_loads
 
 from madgpu.client import exact_json
 from madgpu.client.exact_numbers import shortest_real
-from madgpu.client.output_settings import SHORTEST_FLOATS_VERSION
+from madgpu.client.server_settings import SHORTEST_FLOATS_VERSION
 from madgpu.errors import BAD_DATA, MadgpuError
 
 Row = dict[str, Any]

@@ -18,8 +18,8 @@ from psycopg.rows import tuple_row
 from madgpu.client import results
 from madgpu.client.connections import CONNECTION_FAILURE
 from madgpu.client.names import existing_table
-from madgpu.client.output_settings import exact_text
 from madgpu.client.results import Result, Row
+from madgpu.client.server_settings import exact_text
 from madgpu.client.statements import execute
 from madgpu.errors import NOT_READY, MadgpuError
 

@@ -269,7 +269,7 @@ def test_one_column_stays_whole_when_some_values_hold_a_delimiter(load, notes):
 
 def test_a_first_line_that_may_be_a_title_or_a_name_is_asked_about(load):
     content = "note\ngood;very\nbad;rather\n"
-    with pytest.raises(MadgpuError, match='header_line=2, or .* delimiter=","'):
+    with pytest.raises(MadgpuError, match=r'header_line=2, or .* delimiter=","'):
         load(content)
     assert load(content, header_line=2) == [{"good": "bad", "very": "rather"}]
     assert load(content, delimiter=",") == [{"note": "bad;rather"}, {"note": "good;very"}]
@@ -278,7 +278,7 @@ def test_a_first_line_that_may_be_a_title_or_a_name_is_asked_about(load):
 def test_a_row_of_units_that_passes_for_missing_values_is_asked_about(load):
     content = "label,score\n,-\ngood,4.5\nbad,1.25\n"
     rows = [{"label": "bad", "score": 1.25}, {"label": "good", "score": 4.5}]
-    with pytest.raises(MadgpuError, match='row of units.* skip_line=2.* null="-"'):
+    with pytest.raises(MadgpuError, match=r'row of units.* skip_line=2.* null="-"'):
         load(content)
     assert load(content, skip_line=2) == rows
     assert load(content, null="-") == [*rows, {"label": None, "score": None}]

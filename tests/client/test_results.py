@@ -89,7 +89,8 @@ def test_returned_rows_can_be_loaded_again(db, table, dataframes):
 
 def test_returned_rows_can_be_scored(client, points_model):
     rows = client.query(
-        """SELECT 5 AS "Across, cm", 0 AS up, '{"a": [1]}'::jsonb AS settings, md5('a')::uuid AS id"""
+        """SELECT 5 AS "Across, cm", 0 AS up, '{"a": [1]}'::jsonb AS settings,"""
+        " md5('a')::uuid AS id"
     )
     for options in ({}, {"device": "cpu"}):
         [found] = client.predict(points_model, rows, **options)

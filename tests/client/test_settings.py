@@ -82,6 +82,16 @@ def test_a_load_is_exact(dsn, table):
         assert client.query(f"SELECT * FROM {table}") == [ROW, ROW]
 
 
+def test_text_is_exact_on_a_connection_with_another_encoding(dsn, db, table):
+    row = {"word": "Köln", "words": ["Köln"], "keyed": {"city": "Köln"}}
+    with psycopg.connect(dsn, client_encoding="LATIN1") as connection:
+        client = madgpu.connect(connection, dataframes=False)
+        client.load([row], table)
+        assert client.query(f"SELECT * FROM {table}") == [row]
+        assert connection.execute("SHOW client_encoding").fetchone() == ("LATIN1",)
+    assert db.rows(f"SELECT * FROM {table}") == [row]
+
+
 def test_predictions_and_reports_are_exact(dsn, points, points_model, table, capsys):
     kept = {name: ROW[name] for name in ("double", "moment", "day", "span")}
     rows = [{**row, **kept} for row in points[:5].to_dict("records")]

@@ -58,7 +58,7 @@ def named_columns(data: Any) -> dict[str, Any]:
 
 
 def pair_columns(features: Any, labels: Any, label: str) -> dict[str, Any]:
-    shape = getattr(labels, "shape", ())
+    shape: tuple[int, ...] = getattr(labels, "shape", ())
     if len(shape) > 1 and hasattr(labels, "columns") and shape[1] == 1:
         *_, labels = named_columns(labels).values()
     elif len(shape) > 1:

@@ -56,9 +56,9 @@ def saved_columns(schema: pa.Schema, rows: int, read: Callable[[str], Any]) -> S
     for field in schema:
         if not SAVED_LEVEL.fullmatch(field.name):
             columns.fields.append((field.name, field.name))
-        elif (name := written.get(field.name)) in schema.names and name != field.name:
-            if not read(name).equals(read(field.name)):
-                raise _clash(name)
+        elif (twin := written.get(field.name)) in schema.names and twin != field.name:
+            if not read(str(twin)).equals(read(field.name)):
+                raise _clash(twin)
         elif not _counts_rows(field):
             taken = {*schema.names, *(name for name, _ in columns.fields)}
             columns.fields.append((_new_name(taken), field.name))

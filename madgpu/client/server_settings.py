@@ -35,6 +35,29 @@ def exact_text(
         changes["IntervalStyle"] = "postgres"
     if sends_arrays and before["array_nulls"] == "off":
         changes["array_nulls"] = "on"
+    with _changed(connection, before, changes, restore=restore), utf8(connection):
+        yield
+
+
+@contextmanager
+def utf8(connection: psycopg.Connection[Any]) -> Iterator[None]:
+    """JSON and arrays of text always cross as UTF-8. The caller holds a transaction."""
+    before = {"client_encoding": connection.info.parameter_status("client_encoding") or "UTF8"}
+    # SQL_ASCII converts nothing.
+    is_converted = before["client_encoding"] not in ("UTF8", "SQL_ASCII")
+    changes = {"client_encoding": "UTF8"} if is_converted else {}
+    with _changed(connection, before, changes, restore=True):
+        yield
+
+
+@contextmanager
+def _changed(
+    connection: psycopg.Connection[Any],
+    before: Mapping[str, str],
+    changes: Mapping[str, str],
+    *,
+    restore: bool,
+) -> Iterator[None]:
     _set_local(connection, changes)
     # After an error, the rollback undoes the changes.
     yield
