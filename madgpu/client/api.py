@@ -101,7 +101,7 @@ class Client:
         Arrow table or stream, a NumPy array, an (x, y) pair, a dict of columns or a list of dicts.
         """
         options = CsvOptions.from_keywords(csv_options)
-        with self._reporter.listening(self.connection), self._session.atomic():
+        with self._reporter.listening(self.connection), self._session.loading():
             return load(
                 self.connection,
                 data,

@@ -1,4 +1,4 @@
-"""The server's settings under which values cross as text without loss, for one statement."""
+"""The server's settings under which values cross as text without loss."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from psycopg.rows import tuple_row
 
 # From PostgreSQL 12 on, any positive extra_float_digits prints floats exactly.
 SHORTEST_FLOATS_VERSION = 120000
+_NAMES = ("extra_float_digits", "DateStyle", "IntervalStyle", "array_nulls", "client_encoding")
 
 
 @contextmanager
@@ -23,7 +24,7 @@ def exact_text(
     They are set with SET LOCAL, so they end with that transaction, also behind a pooler. If the
     transaction goes on after the block, `restore` puts the earlier values back.
     """
-    before = _show(connection, ("extra_float_digits", "DateStyle", "IntervalStyle", "array_nulls"))
+    before = _show(connection, _NAMES)
     changes = {}
     enough_digits = 1 if connection.info.server_version >= SHORTEST_FLOATS_VERSION else 3
     if int(before["extra_float_digits"]) < enough_digits:
@@ -35,29 +36,9 @@ def exact_text(
         changes["IntervalStyle"] = "postgres"
     if sends_arrays and before["array_nulls"] == "off":
         changes["array_nulls"] = "on"
-    with _changed(connection, before, changes, restore=restore), utf8(connection):
-        yield
-
-
-@contextmanager
-def utf8(connection: psycopg.Connection[Any]) -> Iterator[None]:
-    """JSON and arrays of text always cross as UTF-8. The caller holds a transaction."""
-    before = {"client_encoding": connection.info.parameter_status("client_encoding") or "UTF8"}
-    # SQL_ASCII converts nothing.
-    is_converted = before["client_encoding"] not in ("UTF8", "SQL_ASCII")
-    changes = {"client_encoding": "UTF8"} if is_converted else {}
-    with _changed(connection, before, changes, restore=True):
-        yield
-
-
-@contextmanager
-def _changed(
-    connection: psycopg.Connection[Any],
-    before: Mapping[str, str],
-    changes: Mapping[str, str],
-    *,
-    restore: bool,
-) -> Iterator[None]:
+    # JSON and arrays of text always cross as UTF-8. SQL_ASCII converts nothing.
+    if before["client_encoding"] not in ("UTF8", "SQL_ASCII"):
+        changes["client_encoding"] = "UTF8"
     _set_local(connection, changes)
     # After an error, the rollback undoes the changes.
     yield

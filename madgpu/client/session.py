@@ -82,6 +82,13 @@ class Session:
             with self.connection.transaction():
                 yield
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """As `atomic`, for writing data into a table."""
+        # Greenplum analyzes a new table at once, and its segments send their samples as text.
+        with self.atomic(), exact_text(self.connection, sends_arrays=True, restore=True):
+            yield
+
     def query(
         self,
         statement: str | sql.Composed,

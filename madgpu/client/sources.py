@@ -89,7 +89,7 @@ def as_table(
     dataset = read(without_index(data), None, CsvOptions(), note, restore_index=False)
     dataset = with_storable_names(dataset, note)
     with temporary_table(session) as name:
-        with session.atomic():
+        with session.loading():
             dataset = _with_row_numbers(dataset) if numbered else dataset
             create_table(session.connection, table_identifier(name), dataset, repeatable=repeatable)
         try:

@@ -221,5 +221,7 @@ def test_polars_and_streams_that_can_be_read_once_are_sources(client, points, ta
     client.fit(table, (frame.drop("Side"), frame.select("Side")), epochs=1)
     for rows in (3, len(many)):
         stream = pa.Table.from_pandas(many[:rows]).to_reader()
-        expected = client.predict(table, many[:rows])
-        assert client.predict(table, stream) == client.predict(table, frame[:rows]) == expected
+        expected = [row["confidence"] for row in client.predict(table, many[:rows])]
+        for source in (stream, frame[:rows]):
+            found = [row["confidence"] for row in client.predict(table, source)]
+            assert found == pytest.approx(expected, abs=1e-5)

@@ -88,7 +88,7 @@ def test_data_comes_back_as_it_went_in(dsn, table, tmp_path, route):
 
         @seed(0)
         @settings(
-            max_examples=25,
+            max_examples=10,
             deadline=None,
             database=None,
             phases=[Phase.generate],

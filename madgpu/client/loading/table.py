@@ -18,7 +18,6 @@ from madgpu.client.loading.dataset import (
     require_columns,
     unused_name,
 )
-from madgpu.client.server_settings import utf8
 from madgpu.client.statements import execute
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 
@@ -127,7 +126,7 @@ def copy_rows(connection: psycopg.Connection[Any], table: sql.Identifier, datase
         table, name_list(dataset.columns)
     )
     rows = 0
-    with utf8(connection), connection.cursor() as cursor, cursor.copy(statement) as copy:
+    with connection.cursor() as cursor, cursor.copy(statement) as copy:
         # Arrays are encoded already, and bytea passes bytes through as they are.
         copy.set_types(
             ["bytea" if c.sql_type.endswith("[]") else c.sql_type for c in dataset.columns]
