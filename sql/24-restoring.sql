@@ -2,7 +2,7 @@
 -- docs/architecture.md.
 --
 -- These run with their caller's search path. In their bodies, == and ~~~ stand for pg_catalog's
--- operators = and ~.
+-- operators = and ~. A backslash stands only in dollar quotes, which read alike under any settings.
 DO $outer$
 DECLARE
     is_greenplum boolean := to_regclass('madgpu._routes') IS NOT NULL;
@@ -24,7 +24,7 @@ BEGIN
         candidates pg_catalog.int4 := 0;
         is_likely pg_catalog.bool := false;
     BEGIN
-        IF NOT name ~~~ '^\s*("([^"]|"")+"|[^".]+)\s*$' OR EXISTS (
+        IF NOT name ~~~ $re$^\s*("([^"]|"")+"|[^".]+)\s*\Z$re$ OR EXISTS (
             SELECT 1 FROM pg_catalog.unnest(pg_catalog.current_schemas(false)) AS t(on_path)
             WHERE NOT on_path ~~~ '^pg_'
         ) THEN
@@ -81,11 +81,11 @@ BEGIN
     DECLARE
         query pg_catalog.text := pg_catalog.lower(pg_catalog.current_query());
     BEGIN
-        IF NOT (%L AND query ~~~ '\mcreate\s+materialized\s+view\M.*\mwith\s+no\s+data\M') THEN
+        IF NOT (%L AND query ~~~ $re$\mcreate\s+materialized\s+view\M.*\mwith\s+no\s+data\M$re$) THEN
             RETURN false;
         END IF;
         query := pg_catalog.regexp_replace(query, $re$'[^']*'|"[^"]*"|--[^\n]*$re$, '', 'g');
-        RETURN NOT only_that OR query ~~~ '^\s*create\s+materialized[^;]*with\s+no\s+data[^;]*;?\s*$';
+        RETURN NOT only_that OR query ~~~ $re$^\s*create\s+materialized[^;]*with\s+no\s+data[^;]*;?\s*\Z$re$;
     END
     $$
     $function$, is_greenplum),
@@ -137,7 +137,7 @@ BEGIN
                     WHERE NOT nspname == 'pg_catalog' AND q.proname::pg_catalog.text == ANY (ARRAY(
                         SELECT (pg_catalog.regexp_matches(
                             pg_catalog.concat(prosrc, ' ', pg_catalog.lower(prosrc)),
-                            '(\w+)"?\s*\(', 'g'
+                            $re$(\w+)"?\s*\($re$, 'g'
                         ))[1] FROM pg_catalog.pg_proc p WHERE p.oid == ANY (called)
                     ))
                     UNION SELECT refobjid FROM pg_catalog.pg_depend WHERE objid == ANY (called)

@@ -140,3 +140,16 @@ def test_device_gpu_never_falls_back(connect, iris, phantom_gpu):
         db.fit("never", iris, "species", device="gpu")
     (check,) = (row for row in db.call("doctor") if row["check_name"] == "gpu 0")
     assert check["ok"] is False and check["hint"]
+
+
+def test_doctor_fails_where_cancels_cannot_be_guarded(connect):
+    """As on Cloudberry's newer line, a server of Greenplum's family whose PL/Python hides its switch."""
+    db = connect()
+    db.run_on(
+        -1,
+        "installation(); process = sys.modules['madgpu.db.runtime.process']\n"
+        "process._INTERRUPT_SWITCH = 'hidden'\n"
+        "process.setting = lambda name, real=process.setting:"
+        " '-1' if name == 'gp_contentid' else real(name)",
+    )
+    assert [row["check_name"] for row in db.call("doctor") if row["ok"] is False] == ["cancels"]

@@ -126,8 +126,12 @@ def test_only_constraints_that_score_are_marked(original):
     assert marked["answered"] and marked["a_wrapped_a_check"] and not marked["a_wrapped_id_check"]
     assert "It's kept." in [row[3] for row in original.run(CONSTRAINTS)]
     original.notices.clear()
-    original.run("CREATE TEMPORARY TABLE unrelated (n int)")
-    assert not original.said("NOT VALID")
+    with original.connection.transaction(force_rollback=True):
+        original.run("SET LOCAL standard_conforming_strings = off")
+        original.run("CREATE TABLE unrelated (n int)")
+        assert not original.said("NOT VALID")
+        original.run("ALTER TABLE unrelated ADD CHECK (has_guess(n))")
+        assert original.said("NOT VALID") and not original.said("nonstandard")
     with pytest.raises(psycopg.errors.CheckViolation):
         original.run(f"ALTER TABLE t ADD CHECK (madgpu.predict_class('m', {ROW}) = 'neither')")
 

@@ -72,12 +72,11 @@ def append_to_table(
     for column, target in zip(dataset.columns, wanted):
         _refuse_changes(connection, staging, column, target)
     casts = sql.SQL(", ").join(map(_cast, dataset.columns, wanted))
-    execute(
-        connection,
-        sql.SQL("INSERT INTO {} ({}) SELECT {} FROM {}").format(
-            table, tables.name_list(columns), casts, staging
-        ),
-    )
+    insert = sql.SQL("INSERT INTO {} ({}) SELECT {} FROM {}")
+    # Without a savepoint, a Greenplum segment that refuses a row also takes the staging table away
+    # from its other processes. Their error may then arrive first, and hide the real one.
+    with connection.transaction():
+        execute(connection, insert.format(table, tables.name_list(columns), casts, staging))
     execute(connection, sql.SQL("DROP TABLE {}").format(staging))
     return rows
 

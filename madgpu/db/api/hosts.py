@@ -12,6 +12,7 @@ from madgpu.db.coordinator.cluster import cluster_for
 from madgpu.db.coordinator.hosts import ask_hosts, inventory
 from madgpu.db.coordinator.jobs import visible
 from madgpu.db.coordinator.roles import require_superuser, within_cap
+from madgpu.db.runtime import process
 from madgpu.db.runtime.configuration import HOSTS
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.segment.addresses import HELPER
@@ -24,6 +25,13 @@ from madgpu.placement.options import PLACEMENT_RULES, Placement
 from madgpu.placement.planner import plan
 from madgpu.protocol import requests
 
+_UNGUARDED_CANCELS = {
+    "check_name": "cancels",
+    "ok": False,
+    "detail": "this server's plpython3u hides PLy_enter_python_intepreter, so a cancel can "
+    "interrupt madgpu while it cleans up",
+    "hint": "use a build of plpython3u that exports this variable, as Greenplum's does",
+}
 _HOST_KEYS = ("cores", "memory_mb", "cache_mb", "max_cpu_workers")
 _LEASE_KEYS = ("job_id", "username", "pid", "worker_pid", "fraction")
 
@@ -97,6 +105,8 @@ async def doctor(session: Session, options: str | None) -> list[Row]:
         reports[cluster.coordinator] = own[HELPER]
     checks = [(hostname, check) for hostname, report in reports.items() for check in report.checks]
     checks.append((cluster.coordinator, await runner_check(session)))
+    if process.hides_interrupt_switch():
+        checks.append((cluster.coordinator, _UNGUARDED_CANCELS))
     return [{"hostname": hostname, **check} for hostname, check in checks]
 
 

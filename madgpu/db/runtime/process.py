@@ -12,6 +12,7 @@ from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
 
 # Well under the number of transient files at which the server raises an error of its own.
 _MOST_LIFELINES = 200
+_INTERRUPT_SWITCH = "PLy_enter_python_intepreter"
 
 
 class _Setting(ctypes.Structure):
@@ -168,8 +169,14 @@ def python_interruptible() -> ctypes.c_bool:
     It sets it at each call of PL/Python. Clearing it makes a cancel wait for a query, as on
     PostgreSQL, so that it cuts no clean-up short and cannot go off in a later statement.
     """
-    switch: ctypes.c_bool | None = _variable("PLy_enter_python_intepreter", ctypes.c_bool)
+    switch: ctypes.c_bool | None = _variable(_INTERRUPT_SWITCH, ctypes.c_bool)
     return ctypes.c_bool() if switch is None else switch
+
+
+def hides_interrupt_switch() -> bool:
+    """Whether this is a server of Greenplum's family on which madgpu cannot reach that switch."""
+    is_family = setting("gp_contentid") is not None
+    return is_family and _variable(_INTERRUPT_SWITCH, ctypes.c_bool) is None
 
 
 def hold_interrupts(hold: bool) -> None:
