@@ -22,7 +22,7 @@ from madgpu.model.encoders.tags import Tags
 from madgpu.model.encoders.texts import Terms, Tokens
 from madgpu.model.encoders.times import Times
 
-_KINDS: dict[str, type[Encoder]] = {
+KINDS: dict[str, type[Encoder]] = {
     kind.kind: kind
     for kind in (
         Numbers,
@@ -55,7 +55,7 @@ def stored_form(encoder: Encoder) -> dict[str, Any]:
 
 def encoder_from(stored: dict[str, Any]) -> Encoder:
     given = dict(stored) if "kind" in stored else _from_format_1(dict(stored))
-    encoder = _KINDS[given.pop("kind")](**given)
+    encoder = KINDS[given.pop("kind")](**given)
     encoder.check_stored()
     return encoder
 
