@@ -54,7 +54,8 @@ async def _export(
     _stand_in_for_unknown_features(stored.model)
     async with cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
         build = requests.Build(stored.model.recipe())
-        await group.ask_one(worker, build, stored.state(weights_only=True))
+        built = await group.ask_one(worker, build, stored.state(weights_only=True))
+        stored.require_weights_for(built)
         first = await group.ask_one(worker, kind(notes))
         return b"".join([piece async for piece in group.download(worker, first)])
 

@@ -127,12 +127,15 @@ async def embed(
     given = parse_options(options, {**PLACEMENT_RULES, **EMBED_RULES})
     scoring = await Scoring.open(session, model, source, given)
     request = requests.Embed(given.get("layer"), given.get("type") == "vector")
-    named = with_names(scoring.stored.model.architecture)
+    stored = scoring.stored.model
+    named = with_names(stored.architecture)
     if request.layer is not None:
         require_layer(named, request.layer, "layer")
-    elif scoring.stored.model.encoding.labels[0].shape == [] and not last_layer(named, 0):
+    elif (
+        stored.weights_bytes and stored.encoding.labels[0].shape == [] and not last_layer(named, 0)
+    ):
         raise MadgpuError('the network does not end in a Dense layer; choose one with "layer"')
-    kept = output_table.kept_columns(scoring.source, scoring.stored.model.encoding, keep)
+    kept = output_table.kept_columns(scoring.source, stored.encoding, keep)
     await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")
     declared = await _vector_type(session, scoring, request) if request.as_vector else "real[]"

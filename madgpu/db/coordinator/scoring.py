@@ -76,7 +76,8 @@ class Scoring:
     async def load_model(self, group: WorkerGroup) -> None:
         await group.confirm_devices()
         build = requests.Build(self.stored.model.recipe())
-        await group.ask(build, payload=self.stored.state(weights_only=True))
+        built = await group.ask(build, payload=self.stored.state(weights_only=True))
+        self.stored.require_weights_for(built[min(built)])
 
     @contextlib.asynccontextmanager
     async def loaded(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:

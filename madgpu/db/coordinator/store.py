@@ -14,6 +14,7 @@ from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
 from madgpu.errors import MadgpuError
 from madgpu.model.description import Model
+from madgpu.protocol.replies import Built
 
 FORMAT = 2
 _COLUMNS = "madgpu_format integer, piece integer, revision text, info json, data bytea"
@@ -116,8 +117,13 @@ class Stored:
             if not weights_only or left > 0:
                 yield piece[:left] if weights_only else piece
             left -= len(piece)
-        if checksum != self.checksum or left > 0 or self.model.weights_bytes <= 0:
+        if checksum != self.checksum or left > 0 or self.model.weights_bytes < 0:
             raise _damaged(self.table, "its weights do not match their checksum")
+
+    def require_weights_for(self, built: Built) -> None:
+        """A worker that is sent no weights keeps the random ones that it has built."""
+        if built.weights_bytes and not self.model.weights_bytes:
+            raise _damaged(self.table, "it has no weights, though its network needs some")
 
 
 def _damaged(table: Table, cause: str) -> MadgpuError:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from madgpu.errors import MadgpuError
+from madgpu.errors import WRONG_OBJECT, MadgpuError
 from madgpu.model.names import some_of
 from madgpu.protocol import Header, requests
 from madgpu.worker.keras import building, private, state
@@ -66,6 +66,12 @@ class Donors:
 
     def add(self, request: requests.Donate, data: bytearray | memoryview) -> None:
         model = building.build_model(request.architecture, request.shapes)
+        if len(data) != state.size_of(model.weights):
+            raise MadgpuError(
+                "the weights of the model in initial_weights or frozen_weights do not fit its "
+                "architecture; restore that model's table, or train it again",
+                WRONG_OBJECT,
+            )
         state.write(model.weights, data)
         self._models.append((request.architecture, model))
         self._gives_all, self._withheld = request.gives_all, request.fresh
@@ -74,7 +80,8 @@ class Donors:
         offered = [pair for pair in _plain(self._models[0][1]) if pair[0][-1] not in self._withheld]
         layers = list(_plain(model))
         left = [(path, layer) for path, layer in layers if not _take(path, layer, offered)]
-        if len(left) == len(layers):
+        # A model without weights gives only its network.
+        if len(left) == len(layers) and self._models[0][1].weights:
             names = [path[-1] for path, _ in offered]
             raise MadgpuError(
                 "no layer has the name and size of one in initial_weights, which has "
