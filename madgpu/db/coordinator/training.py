@@ -71,7 +71,11 @@ class Training(Trainee):
         first = min(worker for worker in rows if rows[worker])
         recipe = model.recipe(restart=True, rate_factor=factor)
         built = (await group.ask(requests.Build(recipe)))[first]
+        if stored:
+            stored.require_weights_for(built)
         model.weights_bytes = built.weights_bytes
+        if not built.weights_bytes:
+            group.session.notice("the network has no weights, so training cannot change it")
         if built.fresh:
             group.session.notice(
                 f"layer {some_of(built.fresh)} starts afresh; the others start from initial_weights"
