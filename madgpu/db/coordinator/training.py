@@ -70,7 +70,12 @@ class Training(Trainee):
             )
         first = min(worker for worker in rows if rows[worker])
         recipe = model.recipe(restart=True, rate_factor=factor)
-        built = (await group.ask(requests.Build(recipe)))[first]
+        state: Payload = None
+        if stored:
+            state = stored.state(weights_only=not self._keeps_optimizer(stored.model))
+        # The layers of frozen_weights replace part of the stored state, so that must arrive first.
+        early, state = (state, None) if self._preparation.donors.any else (None, state)
+        built = (await group.ask(requests.Build(recipe), payload=early))[first]
         if stored:
             stored.require_weights_for(built)
         model.weights_bytes = built.weights_bytes
@@ -80,9 +85,6 @@ class Training(Trainee):
             group.session.notice(
                 f"layer {some_of(built.fresh)} starts afresh; the others start from initial_weights"
             )
-        state: Payload = None
-        if stored:
-            state = stored.state(weights_only=not self._keeps_optimizer(stored.model))
         if not averages:
             return Hopping(group, rows, state)
         strategy = Averaging(group, rows, state, built)

@@ -67,13 +67,14 @@ class Learner:
                 recipe["restart"],
                 self._on_gpu,
             )
-            if recipe["restart"] and self._donors.give(network.model, architecture):
-                network.refresh()
             answers = answers_for(encoding, architecture, compiled, network.output_shapes)
             self.batcher = Batcher(encoding, architecture, network.ids, answers)
             self.network, self._scorer = network, Scorer(compiled, answers)
         if data:
             self.network.load(data)
+        # This comes last, because in a warm start it replaces part of the stored state.
+        if recipe and recipe["restart"] and self._donors.give(network.model, architecture):
+            network.refresh()
 
     def _put_out(self, send: requests.Send, buffer: str = requests.OUTGOING) -> None:
         if send != "nothing":
