@@ -8,6 +8,7 @@ import pytest
 import madgpu
 from madgpu.cli.main import main
 from tests.networks import dense, from_file, sequential, to_file
+from tests.sql.conftest import SPECIES
 
 STILL = "optimizer=SGD(0.0)"
 FEATURES = "sl, sw, pl, pw"
@@ -63,6 +64,40 @@ def test_the_recipe_trains_a_new_last_layer_and_then_all(db, iris, nested):
     assert changed(first, second) == {"wide", "narrow", "top"}
     db.fit("tuned", iris, "species", warm_start=True, freeze=[], epochs=1)
     assert changed(second, weights(db, "tuned")) == {"wide", "normal", "narrow", "top"}
+
+
+@pytest.mark.parametrize("strategy", ["average", "hop"])
+def test_a_warm_start_takes_frozen_layers_from_frozen_weights(parallel, iris, nested, strategy):
+    db = parallel
+    given = {"epochs": 1, "strategy": strategy, **db.several(2)}
+    db.fit("refrozen", iris, "species", initial_weights="nested", **given)
+    trained, imported = weights(db, "refrozen"), weights(db, "nested")
+    assert changed(imported, trained) == {"wide", "normal", "narrow", "top"}
+    given.update(warm_start=True, frozen_weights="nested", compile_params="optimizer=Adam(0.0)")
+    db.fit("refrozen", iris, "species", freeze=["wide", "normal"], **given)
+    assert changed(trained, weights(db, "refrozen")) == {"wide", "normal"}
+    assert changed(imported, weights(db, "refrozen")) == {"narrow", "top"}
+    with pytest.raises(psycopg.Error, match='"top" is frozen or adapted, but frozen_weights'):
+        db.fit("refrozen", iris, "species", freeze=["top"], **given)
+    with pytest.raises(psycopg.Error, match="no_such_donor"):
+        db.fit("refrozen", iris, "species", **{**given, "frozen_weights": "no_such_donor"})
+    db.fit("refrozen", iris, "species", freeze=[], **given)
+    assert db.said("frozen_weights has no effect")
+
+
+def test_a_warm_start_takes_an_adapted_layer_from_frozen_weights(db, iris):
+    rows, last = flowers(db, iris), keras.layers.Dense(3, "softmax", name="last")
+    models = {}
+    for name, seen in (("adapted_early", rows[:50]), ("adapted_late", rows)):
+        (normal := keras.layers.Normalization(name="normal")).adapt(seen)
+        models[name] = keras.Sequential([keras.Input([4]), normal, last])
+        file = to_file(models[name])
+        db.call("import_model", name, file, FEATURES, "species", SPECIES, {"replace": True})
+    given = {"warm_start": True, "frozen_weights": "adapted_late", "compile_params": STILL}
+    fitted = db.fit("adapted_early", iris, "species", epochs=1, **given)
+    assert fitted["loss"] == pytest.approx(db.evaluate("adapted_late", iris)["loss"], rel=1e-4)
+    found = [row["probabilities"] for row in db.predict("adapted_early", iris, "id")]
+    np.testing.assert_allclose(found, models["adapted_late"](rows), atol=1e-5)
 
 
 def test_with_the_same_classes_it_starts_as_the_other_model_ended(db, table, iris, iris_model):

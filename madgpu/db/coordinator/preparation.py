@@ -20,7 +20,7 @@ from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model import assembly, inheritance, learning, pairing
-from madgpu.model.architecture.frozen import unlearnable_layers
+from madgpu.model.architecture.frozen import frozen_layers, unlearnable_layers
 from madgpu.model.architecture.network import parse_architecture
 from madgpu.model.architecture.perceptron import HIDDEN_UNITS
 from madgpu.model.columns import Column
@@ -115,7 +115,9 @@ class Preparation:
         options, previous = self.options, self.previous
         if arguments.label is None:
             raise MadgpuError("label must name the column to predict, not be NULL")
-        donors = Donors(session, {} if previous else options)
+        if previous:
+            warm_start.refuse_initial_weights(options)
+        donors = Donors(session, options)
         await donors.lock()
         self._source = source = await open_source(session, arguments.source, "source")
         self._source_name = await store.display_name(session, source.table)
@@ -295,6 +297,8 @@ class Preparation:
             self._warn_of_lost_state(model.architecture)
             if not (architecture or self._assembler.ensemble or self._assembler.base):
                 model.fixed["hidden_units"] = hidden_units
+        elif self.donors.any and not frozen_layers(model.architecture):
+            self._say("the model has no frozen or adapted layer, so frozen_weights has no effect")
         tag = self.options.get("tag", model.tag)
         model = replace(
             model, seed=self.seed, tag=tag, holdout=self._holdout, left_out=self._left_out

@@ -16,6 +16,13 @@ def _outline(architecture: Json) -> Json:
     return without_keys(without_freezing(architecture))
 
 
+def refuse_initial_weights(options: Json) -> None:
+    if "initial_weights" in options:
+        raise MadgpuError(
+            "warm_start goes on from the model's own weights; leave initial_weights out"
+        )
+
+
 def check_unchanged(
     previous: Model,
     labels: list[str],
@@ -24,10 +31,6 @@ def check_unchanged(
     options: Json,
 ) -> None:
     encoding = previous.encoding
-    if "initial_weights" in options:
-        raise MadgpuError(
-            "warm_start goes on from the model's own weights; leave initial_weights out"
-        )
     given: dict[str, Any] = {
         "label": labels,
         "features": features,
