@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Optional
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
 from madgpu.model import assembly, limits, pairing
 from madgpu.model.columns import Type
 from madgpu.model.compile.metric_rules import check_metric
@@ -16,6 +16,8 @@ from madgpu.model.description import Json, Model
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.numbers import Numbers
+from madgpu.model.imported_sequences import as_fixed_numbers, as_sequence
+from madgpu.model.names import parse_name, quote
 
 Classes = Optional[list[Optional[str]]]
 Shape = Sequence[Optional[int]]
@@ -103,6 +105,32 @@ def size_pictures(model: Model, size: Sequence[int]) -> None:
             raise MadgpuError(
                 f"the model's input has shape {declared[each.column_name]}; leave image_size out"
             )
+
+
+def encode_as(model: Model, kinds: Mapping[str, str]) -> None:
+    """Applies the option "encode" of an import."""
+    encoding, architecture = model.encoding, model.architecture
+    for text, kind in kinds.items():
+        columns = encoding.by_column()
+        name = text if text in columns else parse_name(text) or text
+        if name not in columns:
+            raise MadgpuError(
+                f'"encode" names {quote(name)}, which is no feature'
+                + (suggestion(name, columns) or "; list it in features")
+            )
+        feature = columns[name][0]
+        if feature.shape is not None:
+            if feature.choice != kind:
+                raise MadgpuError(
+                    f'the model already reads column {quote(name)} as "{feature.choice}"; leave '
+                    'it out of "encode"'
+                )
+        elif kind == "image":
+            encoding.take_pictures([name], architecture)
+        else:
+            convert = as_sequence if kind == "sequence" else as_fixed_numbers
+            converted = convert(feature, encoding, architecture)
+            encoding.features = [converted if f is feature else f for f in encoding.features]
 
 
 def reconcile(model: Model, shapes: Sequence[Shape], notify: Callable[[str], None]) -> None:

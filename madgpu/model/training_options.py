@@ -71,10 +71,13 @@ def _columns(key: str, value: Any) -> list[str]:
     return [short_text(key, name) for name in (value if isinstance(value, list) else [value])]
 
 
-def _kinds(key: str, value: Any) -> dict[str, str]:
-    if not isinstance(value, dict):
-        raise bad_value(key, 'an object from columns to kinds, such as {"zip": "category"}', value)
-    return {name: choice(*KINDS)(f"{key} of {name}", kind) for name, kind in value.items()}
+def _kinds(example: str, *kinds: str) -> Rule:
+    def check(key: str, value: Any) -> dict[str, str]:
+        if not isinstance(value, dict):
+            raise bad_value(key, f"an object from columns to kinds, such as {example}", value)
+        return {name: choice(*kinds)(f"{key} of {name}", kind) for name, kind in value.items()}
+
+    return check
 
 
 def _image_size(key: str, value: Any) -> list[int]:
@@ -136,7 +139,7 @@ _ANY_TRAINING: dict[str, Rule] = {
     "class_weight": _class_weight,
     "tag": _tag,
     "exclude": _columns,
-    "encode": _kinds,
+    "encode": _kinds('{"zip": "category"}', *KINDS),
     "image_size": _image_size,
     "weight": short_text,
     "validation_split": _fraction,
@@ -170,6 +173,8 @@ IMPORT_RULES: dict[str, Rule] = {
     **IMPORT_MADLIB_RULES,
     "scale": _POSITIVE,
     "label_type": short_text,
+    # The other kinds need a vocabulary or statistics, which only training gives.
+    "encode": _kinds('{"ids": "sequence"}', "number", "image", "sequence"),
     "image_size": _image_size,
 }
 

@@ -216,6 +216,12 @@ class Scores(Reply):
 
 
 @dataclass(frozen=True)
+class Stretches(Reply):
+    # By metric: the scores that cut its curve into stretches of a bounded size, highest first.
+    cuts: dict[str, list[float]]
+
+
+@dataclass(frozen=True)
 class Imported(Piece):
     output_shapes: list[list[int | None]]
     architecture: Header

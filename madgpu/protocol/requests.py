@@ -141,6 +141,8 @@ class OpenScorer(ControlRequest[replies.Scorer]):
     idle_seconds: float
     # The columns in which an imported model meets pictures.
     pictures: Sequence[str] = ()
+    # The features in which it meets arrays of varying length, each with its number of steps.
+    sequences: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -470,6 +472,38 @@ class Score(WorkerRequest[replies.Scores]):
 
 
 @dataclass(frozen=True)
+class KeepScores(WorkerRequest[Done]):
+    """Has `Evaluate` keep every score of each curve, such as AUC's, besides the curve's tally."""
+
+
+@dataclass(frozen=True)
+class PlanCurves(WorkerRequest[replies.Stretches]):
+    """Prepares one worker to follow the curves that have too many scores for an exact tally."""
+
+    tallies: list[Tally]
+
+
+@dataclass(frozen=True)
+class CutCurve(WorkerRequest[Done]):
+    """Leaves in `OUTGOING` a curve's points from `low` up to, but not including, `high`."""
+
+    metric: str
+    # None is no bound.
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True)
+class FollowCurve(WorkerRequest[replies.Scores]):
+    """Gives the metric so far. The payload is what that `CutCurve` left on the other workers."""
+
+    metric: str
+    low: float | None
+    high: float | None
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
 class Remember(WorkerRequest[Done]):
     payload: bytes = b""
 
@@ -504,11 +538,15 @@ class CountUnanswered(WorkerRequest[replies.Unanswered]):
 @dataclass(frozen=True)
 class Export(WorkerRequest[replies.Piece]):
     notes: Header
+    # The model's architecture, if the file is to leave the same axes of its inputs open.
+    open_architecture: Header | None = None
 
 
 @dataclass(frozen=True)
 class ExportOnnx(WorkerRequest[replies.Piece]):
     notes: Header
+    # As in `Export`.
+    open_architecture: Header | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from madgpu import errors
 from madgpu.db.coordinator.cpu_worker import cpu_worker
@@ -33,6 +32,8 @@ from madgpu.protocol.replies import Imported
 
 # Beyond this ratio of mean to deviation, float32 misplaces a value by a thousandth of a deviation.
 _LARGEST_OFFSET = 2**14
+# It stands for an open axis of an input while a file is written, and has room for convolutions.
+_SOME_LENGTH = 32
 
 
 def _check_file_size(size: int) -> None:
@@ -51,12 +52,14 @@ async def _export(
     _check_file_size(stored.model.weights_bytes)
     notes = notes_for(stored.model.encoding)
     _explain_differences(session, stored.model)
+    has_met_no_table = any(each.shape is None for each in stored.model.encoding.features)
+    request = kind(notes, stored.model.architecture if has_met_no_table else None)
     _stand_in_for_unknown_features(stored.model)
     async with cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
         build = requests.Build(stored.model.recipe())
         built = await group.ask_one(worker, build, stored.state(weights_only=True))
         stored.require_weights_for(built)
-        first = await group.ask_one(worker, kind(notes))
+        first = await group.ask_one(worker, request)
         return b"".join([piece async for piece in group.download(worker, first)])
 
 
@@ -98,16 +101,13 @@ def _explain_differences(session: Session, model: Model) -> None:
 def _stand_in_for_unknown_features(model: Model) -> None:
     """An imported model's features get their shapes from a table, and here there is none."""
     encoding = model.encoding
-    if any(feature.shape is None for feature in encoding.features):
-        first = next(f for f in encoding.features if f.shape is None)
-        groups = encoding.features_by_input(model.architecture)
-        shapes = [[axis or 1 for axis in shape] for shape in input_shapes(model.architecture) or []]
-        by_name = {group[0].name: shape for group, shape in zip(groups, shapes)}
-        encoding.features = [
-            replace(first, name=f.name, shape=by_name[f.name])
-            for f in encoding.features
-            if f.name in by_name
-        ]
+    groups = encoding.features_by_input(model.architecture)
+    for group, declared in zip(groups, input_shapes(model.architecture) or []):
+        if unknown := next((each for each in group if each.shape is None), None):
+            # One feature stands for all that share the input.
+            unknown.shape = [axis or _SOME_LENGTH for axis in declared]
+            others = {each.name for each in group} - {unknown.name}
+            encoding.features = [each for each in encoding.features if each.name not in others]
 
 
 def _listed(text: str | None, what: str) -> list[str]:
@@ -192,8 +192,10 @@ async def import_model(
         ]
         imported = Model(Encoding(inputs, labels), architecture, compiled, tag=chosen.get("tag"))
         imported.fixed = {"scale": chosen.get("scale", "none")}
+        imported.fixed.update({k: chosen[k] for k in ("encode", "image_size") if k in chosen})
         if "image_size" in chosen:
             importing.size_pictures(imported, chosen["image_size"])
+        importing.encode_as(imported, chosen.get("encode", {}))
         importing.reconcile(imported, reply.output_shapes, session.notice)
         return await _store(group, worker, slot, imported, reply)
 

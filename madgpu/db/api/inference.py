@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from madgpu.db.coordinator import output as output_table
 from madgpu.db.coordinator import store
 from madgpu.db.coordinator.cpu_worker import cpu_worker
+from madgpu.db.coordinator.evaluation import evaluated_exactly
 from madgpu.db.coordinator.output import Columns, Output
 from madgpu.db.coordinator.row_loader import RowLoader
-from madgpu.db.coordinator.scoring import Scoring, evaluated
+from madgpu.db.coordinator.scoring import Scoring
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Row, Session
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
@@ -47,7 +48,7 @@ async def evaluate(
     for text in assembly.explain_metrics(scoring.stored.model):
         session.notice(text)
     async with scoring.loaded(await scoring.loader("evaluate")) as group:
-        rows, scores = await evaluated(group, requests.Evaluate("evaluate"))
+        rows, scores = await evaluated_exactly(group)
     return [{"rows": rows, "loss": scores.loss, "metrics": scores.metrics}]
 
 

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from typing import Optional
 
-from madgpu.db.coordinator.scoring import Scoring, evaluated
+from madgpu.db.coordinator.evaluation import evaluated
+from madgpu.db.coordinator.scoring import Scoring
 from madgpu.db.coordinator.transfers import State
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.db.runtime.session import Row, Session
@@ -171,7 +172,7 @@ async def thresholds(
 
 
 async def _loss(group: WorkerGroup, request: requests.Evaluate) -> float:
-    loss = (await evaluated(group, request))[1].loss
+    loss = (await evaluated(group, request)).loss
     if loss is None:
         raise MadgpuError(
             "the model has no finite loss on these rows; give rows of its classes, with features "

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from madgpu.db.coordinator import columns, holding_out, recognition, store, warm_start, weights
+from madgpu.db.coordinator import (
+    columns,
+    holding_out,
+    imported_inputs,
+    recognition,
+    store,
+    warm_start,
+    weights,
+)
 from madgpu.db.coordinator.adapting import Adapter, assign
 from madgpu.db.coordinator.checkpoints import Checkpoints
 from madgpu.db.coordinator.cluster import Cluster
@@ -233,13 +241,13 @@ class Preparation:
         if previous:
             features = source.listed(listed, "features") if listed else None
             given = [column.name for column in features] if features else None
+            await imported_inputs.suit_source(previous, source)
             warm_start.check_unchanged(previous, names, given, self.architecture, self.options)
             if self._arguments.compile_params is None:
                 self.compile = previous.compile
             self.compile["loss"] = self.compile["loss"] or previous.compile["loss"]
             self.architecture, self.encoding = previous.architecture, previous.encoding
             regressions = [loss_family(each) == "regression" for each in previous.compile["loss"]]
-            self.encoding.take_pictures(source.binary_columns, previous.architecture)
             self._assembler = assembly.Assembler(self.encoding, regressions, self._say, previous)
             return
         chosen = self._features(labels)

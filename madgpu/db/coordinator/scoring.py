@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from madgpu.db.coordinator import store, weights
+from madgpu.db.coordinator import imported_inputs, store, weights
 from madgpu.db.coordinator.cluster import Cluster, cluster_for
 from madgpu.db.coordinator.opening import open_source
 from madgpu.db.coordinator.row_loader import RowLoader
@@ -20,7 +20,6 @@ from madgpu.model.description import Json
 from madgpu.model.training_options import DEFAULT_BATCH_SIZE
 from madgpu.placement.options import Placement
 from madgpu.protocol import requests
-from madgpu.protocol.replies import Scores
 
 
 @dataclass
@@ -44,7 +43,7 @@ class Scoring:
         opened = await open_source(session, source, "source")
         stored = await Stored.read(session, table)
         packages.require(stored.model.architecture, stored.model.compile)
-        stored.model.encoding.take_pictures(opened.binary_columns, stored.model.architecture)
+        await imported_inputs.suit_source(stored.model, opened)
         for warning in pairing.distrust(stored.model):
             session.warning(warning)
         return cls(cluster, placement, stored, opened, options)
@@ -86,10 +85,3 @@ class Scoring:
             await loader.run(group, "evaluate", seal=requests.Seal(shuffle=loader.mixes))
             await self.load_model(group)
             yield group
-
-
-async def evaluated(group: WorkerGroup, request: requests.Evaluate) -> tuple[int, Scores]:
-    """The rows, and the scores over all of them."""
-    passes = (await group.ask(request)).values()
-    score = requests.Score([each.tally for each in passes])
-    return sum(each.rows for each in passes), await group.ask_one(min(group.workers), score)

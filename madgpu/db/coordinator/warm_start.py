@@ -8,12 +8,19 @@ from madgpu.errors import MadgpuError
 from madgpu.model.architecture.ends import without_keys
 from madgpu.model.architecture.frozen import frozen_layers, without_freezing
 from madgpu.model.description import Json, Model
+from madgpu.model.encoders.raw import Raw
 
 _FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode", "image_size")
 
 
 def _outline(architecture: Json) -> Json:
     return without_keys(without_freezing(architecture))
+
+
+def _repeats_kinds(model: Model, kinds: dict[str, str]) -> bool:
+    """An imported model reads pictures and token ids unasked, and a warm start may say so."""
+    read = {e.column_name: e.choice for e in model.encoding.features if isinstance(e, Raw)}
+    return bool(kinds) and kinds.items() <= {**read, **model.fixed.get("encode", {})}.items()
 
 
 def refuse_initial_weights(options: Json) -> None:
@@ -54,6 +61,8 @@ def check_unchanged(
     # Labels are stored in the order of the outputs, which names may have decided.
     if sorted(labels) == sorted(stored["label"]):
         del given["label"]
+    if _repeats_kinds(previous, options.get("encode", {})):
+        del given["encode"]
     for key, value in given.items():
         if value is not None and value != stored.get(key):
             was = "" if key == "architecture" else f" ({stored.get(key)})"

@@ -29,6 +29,8 @@ class Raw(Encoder):
     # What it reads, and what happens to a value that is too long, in words.
     takes: ClassVar[str]
     cutting: ClassVar[str] = ""
+    # Whether an imported model may store it without a shape, which each source then gives it.
+    may_await_shape: ClassVar[bool] = False
 
     @property
     def wire_size(self) -> int:
@@ -78,5 +80,6 @@ class Raw(Encoder):
 
     def check_stored(self) -> None:
         super().check_stored()
-        if not self.shape or self.size > limits.ROW_VALUES or self.flag or self.key is not None:
+        unsized = not self.shape and not (self.shape is None and self.may_await_shape)
+        if unsized or self.size > limits.ROW_VALUES or self.flag or self.key is not None:
             raise ValueError(f"bad description of column {self.name!r}")

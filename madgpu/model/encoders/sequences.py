@@ -26,6 +26,7 @@ class Sequences(Raw):
     sample = 5_000, 16 * 2**20
     takes = "an array of numbers"
     cutting = "its first steps are left out"
+    may_await_shape = True
 
     # For each value of a step. Padding is not scaled, so the scaling is part of the decoding.
     mean: list[float] | None = None
@@ -66,9 +67,9 @@ class Sequences(Raw):
         return header + b"".join(struct.pack(">id", 8, parsing.number(each)) for each in elements)
 
     def describe(self) -> str:
-        text = f"its last {self.steps} steps, padded" + " and masked" * (
-            self.masked or self.marks_steps
-        )
+        text = f"its last {self.steps} steps, padded" if self.shape else "all its steps, padded"
+        if self.masked or self.marks_steps:
+            text += " and masked"
         if self.divisor:
             mean, deviation = in_words(self.mean or [0]), in_words(self.divisor)
             text += f"; scaled by mean ({mean}) and deviation ({deviation})"
