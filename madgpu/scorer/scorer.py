@@ -18,6 +18,7 @@ from madgpu.host.model_cache import ModelCache
 from madgpu.model.description import Model
 from madgpu.model.encoders import raw
 from madgpu.model.encoders.categories import Categories
+from madgpu.model.imported_sequences import take_sequences
 from madgpu.protocol import Message, replies, requests, scoring
 from madgpu.protocol.row_buffer import RowLayout
 from madgpu.protocol.scoring import Status
@@ -71,6 +72,7 @@ class Scorer:
             model = Model.from_json(json.loads(file.readline()))
             encoding, architecture = model.encoding, model.architecture
             encoding.take_pictures(request.pictures, architecture)
+            take_sequences(encoding, architecture, request.sequences)
             for feature, shape in zip(encoding.features, request.shapes):
                 feature.shape = shape
             shapes = encoding.shapes_for(architecture)

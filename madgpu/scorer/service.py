@@ -117,7 +117,8 @@ class Service:
         self._place(_Client(connection, request))
 
     def _place(self, client: _Client) -> None:
-        model = client.request.digest, client.request.shapes, client.request.pictures
+        request = client.request
+        model = request.digest, request.shapes, request.pictures, request.sequences
         copies = [child for child in self._children if child.model == model]
         chosen = min(copies, key=lambda child: child.connections, default=None)
         if chosen is None or (chosen.connections and self._may_copy(copies)):

@@ -11,16 +11,18 @@ from typing import NamedTuple
 from madgpu.db.expressions import input_types, outputs, row_reader
 from madgpu.db.expressions.memo import Memo
 from madgpu.db.expressions.row_reader import Document, RowReader
+from madgpu.db.expressions.sequence_steps import SequenceSteps
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.receipts import receipt_name
 from madgpu.host.model_cache import ModelCache
 from madgpu.host.scorers import Scorer
 from madgpu.model import packages
-from madgpu.model.columns import BYTES, Column
+from madgpu.model.columns import BYTES, DOUBLES, Column
 from madgpu.model.description import Model
 from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.pictures import Pictures
+from madgpu.model.imported_sequences import take_sequences
 from madgpu.model.names import quote
 from madgpu.protocol import requests
 from madgpu.protocol.scoring import CUT, UNREADABLE, Status
@@ -59,6 +61,7 @@ class OpenModel:
             self.model = Model.from_json(json.loads(file.readline()))
         packages.require(self.model.architecture)
         self._shapeless = [each for each in self.model.encoding.features if each.shape is None]
+        self._sequences = SequenceSteps(self.model)
         # By row type, and whether they are the input's own.
         self._columns: dict[str, tuple[Mapping[str, Column], bool]] = {}
         self._channels: dict[object, _Channel] = {}
@@ -90,9 +93,11 @@ class OpenModel:
         row_type: str,
         shapes: Mapping[str, list[int] | None],
         pictures: list[str],
+        steps: dict[str, int],
     ) -> _Channel:
         encoding = replace(self.model.encoding)
         encoding.take_pictures(pictures, self.model.architecture)
+        take_sequences(encoding, self.model.architecture, steps)
         encoding.features = features = [
             replace(each, shape=shapes[each.name]) if each.name in shapes else each
             for each in encoding.features
@@ -100,6 +105,8 @@ class OpenModel:
         encoding.shapes_for(self.model.architecture)
         columns, trusted = self._columns[row_type]
         columns = {**columns, **{name: replace(columns[name], type=BYTES) for name in pictures}}
+        for name in (each.column_name for each in features if each.name in steps):
+            columns[name] = replace(columns[name], type=DOUBLES)
         reader = RowReader(features, columns, trusted)
 
         def opening() -> requests.OpenScorer:
@@ -112,6 +119,7 @@ class OpenModel:
                 receipt.scoring_mb,
                 receipt.idle_seconds,
                 pictures,
+                steps,
             )
 
         if len(self._channels) == _MOST_CHANNELS:
@@ -124,19 +132,22 @@ class OpenModel:
         key: object = row_type
         shapes: dict[str, list[int] | None] = {}
         pictures = []
+        steps: dict[str, int] = {}
         if self._shapeless:
             columns, trusted = self._columns[row_type]
             for each in self._shapeless:
                 name = each.column_name
                 if Pictures.reads(columns[name]) if trusted else _is_binary(row.get(name)):
                     pictures.append(name)
+                elif length := self._sequences.of(session, memo, each.name, row.get(name)):
+                    steps[each.name] = length
                 else:
                     shapes[each.name] = row_reader.shape_in(row, name, columns[name])
             if None in shapes.values():
                 return Scored(Status.INCOMPLETE, [], [])
-            key = row_type, str(shapes)
+            key = row_type, str(shapes), str(steps)
         if key not in self._channels:
-            self._channels[key] = self._open(session, row_type, shapes, pictures)
+            self._channels[key] = self._open(session, row_type, shapes, pictures, steps)
         reader, scorer = self._channels[key]
         words, unseen = await reader.read(session, memo, row)
         status, numbers = await scorer.score(words, session.pause)
