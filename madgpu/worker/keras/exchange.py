@@ -21,7 +21,17 @@ class Exchange:
         self._learner = learner
         self._directory = directory
 
-    def _in_table_units(self) -> tuple[keras.Model, list[int]]:
+    def _with_open_axes(self, architecture: Header) -> keras.Model:
+        """The learner's model has one length for each axis that the architecture leaves open."""
+        model, shapes = self._learner.network.model, input_shapes(architecture) or []
+        if not any(None in shape for shape in shapes):
+            return model
+        opened = building.build_model(architecture, shapes)
+        state.write(opened.weights, state.read(model.weights))
+        building.refresh_normalization(opened)
+        return opened
+
+    def _in_table_units(self, open_architecture: Header | None) -> tuple[keras.Model, list[int]]:
         """The learner's model, between the scaling of its features and that of its labels.
 
         With it comes the order in which it takes the learner's inputs.
@@ -31,11 +41,13 @@ class Exchange:
         outputs = [_to_label_units(answer.label.scaling) for answer in batcher.answers]
         first = [group[0].name for group in batcher.groups]
         order = [first.index(f.name) for f in batcher.encoding.features if f.name in first]
-        model = keras_file.with_scalings(self._learner.network.model, scalings, outputs, order)
-        return model, order
+        model = self._learner.network.model
+        if open_architecture:
+            model = self._with_open_axes(open_architecture)
+        return keras_file.with_scalings(model, scalings, outputs, order), order
 
     def export(self, request: requests.Export) -> Piece:
-        model, _ = self._in_table_units()
+        model, _ = self._in_table_units(request.open_architecture)
         data = keras_file.write_keras_file(model, request.notes, self._directory)
         return self._buffers.outgoing(data)
 
@@ -43,7 +55,8 @@ class Exchange:
         # Only a worker on TensorFlow can import it.
         from madgpu.worker.keras.onnx_graph import write_onnx_file
 
-        (model, order), network = self._in_table_units(), self._learner.network
+        model, order = self._in_table_units(request.open_architecture)
+        network = self._learner.network
         shapes, ids = [network.input_shapes[n] for n in order], [network.ids[n] for n in order]
         return self._buffers.outgoing(write_onnx_file(model, shapes, ids, request.notes))
 

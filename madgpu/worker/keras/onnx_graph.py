@@ -71,8 +71,11 @@ def _require_equal(
         for inputs in batches:
             expected = _outputs(model, list(map(tf.constant, inputs)))
             for given, wanted in zip(forward(inputs), map(np.asarray, expected)):
-                tolerance = _TOLERANCE * max(1, np.abs(wanted).max())
-                if given.shape != wanted.shape or not np.abs(given - wanted).max() <= tolerance:
+                # A mean over a row whose steps are all masked is NaN in both.
+                tolerance = _TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+                if given.shape != wanted.shape or not np.allclose(
+                    given, wanted, rtol=0, atol=tolerance, equal_nan=True
+                ):
                     raise MadgpuError(f"{_REFUSAL}: its answers would differ from Keras's")
 
 
@@ -126,8 +129,9 @@ def write_onnx_file(
 ) -> bytes:
     """With its weights, for any number of rows."""
     rows = [list(map(np.concatenate, zip(*_probes(shapes, ids))))]
+    declared = _inputs([each.shape[1:] for each in model.inputs], None)
     try:
-        converted = _converted(lambda *inputs: _outputs(model, inputs), _inputs(shapes, None))
+        converted = _converted(lambda *inputs: _outputs(model, inputs), declared)
         converted.metadata_props.add(key="madgpu.json", value=json.dumps(notes))
         data: bytes = converted.SerializeToString()
         _require_equal(model, data, [], iter(rows))
