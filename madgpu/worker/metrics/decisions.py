@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from madgpu.model.compile.metric_rules import F_SCORES, described_class
 from madgpu.model.encoders.categories import Categories
 from madgpu.worker.metrics.base import Metric, Scored, Values
+from madgpu.worker.metrics.kept_scores import KeptScores
 
 _COUNTS = ("TruePositives", "FalsePositives", "FalseNegatives", "TrueNegatives")
 COUNTED = (*_COUNTS, *F_SCORES, "Precision", "Recall")
-# A curve is exact up to this many distinct scores. Beyond it, neighbouring scores count as equal.
-_MOST_POINTS = 2**14
+# A tally is exact up to this many distinct scores. Beyond it, neighbouring scores count as equal.
+MOST_POINTS = 2**14
 
 
 class _Decisions(Metric):
@@ -89,29 +90,61 @@ class Counted(_Decisions):
         return float((np.nan_to_num(scores) * shares).sum() / shares.sum())
 
 
+class Walk(NamedTuple):
+    """How far a curve has been followed, from its highest score down."""
+
+    # Of the whole curve.
+    positives: float
+    negatives: float
+    # Of the scores that have been passed.
+    hits: float = 0
+    false_alarms: float = 0
+    # The area so far, or the best point.
+    result: float = 0
+
+
+def exact_curve(parts: Sequence[Values]) -> Values:
+    """Joins curves, or any columns of a score, its positives and its negatives."""
+    scores, positives, negatives = np.hstack(parts)
+    lowered, point = np.unique(-scores, return_inverse=True)
+    return np.array([-lowered, np.bincount(point, positives), np.bincount(point, negatives)])
+
+
 class Curve(_Decisions):
     """For each distinct score, highest first: the score, its positives and its negatives."""
 
+    # For evaluate, which needs every score: see `exact_curves.py`.
+    kept: KeptScores | None = None
+
     def tally(self, scored: Scored) -> Values:
         truths, scores = (self._columns(each).ravel() for each in self._truths_and_scores(scored))
+        if self.kept:
+            self.kept.add(truths, scores)
         positives = truths * (1.0 if self._is_defined(scored) else np.nan)
         return self.merge([np.array([scores, positives, 1 - positives], np.float64)])
 
     def merge(self, tallies: Sequence[Values]) -> Values:
-        scores, positives, negatives = np.hstack(tallies)
-        lowered, point = np.unique(-scores, return_inverse=True)
-        curve = np.array([-lowered, np.bincount(point, positives), np.bincount(point, negatives)])
-        return curve if len(lowered) <= _MOST_POINTS else _thinned(curve)
+        curve = exact_curve(tallies)
+        return curve if curve.shape[1] <= MOST_POINTS else _thinned(curve)
 
     def result(self, tally: Values) -> float:
-        _, positives, negatives = tally
-        hits, false_alarms = (np.cumsum([0, *counts]) for counts in (positives, negatives))
-        recall, specificity = hits / hits[-1], 1 - false_alarms / false_alarms[-1]
+        return self.follow(Walk(tally[1].sum(), tally[2].sum()), tally).result
+
+    def follow(self, walk: Walk, stretch: Values) -> Walk:
+        """`stretch` is the next part of the curve."""
+        hits = np.cumsum(np.append(walk.hits, stretch[1]))
+        false_alarms = np.cumsum(np.append(walk.false_alarms, stretch[2]))
+        recall, specificity = hits / walk.positives, 1 - false_alarms / walk.negatives
         precision = hits / np.maximum(hits + false_alarms, 1)
-        if self.class_name == "AUC":
-            if self.config.get("curve") == "PR":
-                return float((np.diff(recall) * precision[1:]).sum())
-            return float((-np.diff(specificity) * (recall[1:] + recall[:-1]) / 2).sum())
+        if self.class_name != "AUC":
+            result = np.maximum(walk.result, self._best(precision, recall, specificity))
+        elif self.config.get("curve") == "PR":
+            result = walk.result + (np.diff(recall) * precision[1:]).sum()
+        else:
+            result = walk.result - (np.diff(specificity) * (recall[1:] + recall[:-1]) / 2).sum()
+        return walk._replace(hits=hits[-1], false_alarms=false_alarms[-1], result=float(result))
+
+    def _best(self, precision: Values, recall: Values, specificity: Values) -> float:
         best, bounded, bound = {
             "PrecisionAtRecall": (precision, recall, "recall"),
             "RecallAtPrecision": (recall, precision, "precision"),
@@ -130,6 +163,6 @@ def _thinned(curve: Values) -> Values:
     parts = [np.cumsum(np.nan_to_num(each)) for each in (positives, negatives)]
     parts.append(np.log1p(np.cumsum(rows)))
     progress = np.mean([each / max(each[-1], 1) for each in parts], axis=0)
-    _, point = np.unique((progress * (_MOST_POINTS - 1)).astype(int), return_inverse=True)
+    _, point = np.unique((progress * (MOST_POINTS - 1)).astype(int), return_inverse=True)
     mean = np.bincount(point, scores * rows) / np.bincount(point, rows)
     return np.array([mean, np.bincount(point, positives), np.bincount(point, negatives)])

@@ -41,7 +41,7 @@ def _in_label_units(answer: Answer, truth: Values, output: Rows) -> Values:
     return np.asarray(errors.mean(axis=1))
 
 
-def _plain(value: float) -> float | None:
+def plain(value: float) -> float | None:
     return float(f"{value:.10g}") if math.isfinite(value) else None
 
 
@@ -55,6 +55,19 @@ class Scorer:
             prefix = f"{answer.label.name}_" * (len(answers) > 1)
             for spec in metrics_for(compiled, index):
                 self._metrics[prefix + spec["config"]["name"]] = index, make_metric(spec, answer)
+
+    @property
+    def curves(self) -> dict[str, decisions.Curve]:
+        """The metrics that use every score as a threshold, by name."""
+        named = self._metrics.items()
+        return {name: each for name, (_, each) in named if isinstance(each, decisions.Curve)}
+
+    def begin(self) -> Tally:
+        """Starts a pass over the rows, and gives the tally of none."""
+        for curve in self.curves.values():
+            if curve.kept:
+                curve.kept.clear()
+        return self.merge([])
 
     @np.errstate(all="ignore")
     def tally(self, truths: Truths, loss: float, outputs: list[Rows]) -> Tally:
@@ -91,7 +104,7 @@ class Scorer:
     @np.errstate(all="ignore")
     def scores(self, tally: Tally) -> Scores:
         results = {
-            name: _plain(metric.result(np.array(tally["of"][name]))) if tally["rows"] else None
+            name: plain(metric.result(np.array(tally["of"][name]))) if tally["rows"] else None
             for name, (_, metric) in self._metrics.items()
         }
-        return Scores(_plain(tally["loss"] / tally["known"]) if tally["known"] else None, results)
+        return Scores(plain(tally["loss"] / tally["known"]) if tally["known"] else None, results)
