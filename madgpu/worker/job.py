@@ -14,6 +14,7 @@ from madgpu.worker.data.decoders import adapted
 from madgpu.worker.data.loading import Datasets
 from madgpu.worker.data.spill_file import Cache
 from madgpu.worker.merging import Merger
+from madgpu.worker.metrics.exact_curves import ExactCurves
 
 if TYPE_CHECKING:
     from madgpu.worker.keras.exchange import Exchange
@@ -54,6 +55,10 @@ class Job:
         from madgpu.worker.keras.reports import Reports
 
         return Reports(self.buffers, self.datasets.shards, self.learner)
+
+    @functools.cached_property
+    def curves(self) -> ExactCurves:
+        return ExactCurves(self.buffers, self._cache, self.learner.scorer)
 
     @functools.cached_property
     def sampler(self) -> Sampler:

@@ -53,6 +53,10 @@ class Learner:
         self._embedding: tuple[Steps, literals.Form] | None = None
         self._pieces, self._finished = 0, False
 
+    @property
+    def scorer(self) -> Scorer:
+        return self._scorer
+
     def _prepare(self, recipe: Header | None, last_piece: bytes) -> None:
         data = self._buffers.incoming(last_piece)
         if recipe:
@@ -116,7 +120,7 @@ class Learner:
             loss = loss if known is every else steps.read(known).loss
             return scorer.merge([tally, scorer.tally(truths, loss, outputs)])
 
-        tally = scorer.merge([])
+        tally = scorer.begin()
         adding: Future[Tally] | None = None
         feed = self._stager.feed(shard, order, batch_size, self.batcher, steps, class_weights)
         with ThreadPoolExecutor(1) as thread:
