@@ -98,6 +98,13 @@ def test_several_inputs_each_have_their_own_length(db):
     assert not db.said('column "ids" are padded')
 
 
+def test_a_new_model_that_takes_the_network_pads_too(db):
+    model = averaging(8)
+    still = {"compile_params": "optimizer=SGD(0)", "epochs": 1}
+    db.fit("token_tuned", ROWS, "y", initial_weights=store(db, model, "ids"), **still)
+    np.testing.assert_allclose(predicted(db, "token_tuned"), model(column(db, "ids", 8)), atol=1e-5)
+
+
 def test_an_open_length_without_a_mask_is_that_of_the_longest_array(db, table):
     model = averaging(None, mask_zero=False)
     name = store(db, model, "ids")

@@ -11,7 +11,7 @@ from madgpu.db.coordinator.row_sql import RowSql
 from madgpu.db.coordinator.source import Source
 from madgpu.errors import MadgpuError
 from madgpu.model import inheritance, limits
-from madgpu.model.columns import Column
+from madgpu.model.columns import INTEGERS, Column
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders import choosing
 from madgpu.model.encoders.base import Encoder
@@ -19,6 +19,8 @@ from madgpu.model.encoders.choosing import Style
 from madgpu.model.encoders.frequent import FrequentCategories
 from madgpu.model.encoders.numbers import Numeric
 from madgpu.model.encoders.pictures import Pictures
+from madgpu.model.encoders.sequences import Sequences
+from madgpu.model.imported_sequences import open_inputs
 from madgpu.model.names import ALL_NAMED, quote, some_of
 
 _NAMED_IN_A_NOTICE = 12
@@ -86,6 +88,16 @@ class Features:
             self.columns = [self._source.columns[name] for name in theirs]
         self._inherited = inheritance.features_from(donor, self.columns, self._kinds, options)
         return set(self._inherited)
+
+    def take_sequences_of(self, imported: Model) -> None:
+        """For a model that takes over this one's network, and with it its padded inputs."""
+        only_one = len(self.columns) == len(imported.encoding.features) == 1
+        for found in open_inputs(imported.encoding, imported.architecture).values():
+            for column in self.columns:
+                is_its = only_one or column.name == found.feature.column_name
+                suits = found.is_asked_for or column.type.scalar_name in INTEGERS
+                if is_its and suits and Sequences.reads(column):
+                    self._kinds.setdefault(column.name, "sequence")
 
     async def _spot_pictures(self) -> None:
         for column in self.columns:

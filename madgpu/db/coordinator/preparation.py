@@ -223,6 +223,8 @@ class Preparation:
             )
         features = Features(self._source, listed, labels, options, style)
         self._inherited = features.inherit(initial, options) if initial else set()
+        if initial and not self._given_network:
+            features.take_sequences_of(initial)
         return features
 
     async def _is_regression(self, label: Column, loss: Json | None) -> bool:
