@@ -1,10 +1,12 @@
 import uuid
+from pathlib import Path
 
 import pytest
 from mlxtend.data import iris_data
 from psycopg.conninfo import make_conninfo
 
 from madgpu.cli.demo import load_digits
+from madgpu.devserver import server
 from tests.database import Database, eventually
 from tests.pictures import as_file, insert, shuffled_digits
 from tests.sql.messy import messy_rows
@@ -113,6 +115,17 @@ def backends(shared_db):
 
 
 @pytest.fixture
+def programs(db, private_server):
+    """The directory of the server's own pg_dump, pg_restore and psql."""
+    if private_server:
+        return server.bin_directory(private_server.directory)
+    directory = Path(db.probe_coordinator("result = os.readlink('/proc/self/exe')")).parent
+    if not (directory / "pg_dump").exists():
+        pytest.skip("the server's pg_dump is not on this machine")
+    return directory
+
+
+@pytest.fixture
 def table(db):
     """Creates tables and views from `CREATE <kind> <name> <rest>`, and drops them afterwards."""
     created = []
@@ -150,7 +163,7 @@ def new_role(db, dsn):
         db.run(f"ALTER ROLE {own.role} NOLOGIN")
         eventually(lambda own=own: not db.rows(sessions, own.role))
         db.call("configure_role", own.role, {})
-        db.run(f"DROP OWNED BY {own.role}; DROP ROLE {own.role}")
+        db.run(f"DROP OWNED BY {own.role} CASCADE; DROP ROLE {own.role}")
 
 
 @pytest.fixture

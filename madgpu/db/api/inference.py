@@ -64,7 +64,6 @@ async def predict(
     scoring = await Scoring.open(session, model, source, given)
     encoding = scoring.stored.model.encoding
     kept = output_table.kept_columns(scoring.source, encoding, keep)
-    await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")
     columns = await output_table.columns_for(session, kept, encoding)
     return await _write(scoring, loader, output, kept, columns)
@@ -137,7 +136,6 @@ async def embed(
     ):
         raise MadgpuError('the network does not end in a Dense layer; choose one with "layer"')
     kept = output_table.kept_columns(scoring.source, stored.encoding, keep)
-    await output_table.require_exact(session, kept)
     loader = await scoring.loader("predict")
     declared = await _vector_type(session, scoring, request) if request.as_vector else "real[]"
     columns = output_table.distinct(
