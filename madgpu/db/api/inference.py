@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from madgpu.db.coordinator import output as output_table
 from madgpu.db.coordinator import store
 from madgpu.db.coordinator.cpu_worker import cpu_worker
+from madgpu.db.coordinator.evaluation import evaluated_exactly
 from madgpu.db.coordinator.output import Columns, Output
 from madgpu.db.coordinator.row_loader import RowLoader
-from madgpu.db.coordinator.scoring import Scoring, evaluated
+from madgpu.db.coordinator.scoring import Scoring
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Row, Session
 from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
@@ -47,7 +48,7 @@ async def evaluate(
     for text in assembly.explain_metrics(scoring.stored.model):
         session.notice(text)
     async with scoring.loaded(await scoring.loader("evaluate")) as group:
-        rows, scores = await evaluated(group, requests.Evaluate("evaluate"))
+        rows, scores = await evaluated_exactly(group)
     return [{"rows": rows, "loss": scores.loss, "metrics": scores.metrics}]
 
 
@@ -126,12 +127,15 @@ async def embed(
     given = parse_options(options, {**PLACEMENT_RULES, **EMBED_RULES})
     scoring = await Scoring.open(session, model, source, given)
     request = requests.Embed(given.get("layer"), given.get("type") == "vector")
-    named = with_names(scoring.stored.model.architecture)
+    stored = scoring.stored.model
+    named = with_names(stored.architecture)
     if request.layer is not None:
         require_layer(named, request.layer, "layer")
-    elif scoring.stored.model.encoding.labels[0].shape == [] and not last_layer(named, 0):
+    elif (
+        stored.weights_bytes and stored.encoding.labels[0].shape == [] and not last_layer(named, 0)
+    ):
         raise MadgpuError('the network does not end in a Dense layer; choose one with "layer"')
-    kept = output_table.kept_columns(scoring.source, scoring.stored.model.encoding, keep)
+    kept = output_table.kept_columns(scoring.source, stored.encoding, keep)
     loader = await scoring.loader("predict")
     declared = await _vector_type(session, scoring, request) if request.as_vector else "real[]"
     columns = output_table.distinct(

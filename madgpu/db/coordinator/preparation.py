@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from madgpu.db.coordinator import columns, holding_out, recognition, store, warm_start, weights
+from madgpu.db.coordinator import (
+    columns,
+    holding_out,
+    imported_inputs,
+    recognition,
+    store,
+    warm_start,
+    weights,
+)
 from madgpu.db.coordinator.adapting import Adapter, assign
 from madgpu.db.coordinator.checkpoints import Checkpoints
 from madgpu.db.coordinator.cluster import Cluster
@@ -20,7 +28,7 @@ from madgpu.db.coordinator.source import Source
 from madgpu.db.coordinator.worker_group import WorkerGroup
 from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model import assembly, inheritance, learning, pairing
-from madgpu.model.architecture.frozen import unlearnable_layers
+from madgpu.model.architecture.frozen import frozen_layers, unlearnable_layers
 from madgpu.model.architecture.network import parse_architecture
 from madgpu.model.architecture.perceptron import HIDDEN_UNITS
 from madgpu.model.columns import Column
@@ -115,7 +123,9 @@ class Preparation:
         options, previous = self.options, self.previous
         if arguments.label is None:
             raise MadgpuError("label must name the column to predict, not be NULL")
-        donors = Donors(session, {} if previous else options)
+        if previous:
+            warm_start.refuse_initial_weights(options)
+        donors = Donors(session, options)
         await donors.lock()
         self._source = source = await open_source(session, arguments.source, "source")
         self._source_name = await store.display_name(session, source.table)
@@ -213,6 +223,8 @@ class Preparation:
             )
         features = Features(self._source, listed, labels, options, style)
         self._inherited = features.inherit(initial, options) if initial else set()
+        if initial and not self._given_network:
+            features.take_sequences_of(initial)
         return features
 
     async def _is_regression(self, label: Column, loss: Json | None) -> bool:
@@ -231,13 +243,13 @@ class Preparation:
         if previous:
             features = source.listed(listed, "features") if listed else None
             given = [column.name for column in features] if features else None
+            await imported_inputs.suit_source(previous, source)
             warm_start.check_unchanged(previous, names, given, self.architecture, self.options)
             if self._arguments.compile_params is None:
                 self.compile = previous.compile
             self.compile["loss"] = self.compile["loss"] or previous.compile["loss"]
             self.architecture, self.encoding = previous.architecture, previous.encoding
             regressions = [loss_family(each) == "regression" for each in previous.compile["loss"]]
-            self.encoding.take_pictures(source.binary_columns, previous.architecture)
             self._assembler = assembly.Assembler(self.encoding, regressions, self._say, previous)
             return
         chosen = self._features(labels)
@@ -295,6 +307,8 @@ class Preparation:
             self._warn_of_lost_state(model.architecture)
             if not (architecture or self._assembler.ensemble or self._assembler.base):
                 model.fixed["hidden_units"] = hidden_units
+        elif self.donors.any and not frozen_layers(model.architecture):
+            self._say("the model has no frozen or adapted layer, so frozen_weights has no effect")
         tag = self.options.get("tag", model.tag)
         model = replace(
             model, seed=self.seed, tag=tag, holdout=self._holdout, left_out=self._left_out

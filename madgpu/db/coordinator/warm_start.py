@@ -8,12 +8,26 @@ from madgpu.errors import MadgpuError
 from madgpu.model.architecture.ends import without_keys
 from madgpu.model.architecture.frozen import frozen_layers, without_freezing
 from madgpu.model.description import Json, Model
+from madgpu.model.encoders.raw import Raw
 
 _FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode", "image_size")
 
 
 def _outline(architecture: Json) -> Json:
     return without_keys(without_freezing(architecture))
+
+
+def _repeats_kinds(model: Model, kinds: dict[str, str]) -> bool:
+    """An imported model reads pictures and token ids unasked, and a warm start may say so."""
+    read = {e.column_name: e.choice for e in model.encoding.features if isinstance(e, Raw)}
+    return bool(kinds) and kinds.items() <= {**read, **model.fixed.get("encode", {})}.items()
+
+
+def refuse_initial_weights(options: Json) -> None:
+    if "initial_weights" in options:
+        raise MadgpuError(
+            "warm_start goes on from the model's own weights; leave initial_weights out"
+        )
 
 
 def check_unchanged(
@@ -24,10 +38,6 @@ def check_unchanged(
     options: Json,
 ) -> None:
     encoding = previous.encoding
-    if "initial_weights" in options:
-        raise MadgpuError(
-            "warm_start goes on from the model's own weights; leave initial_weights out"
-        )
     given: dict[str, Any] = {
         "label": labels,
         "features": features,
@@ -51,6 +61,8 @@ def check_unchanged(
     # Labels are stored in the order of the outputs, which names may have decided.
     if sorted(labels) == sorted(stored["label"]):
         del given["label"]
+    if _repeats_kinds(previous, options.get("encode", {})):
+        del given["encode"]
     for key, value in given.items():
         if value is not None and value != stored.get(key):
             was = "" if key == "architecture" else f" ({stored.get(key)})"

@@ -53,6 +53,10 @@ class Learner:
         self._embedding: tuple[Steps, literals.Form] | None = None
         self._pieces, self._finished = 0, False
 
+    @property
+    def scorer(self) -> Scorer:
+        return self._scorer
+
     def _prepare(self, recipe: Header | None, last_piece: bytes) -> None:
         data = self._buffers.incoming(last_piece)
         if recipe:
@@ -67,13 +71,14 @@ class Learner:
                 recipe["restart"],
                 self._on_gpu,
             )
-            if recipe["restart"] and self._donors.give(network.model, architecture):
-                network.refresh()
             answers = answers_for(encoding, architecture, compiled, network.output_shapes)
             self.batcher = Batcher(encoding, architecture, network.ids, answers)
             self.network, self._scorer = network, Scorer(compiled, answers)
         if data:
             self.network.load(data)
+        # This comes last, because in a warm start it replaces part of the stored state.
+        if recipe and recipe["restart"] and self._donors.give(network.model, architecture):
+            network.refresh()
 
     def _put_out(self, send: requests.Send, buffer: str = requests.OUTGOING) -> None:
         if send != "nothing":
@@ -115,7 +120,7 @@ class Learner:
             loss = loss if known is every else steps.read(known).loss
             return scorer.merge([tally, scorer.tally(truths, loss, outputs)])
 
-        tally = scorer.merge([])
+        tally = scorer.begin()
         adding: Future[Tally] | None = None
         feed = self._stager.feed(shard, order, batch_size, self.batcher, steps, class_weights)
         with ThreadPoolExecutor(1) as thread:
