@@ -176,7 +176,7 @@ BEGIN
 END
 $$;
 
--- With all the digits of its numbers, and bytes in hexadecimal, whatever the process's own settings.
+-- With all the digits of its numbers, and bytes in hexadecimal, whatever the settings.
 CREATE OR REPLACE FUNCTION madgpu._as_json(anyelement) RETURNS json
 LANGUAGE internal STABLE STRICT AS 'to_json' SET extra_float_digits = 3 SET bytea_output = hex;
 

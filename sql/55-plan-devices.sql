@@ -101,8 +101,9 @@ BEGIN
     FOREACH statement IN ARRAY creating || repointing LOOP
         EXECUTE statement;
     END LOOP;
-    statement := (SELECT string_agg(oid::regclass::text, ', ') FROM pg_class WHERE oid = ANY (replaced));
-    FOREACH statement IN ARRAY ('DROP MATERIALIZED VIEW ' || statement) || finishing LOOP
+    SELECT 'DROP MATERIALIZED VIEW ' || string_agg(oid::regclass::text, ', ') INTO statement
+    FROM pg_class WHERE oid = ANY (replaced);
+    FOREACH statement IN ARRAY statement || finishing LOOP
         CONTINUE WHEN statement IS NULL;
         EXECUTE statement;
     END LOOP;

@@ -103,10 +103,9 @@ BEGIN
     END LOOP;
 
     -- Whoever may submit may fill the columns that were added later.
-    FOR grantee IN EXECUTE grantees USING (
-        SELECT attacl FROM pg_attribute
-        WHERE attrelid = 'madgpu._submissions'::regclass AND attname = 'statement'
-    ), (SELECT relowner FROM pg_class WHERE oid = 'madgpu._submissions'::regclass) LOOP
+    SELECT attacl, relowner INTO added FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+    WHERE attrelid = 'madgpu._submissions'::regclass AND attname = 'statement';
+    FOR grantee IN EXECUTE grantees USING added.attacl, added.relowner LOOP
         EXECUTE format(
             'GRANT INSERT (login, settings, follows_role) ON madgpu._submissions TO %s', grantee
         );

@@ -14,7 +14,29 @@ from madgpu.devserver import server
 from tests.background import Runner
 from tests.database import Database, eventually, install_probes
 from tests.host import nvml_stand_in
+from tests.leftovers import Leftovers
 from tests.networks import PACKAGE
+
+LEFTOVERS = Leftovers()
+
+
+class SharedFixtures:
+    """As a plug-in: pytest would not call this file's own hooks for the session's fixtures."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef):
+        with LEFTOVERS.sparing() if fixturedef.scope == "session" else contextlib.nullcontext():
+            return (yield)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(SharedFixtures())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_names():
+    yield
+    LEFTOVERS.drop()
 
 
 class PrivateServer:
@@ -82,7 +104,9 @@ def dsn(scratch_database):
         with Database(dsn) as db:
             db.run("CREATE EXTENSION madgpu")
             install_probes(db)
+        LEFTOVERS.dsn = dsn
         yield dsn
+        LEFTOVERS.dsn = None
 
 
 @pytest.fixture(scope="session")

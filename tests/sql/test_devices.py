@@ -143,7 +143,7 @@ def test_device_gpu_never_falls_back(connect, iris, phantom_gpu):
 
 
 def test_doctor_fails_where_cancels_cannot_be_guarded(connect):
-    """As on Cloudberry's newer line, a server of Greenplum's family whose PL/Python hides its switch."""
+    """As on some of Cloudberry's releases, whose PL/Python hides its switch."""
     db = connect()
     db.run_on(
         -1,

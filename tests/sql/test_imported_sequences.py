@@ -105,12 +105,15 @@ def test_a_new_model_that_takes_the_network_pads_too(db):
     np.testing.assert_allclose(predicted(db, "token_tuned"), model(column(db, "ids", 8)), atol=1e-5)
 
 
-def test_an_open_length_without_a_mask_is_that_of_the_longest_array(db, table):
+def test_an_open_length_without_a_mask_is_padded_only_on_request(db, table):
     model = averaging(None, mask_zero=False)
-    name = store(db, model, "ids")
+    with pytest.raises(psycopg.DataError, match="differ in length"):
+        predicted(db, store(db, model, "ids"))
+    name = store(db, model, "ids", encode={"ids": "sequence"})
     np.testing.assert_allclose(predicted(db, name), model(column(db, "ids")), atol=1e-5)
     assert db.said("padded to 6 steps, which may change")
     db.notices.clear()
+    store(db, model, "ids")
     table("even_tokens", f"AS SELECT * FROM {ROWS} WHERE id % 5 = 1")
     unpadded = model(column(db, "ids")[::5, :3])
     np.testing.assert_allclose(predicted(db, name, "even_tokens"), unpadded, atol=1e-5)

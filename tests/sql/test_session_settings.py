@@ -26,7 +26,8 @@ def varied(shared_db):
     )
     db.run(
         "CREATE TABLE varied_rows AS SELECT id, png, id / 7::float8 AS x,"
-        " (ARRAY['NULL', 'a\\b', NULL])[id % 3 + 1] AS word, ARRAY['a', NULL, (id % 2)::text] AS tags,"
+        " (ARRAY['NULL', 'a\\b', NULL])[id % 3 + 1] AS word,"
+        " ARRAY['a', NULL, (id % 2)::text] AS tags,"
         " decode(repeat('ff', id % 3), 'hex') AS code, id % 4 * interval '1 day' AS gap,"
         " (ARRAY['NULL', 'b\\c'])[id % 2 + 1] AS y FROM varied_pictures"
     )

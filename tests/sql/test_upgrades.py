@@ -7,7 +7,6 @@ import psycopg
 import pytest
 
 import madgpu
-from madgpu.devserver import server
 from tests.database import Database
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -26,7 +25,12 @@ WHERE nspname = 'madgpu' AND relkind IN ('v', 'c') AND attnum > 0 GROUP BY relna
 
 def test_the_public_signatures(db):
     """A line of the file may only be added, or gain a default argument or a column at its end."""
-    assert sorted(db.column(SIGNATURES)) == (CASES / "signatures.txt").read_text().splitlines()
+    found = db.column(SIGNATURES)
+    # On Greenplum 6, plan_devices gives the same columns as a named type.
+    for named in [line for line in found if line.startswith("_planned_device: ")]:
+        table = f"TABLE({named.partition(': ')[2]})"
+        found = [e.replace("SETOF madgpu._planned_device", table) for e in found if e != named]
+    assert sorted(found) == (CASES / "signatures.txt").read_text().splitlines()
 
 
 def test_the_extension_has_the_packages_version(db):
@@ -82,14 +86,8 @@ def test_a_newer_or_damaged_model_is_refused(db, table, iris, iris_model, change
 
 
 def test_a_model_survives_dump_restore_and_drop_extension(
-    db, dsn, private_server, scratch_database, iris, iris_model
+    db, dsn, programs, scratch_database, iris, iris_model
 ):
-    if private_server:
-        programs = server.bin_directory(private_server.directory)
-    else:
-        programs = Path(db.probe_coordinator("result = os.readlink('/proc/self/exe')")).parent
-    if not (programs / "pg_dump").exists():
-        pytest.skip("the server's pg_dump is not on this machine")
     dump = [programs / "pg_dump", "--table", iris_model, "--table", iris, "--no-acl", dsn]
     script = subprocess.run(dump, check=True, capture_output=True).stdout
     with scratch_database() as other_dsn, Database(other_dsn) as other:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+
 from madgpu.db.coordinator.source import Source
+from madgpu.errors import BAD_DATA, MadgpuError
 from madgpu.model import imported_sequences
 from madgpu.model.columns import Column
 from madgpu.model.description import Model
 from madgpu.model.encoders.sequences import Sequences
 from madgpu.model.imported_sequences import SequenceInput
+from madgpu.model.names import quote
 
 
 async def suit_source(model: Model, source: Source) -> None:
@@ -34,5 +38,16 @@ async def _steps(source: Source, column: Column, found: SequenceInput) -> int:
     )
     steps: int = found.steps or lengths["max"] or 1
     if (lengths["min"] or steps) < steps and (notice := found.padding_notice(steps)):
+        if not (found.steps or found.is_asked_for):
+            raise _would_depend_on_other_rows(column)
         source.session.notice(notice)
     return steps
+
+
+def _would_depend_on_other_rows(column: Column) -> MadgpuError:
+    return MadgpuError(
+        f"the arrays in column {quote(column.name)} differ in length, and padding them to the "
+        "longest could change this network's answers; give its input a fixed length or, if it "
+        f'ignores padding, import it with {{"encode": {{{json.dumps(column.name)}: "sequence"}}}}',
+        BAD_DATA,
+    )
