@@ -8,7 +8,7 @@ RUN = "$(VENV)/bin/python" -m
 PARALLEL = $(if $(MADGPU_TEST_DSN),,-n 2 --dist loadfile --no-loadscope-reorder)
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long pgvector pretrained soak cancels graphs gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long pgvector pretrained soak cancels graphs install-check gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -49,6 +49,12 @@ cancels: venv
 
 graphs: venv
 	"$(VENV)/bin/python" scripts/perceptron_graphs.py
+
+# An old pip would download every package, where a recent one reads only its metadata.
+install-check: venv
+	tools="$$(mktemp -d)" && trap 'rm -rf "$$tools"' EXIT && $(RUN) venv "$$tools" && \
+	"$$tools/bin/pip" install --quiet --upgrade packaging pip uv && \
+	"$$tools/bin/python" scripts/install_check.py $(ARGS)
 
 gpu-bundle: venv
 	"$(VENV)/bin/python" scripts/gpu_bundle.py

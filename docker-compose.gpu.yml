@@ -1,7 +1,7 @@
 # Real GPUs for the test cluster: `make cluster GPU=1`. Needs the NVIDIA Container Toolkit.
 x-build: &build
   args:
-    MADGPU_EXTRAS: cuda,jax
+    MADGPU_EXTRAS: cuda,jax-cuda
 
 x-segment-host: &segment-host
   build: *build
