@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from madgpu.errors import MadgpuError
 from madgpu.model.encoders import raw
 from madgpu.model.encoders.encoding import encoder_from, stored_form
 from madgpu.model.encoders.parsing import decode
@@ -125,6 +126,14 @@ def test_text_of_any_script_has_ids_of_its_own_whatever_its_case_and_form():
 def test_a_vocabulary_fits_an_embedding_with_fewer_ids_than_the_text_has_characters():
     text = "".join(map(chr, range(0x4E00, 0x5000))).encode()
     assert decoded(adapted(Tokens("t", [1]), [text], ids=50), text)[0].max() < 50
+
+
+@pytest.mark.parametrize("kind", [Tokens, Terms])
+def test_texts_with_the_character_that_sentencepiece_reserves_are_learnt_from(kind):
+    sample = ["rated \u2585\u2585 excellent".encode(), b"plain"] * 3
+    assert "▁excellent" in adapted(kind("t", [2]), sample).pieces
+    with pytest.raises(MadgpuError, match="has no text"):
+        adapted(kind("t", [2]), ["\u2581\u2585".encode()])
 
 
 def test_terms_are_weighted_by_their_rarity():

@@ -25,6 +25,8 @@ _PIECES, _PAIRS = 8_000, 32_000
 _FEWEST_IDS = 8
 # In capitals, which no text has once its case is folded.
 _PAD, _UNKNOWN = "<PAD>", "<UNKNOWN>"
+# SentencePiece learns no piece from these, and it would skip every text that has the last one.
+_RESERVED = dict.fromkeys([0, 0x2581, 0x2585], " ")
 _MOST_TOKENS = 512
 # A row has room for this share of the texts, whole.
 _WHOLE = 0.99
@@ -78,14 +80,15 @@ def _tokenizer(pieces: Sequence[str]) -> Any:
 def _tokenized(encoder: Tokens, sample: Sequence[bytes], ids: int | None) -> list[list[int]]:
     """Gives the encoder its pieces."""
     texts = [text for text in map(_plain, sample) if text]
-    if not texts:
+    learnable = [text.translate(_RESERVED) for text in texts]
+    if not any(map(str.strip, learnable)):
         raise MadgpuError(f'column "{encoder.column_name}" has no text; leave it out', BAD_DATA)
     if ids is not None and ids < _FEWEST_IDS:
         raise MadgpuError(
             f'the Embedding for column "{encoder.column_name}" has {ids} ids, too few for text; '
             "give it an input_dim of some thousands"
         )
-    encoder.pieces = _learn_pieces(texts, ids or _PIECES)
+    encoder.pieces = _learn_pieces(learnable, ids or _PIECES)
     return list(map(_tokenizer(encoder.pieces).encode, texts))
 
 
