@@ -47,6 +47,8 @@ class Scorer(Reply):
     # That of each label's numbers: see `scoring.py`.
     shapes: list[list[int]]
     runtime: str
+    # Why Keras runs the network. None if ONNX Runtime does.
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Network(NamedTuple):
     forward: Forward
     ids: list[Ids]
     runtime: str
+    # Why Keras runs it. None if ONNX Runtime does.
+    refusal: str | None = None
 
 
 class Converted(Exception):
@@ -65,7 +67,7 @@ def _build(architecture: Header, shapes: list[list[int]]) -> Any:
 
 
 def _convert(model: Any, shapes: list[list[int]]) -> tuple[Header, bytes]:
-    """The graph is empty if ONNX cannot take the network."""
+    """If ONNX cannot take the network, the graph is empty and the header says why."""
     from madgpu.worker.keras import ids, onnx_graph
 
     traced = ids.trace(model, shapes)
@@ -75,8 +77,8 @@ def _convert(model: Any, shapes: list[list[int]]) -> tuple[Header, bytes]:
     }
     try:
         return header, onnx_graph.without_weights(model, shapes, traced)
-    except MadgpuError:
-        return header, b""
+    except MadgpuError as error:
+        return {**header, "refusal": str(error)}, b""
 
 
 def _on_keras(model: Any, shapes: list[list[int]], file: IO[bytes]) -> Forward:
@@ -128,4 +130,5 @@ def load(
     if graph:
         weights = _weights(file, header["variables"])
         return Network(onnx_runtime.forward_of(graph, weights), ids, "onnx")
-    return Network(_on_keras(model or _build(architecture, shapes), shapes, file), ids, "keras")
+    forward = _on_keras(model or _build(architecture, shapes), shapes, file)
+    return Network(forward, ids, "keras", header.get("refusal"))

@@ -91,7 +91,7 @@ class Scorer:
             [len(each.label.values)] if isinstance(each.label, Categories) else each.value_shape
             for each in self._answers
         ]
-        self.greeting = replies.Scorer(answer_shapes, network.runtime).to_message()
+        self.greeting = replies.Scorer(answer_shapes, network.runtime, network.refusal).to_message()
         self._are_classes = [isinstance(each.label, Categories) for each in self._answers]
         self._no_numbers = bytes(8 * sum(map(math.prod, answer_shapes)))
 

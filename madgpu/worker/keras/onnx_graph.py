@@ -18,7 +18,7 @@ from madgpu.protocol import Header
 from madgpu.worker import onnx_runtime
 from madgpu.worker.data.batches import Ids
 from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras import building
+from madgpu.worker.keras import building, onnx_operations  # noqa: F401
 from madgpu.worker.keras.errors import explained
 from madgpu.worker.keras.steps import flatten, unwrap
 from madgpu.worker.predictor import Forward
@@ -44,8 +44,28 @@ def keras_forward(model: keras.Model, shapes: list[list[int]]) -> Forward:
 
 
 def _converted(function: Callable[..., Any], inputs: list[tf.TensorSpec]) -> Any:
+    @tf.function  # type: ignore[untyped-decorator]
+    def inlined(*tensors: Any) -> Any:
+        # Keras puts a grouped convolution in a function of its own, which tf2onnx cannot enter.
+        tf.config.run_functions_eagerly(True)
+        try:
+            return function(*tensors)
+        finally:
+            tf.config.run_functions_eagerly(False)
+
     with explained(_REFUSAL):
-        return tf2onnx.convert.from_function(tf.function(function), inputs, opset=_OPSET)[0]
+        converted = tf2onnx.convert.from_function(inlined, inputs, opset=_OPSET)[0]
+        captures = inlined.get_concrete_function(*inputs).graph.captures
+    graph = converted.graph
+    if lacking := {node.op_type for node in graph.node if not onnx.defs.has(node.op_type)}:
+        raise MadgpuError(f"{_REFUSAL}: it lacks TensorFlow's {' and '.join(sorted(lacking))}")
+    # tf2onnx takes a layer's constants, such as a Normalization layer's mean, for further inputs.
+    constants = {inner.name: value for value, inner in captures}
+    for declared in graph.input[len(inputs) :]:
+        value = constants[declared.name].numpy()
+        graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), declared.name))
+    del graph.input[len(inputs) :]
+    return converted
 
 
 def _probes(shapes: list[list[int]], ids: list[Ids]) -> Iterator[list[Rows]]:
@@ -71,8 +91,11 @@ def _require_equal(
         for inputs in batches:
             expected = _outputs(model, list(map(tf.constant, inputs)))
             for given, wanted in zip(forward(inputs), map(np.asarray, expected)):
-                tolerance = _TOLERANCE * max(1, np.abs(wanted).max())
-                if given.shape != wanted.shape or not np.abs(given - wanted).max() <= tolerance:
+                # An average over the steps of a fully masked row is NaN in both.
+                tolerance = _TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+                if given.shape != wanted.shape or not np.allclose(
+                    given, wanted, rtol=0, atol=tolerance, equal_nan=True
+                ):
                     raise MadgpuError(f"{_REFUSAL}: its answers would differ from Keras's")
 
 
@@ -114,6 +137,11 @@ def without_weights(model: keras.Model, shapes: list[list[int]], ids: list[Ids])
         )
         tensor.external_data.add(key="location", value="given")
     del graph.input[len(shapes) :]
+    # ONNX Runtime drops a weight that nothing reads, such as a Normalization layer's count, and
+    # then refuses to be given it. This reader is dropped later than the weights are given.
+    read = {name for node in graph.node for name in node.input}
+    for name in (each.name for each in graph.initializer if each.name not in read):
+        graph.node.append(onnx.helper.make_node("Identity", [name], [f"{name}_unused"]))
     data: bytes = converted.SerializeToString()
     _require_equal(
         model, data, [np.asarray(w.numpy()) for w in model.weights], _probes(shapes, ids)
