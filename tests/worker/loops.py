@@ -2,6 +2,7 @@
 
 import os
 import struct
+import sys
 
 import keras
 import numpy as np
@@ -150,3 +151,51 @@ def float16_keeps_small_gradients():
     worker.train()
     worker.network.load(stored)
     assert state.read(worker.network.variables[:-2]) == stored
+
+
+def _allows_tf32():
+    framework = sys.modules[keras.backend.backend()]
+    if framework.__name__ == "tensorflow":
+        return framework.config.experimental.tensor_float_32_execution_enabled()
+    if framework.__name__ == "jax":
+        return framework.config.jax_default_matmul_precision != "highest"
+    return framework.backends.cudnn.allow_tf32 or framework.backends.cuda.matmul.allow_tf32
+
+
+def only_training_may_use_tf32():
+    worker, allowed = Worker(on_gpu=True), []
+    hidden = worker.network.model.layers[0]
+    activation = hidden.activation
+    hidden.activation = lambda x: allowed.append(_allows_tf32()) or activation(x)
+    for work, expected in (
+        (lambda: worker.steps.predict([X], BATCH), False),
+        (lambda: worker.job.learner.evaluate(requests.Evaluate("train")), False),
+        (worker.train, True),
+    ):
+        allowed.clear()
+        work()
+        assert set(allowed) == {expected}
+
+
+def jax_donates_only_its_own_state():
+    worker = Worker(on_gpu=False)
+    kernel = worker.network.weights[0]
+    # A layer that starts from another model's weights shares that model's array.
+    borrowed = kernel.value
+    worker.train()
+    own = kernel.value
+    worker.train()
+    assert own.is_deleted() and not borrowed.is_deleted()
+
+    # The device runs out of memory in a call that has been given the state.
+    expected, worker, calls = by_keras(), Worker(on_gpu=True), iter([False, True])
+    train = worker.steps._train
+
+    def failing(*arguments):
+        results = train(*arguments)
+        if next(calls, False):
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+        return results
+
+    worker.steps._train = failing
+    assert_same(worker.train(), expected)

@@ -17,3 +17,12 @@ print(first_problem())
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_loops(backend):
     assert run_on(backend, CHECKS).split() == ["None"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_gpu_predicts_and_evaluates_in_full_float32(backend):
+    run_on(backend, "from tests.worker import loops; loops.only_training_may_use_tf32()")
+
+
+def test_jax_trains_in_the_memory_of_its_state():
+    run_on("jax", "from tests.worker import loops; loops.jax_donates_only_its_own_state()")

@@ -20,7 +20,7 @@ from madgpu.model import limits
 from madgpu.model.architecture import graph
 from madgpu.model.architecture.naming import with_names
 from madgpu.model.architecture.network import MODELS, check_architecture, input_shapes
-from madgpu.worker.keras import custom, private
+from madgpu.worker.keras import custom, private, recurrent
 from madgpu.worker.keras.compiling import make_loss, make_optimizer
 from madgpu.worker.keras.errors import explained
 
@@ -56,7 +56,9 @@ def build_model(
                 f" {limits.PARAMETERS:,}; use fewer or smaller layers",
                 LIMIT_EXCEEDED,
             )
-        return _make(complete)
+        model = _make(complete)
+    recurrent.restrict_cudnn(model)
+    return model
 
 
 def refresh_normalization(model: keras.Model) -> None:

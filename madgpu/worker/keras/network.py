@@ -18,7 +18,7 @@ from madgpu.model.architecture.heads import ENSEMBLE_MEAN
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
-from madgpu.worker.keras import building, ids, private, state
+from madgpu.worker.keras import building, ids, private, recurrent, state
 from madgpu.worker.keras.backends import BACKENDS
 from madgpu.worker.keras.embedding import embedding_model
 from madgpu.worker.keras.errors import explained
@@ -74,8 +74,10 @@ class Network:
                 "list one label for each output"
             )
         self.output_shapes = [list(output.shape[1:]) for output in outputs]
-        if any(None in shape for shape in self.output_shapes):
-            outputs = keras.tree.flatten(self.model([_sample(shape) for shape in shapes]))
+        # A call also tells each recurrent layer whether it has a mask, and so whether XLA can be used.
+        learns_masks = on_gpu and recurrent.layers_with_cudnn(self.model)
+        if learns_masks or any(None in shape for shape in self.output_shapes):
+            outputs = keras.tree.flatten(self.model(unwrap([_sample(s) for s in shapes])))
             self.output_shapes = [list(output.shape[1:]) for output in outputs]
         self.ids = ids.trace(self.model, shapes)
         self._optimizer = inner = building.make_optimizer(compiled["optimizer"])

@@ -16,7 +16,7 @@ from madgpu.worker.keras.backends import BACKENDS
 from madgpu.worker.keras.objective import Losses
 
 _X = np.random.default_rng(0).random((64, 64), np.float32)
-# Recent GPUs multiply with ten bits of precision.
+# These run as training does, where recent GPUs multiply with ten bits of precision.
 _TOLERANCE = 0.01
 
 _Results = tuple[Any, Any]

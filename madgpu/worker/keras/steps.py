@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -65,7 +66,15 @@ class Steps(abc.ABC):
         """Shapes are static, so a last short batch is a call of its own."""
         whole = len(order) - len(order) % batch_size
         matrices = order[:whole].reshape(-1, batch_size), order[None, whole:]
-        return [self._run(staged, matrix, training) for matrix in matrices if matrix.size]
+        with self._precision(training):
+            return [self._run(staged, matrix, training) for matrix in matrices if matrix.size]
+
+    def _precision(self, training: bool) -> contextlib.AbstractContextManager[object]:
+        """From the A100 on, GPUs multiply in TF32, which has ten bits of precision.
+
+        Training keeps the framework's default, for its speed. Answers must agree with the CPU's.
+        """
+        return self._full_float32() if self._on_gpu and not training else contextlib.nullcontext()
 
     def read(self, results: list[Batches]) -> Outcome:
         """Waits for the device. Any thread may call it."""
@@ -77,10 +86,11 @@ class Steps(abc.ABC):
         return Outcome(loss, [np.concatenate(each) for each in zip(*parts)])
 
     def predict(self, inputs: list[Rows], batch_size: int) -> list[Rows]:
-        batches = [
-            self._answers(self._forward([x[start : start + batch_size] for x in inputs]))
-            for start in range(0, len(inputs[0]), batch_size)
-        ]
+        with self._precision(training=False):
+            batches = [
+                self._answers(self._forward([x[start : start + batch_size] for x in inputs]))
+                for start in range(0, len(inputs[0]), batch_size)
+            ]
         return [np.concatenate(list(map(self._to_numpy, output))) for output in zip(*batches)]
 
     def _answers(self, outputs: list[Any]) -> list[Any]:
@@ -96,6 +106,10 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def _compiles(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _full_float32(self) -> contextlib.AbstractContextManager[object]:
+        """Turns TF32 off for what is compiled or run inside it."""
 
     @abc.abstractmethod
     def _all_finite(self, tensors: list[Any]) -> Any:

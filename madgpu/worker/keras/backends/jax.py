@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import importlib
 import os
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from madgpu.protocol import Launch
 from madgpu.worker.data.batches import Examples
 from madgpu.worker.data.shard import Rows
 from madgpu.worker.failures import is_out_of_memory
-from madgpu.worker.keras.steps import Batches, Order, Steps, flatten, unwrap
+from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
 
 
 def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
@@ -29,12 +31,13 @@ def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         for conflicting in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_ALLOCATOR"):
             os.environ.pop(conflicting, None)
-    else:
-        # After a plug-in has failed to start, JAX is left half set up.
-        importlib.import_module("jax.extend.backend").clear_backends()
     # Empty lets JAX choose.
     jax.config.update("jax_platforms", "" if use_gpu else "cpu")
-    return [device.platform for device in jax.devices()] == ["gpu"]
+    if [device.platform for device in jax.devices()] != ["gpu"]:
+        return False
+    # JAX lists a GPU even if it cannot compile for it.
+    (jax.numpy.ones(2) + 1).block_until_ready()
+    return True
 
 
 @functools.cache
@@ -46,8 +49,20 @@ def _finite_check() -> Any:
 
 
 class JaxSteps(Steps):
+    def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
+        super().__init__(model, optimizer, objective, on_gpu)
+        # The arrays that the last training call put out, by their ids. Nothing else shares them.
+        self._own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
     def _compiles(self) -> bool:
         return True
+
+    @contextlib.contextmanager
+    def _full_float32(self) -> Iterator[None]:
+        import jax
+
+        with jax.default_matmul_precision("highest"):
+            yield
 
     def _all_finite(self, tensors: list[Any]) -> Any:
         if not self._on_gpu:
@@ -94,38 +109,63 @@ class JaxSteps(Steps):
             weights, slots = self._optimizer.stateless_apply(slots, gradients, weights)
         return [weights, updated, slots], results
 
-    @functools.cached_property
-    def _scan(self) -> Any:
+    def _scan(self, training: bool, state: Any, staged: Examples, matrix: Any) -> Any:
         import jax
 
-        def scan(training: bool, state: Any, staged: Examples, matrix: Any) -> Any:
-            step = functools.partial(self._step, training, staged)
-            state, results = jax.lax.scan(step, state, matrix)
-            return state if training else None, results
+        return jax.lax.scan(functools.partial(self._step, training, staged), state, matrix)
 
-        return jax.jit(scan, static_argnums=0)
+    @functools.cached_property
+    def _train(self) -> Any:
+        """The state is donated: the new one takes its memory, so the device holds only one."""
+        import jax
 
-    def _compiled_if_it_can(self, function: Any, *arguments: Any) -> Any:
+        return jax.jit(functools.partial(self._scan, True), donate_argnums=0)
+
+    @functools.cached_property
+    def _evaluate(self) -> Any:
+        import jax
+
+        return jax.jit(lambda *arguments: self._scan(False, *arguments)[1])
+
+    def _state_to_donate(self) -> list[list[Any]]:
+        """Donating an array destroys it, even if the call then fails.
+
+        So an array that was assigned from elsewhere is copied, because another model may still
+        use it. Scalars are copied too: nothing would restore the learning rate after a failure.
+        """
+        import jax
+
+        def expendable(array: Any) -> Any:
+            is_own = array.ndim and id(array) in self._own
+            return array if is_own else jax.device_put(array, may_alias=False)
+
+        return [list(map(expendable, group)) for group in self._state()]
+
+    def _compiled_if_it_can(self, function: Any, state: Any, *arguments: Any) -> Any:
         import jax
 
         if self.compiled:
             try:
-                return function(*arguments)
+                return function(state, *arguments)
             except Exception as error:  # Keras raises a tracer's errors under other classes.
-                if is_out_of_memory(error):
+                # A call that has used its donation up was compiled, and failed while it ran.
+                if is_out_of_memory(error) or any(each.is_deleted() for each in flatten(state)):
                     raise
         with jax.disable_jit():
-            result = function(*arguments)
+            result = function(state, *arguments)
         self.compiled = False
         return result
 
     def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
+        if not training:
+            return Batches(*self._compiled_if_it_can(self._evaluate, self._state(), staged, matrix))
         state, results = self._compiled_if_it_can(
-            self._scan, training, self._state(), staged, matrix
+            self._train, self._state_to_donate(), staged, matrix
         )
-        for group, values in zip(self._variables(), state or ()):
+        for group, values in zip(self._variables(), state):
             for variable, value in zip(group, values):
                 variable.assign(value)
+                self._own[id(value)] = value
         return Batches(*results)
 
     @functools.cached_property

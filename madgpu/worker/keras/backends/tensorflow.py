@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,17 @@ class TensorFlowSteps(Steps):
         from madgpu.worker.keras import private
 
         return self._on_gpu and private.supports_jit(self._model)
+
+    @contextlib.contextmanager
+    def _full_float32(self) -> Iterator[None]:
+        import tensorflow as tf
+
+        before = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(before)
 
     def _all_finite(self, tensors: list[Any]) -> Any:
         import tensorflow as tf

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,18 @@ class TorchSteps(Steps):
         wanted = os.environ.get("MADGPU_CUDA_GRAPHS") == "1"
         draws = len(self._model.variables) > len(self._model.weights)
         return wanted and self._on_gpu and not draws
+
+    @contextlib.contextmanager
+    def _full_float32(self) -> Iterator[None]:
+        import torch
+
+        cudnn, cublas = torch.backends.cudnn, torch.backends.cuda.matmul
+        before = cudnn.allow_tf32, cublas.allow_tf32
+        cudnn.allow_tf32 = cublas.allow_tf32 = False
+        try:
+            yield
+        finally:
+            cudnn.allow_tf32, cublas.allow_tf32 = before
 
     def _all_finite(self, tensors: list[Any]) -> Any:
         import torch
