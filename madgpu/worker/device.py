@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
-import os
 import platform
 import sys
 import uuid
@@ -19,7 +18,10 @@ from madgpu.worker.keras.backends import BACKENDS
 
 
 def open_device(launch: Launch) -> OpenedDevice:
-    """`problem` says why an assigned GPU is not used; the framework is then on the CPU."""
+    """`problem` says why an assigned GPU is not used.
+
+    Such a worker cannot compute at all, because a framework chooses its device only once.
+    """
     if launch.backend is None:
         return _opened(None, None, f"Python {platform.python_version()} at {sys.executable}")
     if importlib.util.find_spec(launch.backend) is None:
@@ -29,31 +31,49 @@ def open_device(launch: Launch) -> OpenedDevice:
             NOT_READY,
         )
     root = compile_cache.prepare(launch.cache_dir) if launch.gpu_uuid else None
-    wanted = bool(launch.gpu_uuid) and not launch.simulated
-    problem = _driver_problem(launch.gpu_uuid) if wanted else None
-    if problem:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    use_gpu = wanted and not problem
-    backend, why = BACKENDS[launch.backend], ""
+    use_gpu = bool(launch.gpu_uuid) and not launch.simulated
+    problem = _driver_problem(launch.gpu_uuid) if use_gpu else None
     with imports.only(launch.backend):
         version = importlib.import_module(launch.backend).__version__
         identity = launch.backend, version, launch.gpu_uuid
         cache = compile_cache.for_framework(root, *identity) if root else None
-        try:
-            opened = backend.open_framework(launch, use_gpu, cache)
-        except RuntimeError as error:
-            if not use_gpu:
-                raise
-            opened, why = False, f" ({failures.summary(error)})"
-            backend.open_framework(launch, False, None)
-        importlib.import_module("keras")
-    if use_gpu and not opened:
-        problem = (
-            f"the driver lists it, but {launch.backend} cannot open it{why}; install the "
-            "framework's CUDA libraries (for TensorFlow, madgpu's cuda extra)"
+        if use_gpu:
+            problem = problem or _framework_problem(launch.backend, launch, cache)
+        else:
+            BACKENDS[launch.backend].open_framework(launch, False, cache)
+        if problem:
+            return _opened(None, problem, f"{launch.backend} {version}")
+        versions = (
+            f"keras {importlib.import_module('keras').__version__}, {launch.backend} {version}"
         )
-    versions = ", ".join(f"{m} {sys.modules[m].__version__}" for m in ("keras", launch.backend))
-    return _opened(None if problem else launch.gpu_uuid or None, problem, versions)
+    return _opened(launch.gpu_uuid or None, None, versions)
+
+
+def _framework_problem(backend: str, launch: Launch, cache: str | None) -> str | None:
+    try:
+        if BACKENDS[backend].open_framework(launch, True, cache):
+            return None
+        why = ""
+    except Exception as error:  # Each framework has its own classes.
+        why = f" ({type(error).__name__}: {failures.summary(error)})"
+    return (
+        f"the driver lists it, but {backend} cannot open it{why}; install the framework's CUDA "
+        "libraries: madgpu's cuda extra for TensorFlow, or its jax-cuda extra for JAX"
+    )
+
+
+def inherited_driver_fails(launch: Launch) -> bool:
+    """Whether a forked worker needs a new interpreter to use its GPU.
+
+    Some frameworks load CUDA's driver when they are imported, which does no harm. But a driver
+    that the fork server has also started refuses to start again in a fork.
+    """
+    if launch.simulated or not launch.gpu_uuid:
+        return False
+    if b"/libcuda.so" not in Path("/proc/self/maps").read_bytes():
+        return False
+    compile_cache.prepare(launch.cache_dir)
+    return _driver_problem(launch.gpu_uuid) is not None
 
 
 def self_test(launch: Launch, opened: OpenedDevice) -> Tested:
@@ -65,7 +85,7 @@ def self_test(launch: Launch, opened: OpenedDevice) -> Tested:
 
         problem = first_problem()
         problem = cuda_libraries.loaded_clash(Path("/proc/self/maps").read_text()) or problem
-    else:
+    elif not problem:
         from madgpu.worker.keras import custom
 
         return Tested(opened.versions, problem, custom.problems())

@@ -44,9 +44,8 @@ def _import(backend: str | None) -> None:
 
 
 def _can_be_copied() -> bool:
-    """Neither threads nor CUDA's driver survive a fork, and an import may have started them."""
-    threads = os.listdir("/proc/self/task")
-    return len(threads) == 1 and b"/libcuda.so" not in Path("/proc/self/maps").read_bytes()
+    """Threads do not survive a fork, and an import may have started some."""
+    return len(os.listdir("/proc/self/task")) == 1
 
 
 def _show_as(command: list[str]) -> None:
@@ -63,15 +62,22 @@ def _become_worker(request: requests.Fork, backend: socket.socket, fresh: bool) 
         os.dup2(log, output)
     os.close(log)
     os.environ.update(request.environment)
+    peer = backend.detach()
     orders = {
         "launch": request.launch,
-        "backend": backend.detach(),
+        "backend": peer,
         "listener": listener,
         "lease": lease[0] if lease else None,
     }
     kept = [descriptor for descriptor in orders.values() if isinstance(descriptor, int)]
     arguments = [madgpu.__version__, str(request.pid), json.dumps(orders)]
     command = [sys.executable, "-I", "-m", "madgpu.worker", *arguments]
+    if not fresh:
+        from madgpu.worker import device
+
+        # The driver may hang, and the lease must not outlast the backend.
+        life.exit_with_peer(peer)
+        fresh = device.inherited_driver_fails(protocol.Launch(**request.launch))
     for descriptor in kept:
         os.set_inheritable(descriptor, fresh)
     if fresh:

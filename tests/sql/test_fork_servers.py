@@ -53,8 +53,8 @@ def test_a_worker_has_the_limits_of_its_own_backend(db, running):
         assert (" 777 " in limits) == is_limited
 
 
-def test_a_process_that_has_loaded_cuda_is_not_copied(db, running):
-    # Any library will do under that name.
+def test_a_process_that_has_only_loaded_cuda_is_copied(db, running):
+    # PyTorch for CUDA 13 loads the driver when it is imported. Any library will do under that name.
     preload = (
         "import shutil, tempfile, _ctypes\n"
         "maps = read('self', 'maps').split()\n"
@@ -63,7 +63,7 @@ def test_a_process_that_has_loaded_cuda_is_not_copied(db, running):
         "os.environ['LD_PRELOAD'] = result"
     )
     copies = {}
-    _, _, worker = running("executed", lambda other: copies.update(other.probe(preload)))
+    _, _, worker = running("copied_with_cuda", lambda other: copies.update(other.probe(preload)))
     for content, path in copies.items():
         db.run_on(content, f"os.unlink({path!r}); os.rmdir(os.path.dirname({path!r}))")
     # Only a new program gets its own random stack address.
@@ -71,7 +71,7 @@ def test_a_process_that_has_loaded_cuda_is_not_copied(db, running):
     own, parents = db.probe(stacks.format([worker["pid"], status(db, worker, "PPid")]))[
         worker["content"]
     ]
-    assert own != parents
+    assert own == parents
 
 
 def test_a_killed_fork_server_costs_no_job_and_is_replaced(db, running, configure, iris):

@@ -8,6 +8,7 @@ import pytest
 
 from madgpu.worker import compile_cache, cuda_libraries, failures
 from madgpu.worker.keras.errors import explained
+from tests.worker import cuda_stand_in
 from tests.worker.processes import run_on
 
 
@@ -86,15 +87,54 @@ xla_bridge.register_backend_factory("cuda", broken, priority=200, fail_quietly=F
 xla_bridge.hardware_utils.has_visible_nvidia_gpu = lambda: True
 device._driver_problem = lambda uuid: None
 opened = device.open_device(Launch("jax", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250))
-import keras
-assert (opened.device, float(keras.ops.sum(keras.ops.ones(3)))) == ("cpu", 3)
-assert "cuDNN was not found" in opened.problem
+assert opened.gpu_uuid is None and "cuDNN was not found" in opened.problem
 print(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if "CLIENT" in name))
 """
 
 
-def test_jax_takes_memory_as_it_needs_it_and_survives_its_plug_in():
+def test_jax_takes_memory_as_it_needs_it_and_reports_its_plug_in():
     assert run_on("jax", BROKEN_PLUG_IN, XLA_CLIENT_MEM_FRACTION="0.9").split() == [
         "XLA_PYTHON_CLIENT_MEM_FRACTION=0.2500",
         "XLA_PYTHON_CLIENT_PREALLOCATE=false",
     ]
+
+
+NO_KERNEL = """
+from unittest import mock
+import tensorflow as tf
+from madgpu.protocol import Launch
+from madgpu.worker import device
+
+device._driver_problem = lambda uuid: None
+tf.config.list_physical_devices = lambda kind: ["a GPU"]
+tf.config.set_logical_device_configuration = mock.Mock()
+tf.ones = mock.Mock(side_effect=tf.errors.InternalError(None, None, "no kernel image"))
+launch = Launch("tensorflow", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250)
+print(device.self_test(launch, device.open_device(launch)).problem)
+"""
+
+
+def test_an_error_of_tensorflows_own_class_is_a_problem_of_the_gpu():
+    assert "cannot open it (InternalError: no kernel image)" in run_on("tensorflow", NO_KERNEL)
+
+
+INHERITED = """
+import os
+from madgpu.protocol import Launch
+from madgpu.worker import device, fork_server
+
+assert fork_server._can_be_copied()
+if os.fork() == 0:
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu = os.environ["GPU"]
+    print(device.inherited_driver_fails(Launch("jax", gpu_uuid=gpu)))
+else:
+    os.wait()
+"""
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_fork_keeps_a_driver_that_is_loaded_but_not_started(tmp_path, started):
+    variables = {"LD_PRELOAD": str(cuda_stand_in.build(tmp_path)), "OPENBLAS_NUM_THREADS": "1"}
+    if started:
+        variables["CUDA_STAND_IN_STARTS_ON_LOAD"] = "1"
+    assert run_on("jax", INHERITED, GPU=cuda_stand_in.GPU, **variables).split() == [str(started)]

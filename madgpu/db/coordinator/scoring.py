@@ -71,6 +71,7 @@ class Scoring:
         threads: Threads = "either" if small else "share"
         async with running_job(self.cluster, self.placement, name, threads=threads) as group:
             await loader.start(group)
+            await group.replace_failed_gpus()
             yield group
 
     async def load_model(self, group: WorkerGroup) -> None:

@@ -61,6 +61,7 @@ class Search:
     async def start(self) -> None:
         group, preparation = self._group, self._setting.preparation
         await (group.start() if self._setting.shared else preparation.training.start(group))
+        await group.replace_failed_gpus()
         planned = {w: each.gpu.uuid if each.gpu else None for w, each in group.workers.items()}
         group.session.notice(
             explain(self._count, planned, group.placement.gpu_fraction, self._most)

@@ -39,6 +39,7 @@ class Training(Trainee):
         """Leaves every worker with its rows and the model. `stored` is that of a warm start."""
         group, preparation, phases = self._group, self._preparation, self._phases
         await preparation.training.start(group)
+        await group.replace_failed_gpus()
         if draft and preparation.is_sized:
             # Built and traced during the scan, which a faulty architecture then ends early.
             weighted = "class_weight" in preparation.options or preparation.weight

@@ -144,15 +144,38 @@ class WorkerGroup:
             requests.Start(self.cluster.coordinator, None, job_id=self.job.job_id)
         )
 
+    async def replace_failed_gpus(self) -> None:
+        """Gives each segment whose GPU does not open a new worker on the CPU.
+
+        Call it before any rows are sent. A framework that has failed on a GPU cannot start again.
+        """
+        for worker, assignment in sorted(self.workers.items()):
+            gpu = assignment.gpu
+            if gpu is None or gpu.simulated:
+                continue
+            try:
+                problem = (await self.ask_one(worker, requests.Device())).problem
+            except MadgpuError as error:
+                # Some faults of CUDA end the whole process.
+                if error.sqlstate != errors.WORKER_FAILED:
+                    raise
+                problem = str(error).removeprefix(f"{self.cluster.describe(worker)}: ")
+            if not problem:
+                continue
+            fault = f"{self.cluster.describe(worker)} cannot use {gpu.uuid}: {problem}"
+            if self.placement.device == "gpu":
+                raise MadgpuError(fault, errors.NO_RESOURCES)
+            self.session.warning(f"{fault}. It uses the CPU instead")
+            await self.ask_one(worker, requests.Stop(keep=False))
+            self.workers[worker] = replace(
+                assignment, device="cpu", gpu=None, gpu_fraction=None, memory_limit_mb=None
+            )
+            await self._launch([self.workers[worker]])
+
     async def confirm_devices(self) -> None:
-        """Waits for the frameworks to load, and holds each worker to the device it was given."""
+        """Waits for the frameworks to load, and records the device of each worker."""
         for worker, opened in sorted((await self.ask(requests.Device())).items()):
             gpu = self.workers[worker].gpu
-            if gpu and opened.problem:
-                fault = f"{self.cluster.describe(worker)} cannot use {gpu.uuid}: {opened.problem}"
-                if self.placement.device == "gpu":
-                    raise MadgpuError(fault, errors.NO_RESOURCES)
-                self.session.warning(f"{fault}. It uses the CPU instead")
             self.devices[worker] = {
                 "segment_id": worker,
                 "hostname": self.workers[worker].segment.hostname,
