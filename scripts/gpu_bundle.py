@@ -48,6 +48,14 @@ def add_scipy(target, scratch):
     shutil.move(scratch / "scipy", target)
 
 
+def add_onnx_runtime(target, scratch):
+    """Expressions need it. Its tools and its library for C programs would not fit."""
+    add_wheels(scratch, ["onnxruntime>=1.18"], "--no-deps")
+    shutil.rmtree(scratch / "bin", ignore_errors=True)
+    unused = shutil.ignore_patterns("libonnxruntime.so*", "quantization", "tools", "transformers")
+    shutil.copytree(scratch, target, ignore=unused, dirs_exist_ok=True)
+
+
 def add_postgresql(target, prefix):
     manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if not manager:
@@ -85,6 +93,7 @@ def main():
         add_wheels(content / "own-packages", OWN, "--no-deps")
         add_wheels(content / "shared-packages", SHARED)
         add_scipy(content / "shared-packages", Path(directory, "scipy"))
+        add_onnx_runtime(content / "shared-packages", Path(directory, "onnxruntime"))
         add_postgresql(content / "postgresql", Path(directory, "conda").resolve())
         filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "dict_size": 2**26}]
         with (

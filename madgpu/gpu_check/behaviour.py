@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import psycopg
 
 from madgpu.errors import CANCELLED, OUT_OF_MEMORY
+from madgpu.gpu_check import agreement
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Failed, Report
-from madgpu.gpu_check.workloads import CLASSES, LEARNED, Workload
+from madgpu.gpu_check.workloads import CLASSES, CONVOLUTION, LEARNED, Workload
 
 # NVML's figure drifts by less than this.
 _SETTLED_MB = 64
@@ -54,6 +55,11 @@ class Behaviour:
         for workload in LEARNED:
             with report.attempt(workload.name):
                 self._learns(workload)
+        with report.attempt("predict and expressions"):
+            agreement.with_expressions(self._database, report, self._backend)
+        with report.attempt("convolutions on both devices"):
+            network = self._networks[CONVOLUTION.name]
+            agreement.of_convolutions(self._database, report, self._backend, network)
         with report.attempt("sharing"):
             self._sharing()
         with report.attempt("out of memory"):

@@ -34,6 +34,12 @@ def _transformer(blocks: int, width: int) -> Callable[[Any, Any], Any]:
     return body
 
 
+def _recurrent(keras: Any, x: Any) -> Any:
+    layers = keras.layers
+    x = layers.Embedding(_TOKENS, 32, mask_zero=True)(x)
+    return layers.Concatenate()([layers.LSTM(16)(x), layers.Bidirectional(layers.GRU(16))(x)])
+
+
 def _resnet(keras: Any, x: Any) -> Any:
     return keras.applications.ResNet50(False, None, x, pooling="avg").output
 
@@ -49,6 +55,8 @@ class Workload:
     tokens: bool = False
     # The most that an epoch should take, against one of plain Keras.
     target: float = 1.0
+    # A condition on the class y and the position i, which says where the values are 0.
+    padding: str = "false"
 
     @property
     def largest_value(self) -> int:
@@ -62,17 +70,24 @@ class Workload:
     def table_sql(self) -> str:
         """Copies of one random row for each class."""
         value = f"random() * {self.largest_value}"
+        value = f"floor({value})" if self.tokens else value
         return (
             f"CREATE TABLE IF NOT EXISTS {self.name} AS WITH examples AS MATERIALIZED ("
-            f" SELECT array_agg({f'floor({value})' if self.tokens else value})::real[] AS x, y"
-            f" FROM generate_series(1, {CLASSES}) y, generate_series(1, {math.prod(self.shape)})"
+            f" SELECT array_agg(CASE WHEN {self.padding} THEN 0 ELSE {value} END ORDER BY i)"
+            "::real[] AS x, y"
+            f" FROM generate_series(1, {CLASSES}) y, generate_series(1, {math.prod(self.shape)}) i"
             f" GROUP BY y) SELECT x, y FROM examples, generate_series(1, {self.rows // CLASSES})"
         )
 
 
+# The four classes are an empty row, padding on the left, a hole, and padding on the right.
+_PADDING = "y = 1 OR (y = 2 AND i < 3) OR (y = 3 AND i = 4) OR (y = 4 AND i > 5)"
+
+CONVOLUTION = Workload("convolution", _convolution, (16, 16, 3), 512, 32)
 LEARNED = [
-    Workload("convolution", _convolution, (16, 16, 3), 512, 32),
+    CONVOLUTION,
     Workload("attention", _transformer(1, 32), (16,), 512, 32, tokens=True),
+    Workload("recurrent", _recurrent, (8,), 1024, 32, tokens=True, padding=_PADDING),
 ]
 
 

@@ -50,7 +50,7 @@ def masks_never_reach_cudnn():
             on_gpu = network(True, masked, hidden())
             np.testing.assert_allclose(trained_answers(on_gpu), expected, atol=1e-5)
         assert not cudnn.called
-        assert on_gpu.steps.compiled
+        assert on_gpu.steps.compiled == (keras.backend.backend() != "torch")
 
 
 def cudnn_runs_without_a_mask():
@@ -61,6 +61,9 @@ def cudnn_runs_without_a_mask():
 
 def pretended_gpu():
     """Keras finds a GPU. The kernel records its calls, and then declines as it does on a CPU."""
+    if keras.backend.backend() == "torch":
+        # Keras looks at the tensors' device, so its whole path to cuDNN is replaced.
+        return mock.patch.object(KERAS_RNN, "lstm", side_effect=NotImplementedError)
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.worker.processes import run_on
+from tests.worker.processes import BACKENDS, run_on
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_cudnn_runs_only_without_a_mask(backend):
     code = """
         from tests.worker import cudnn

@@ -74,7 +74,7 @@ class Network:
                 "list one label for each output"
             )
         self.output_shapes = [list(output.shape[1:]) for output in outputs]
-        # A call also tells each recurrent layer whether it has a mask, and so whether XLA can be used.
+        # A call also shows which recurrent layers have a mask, and so whether XLA can be used.
         learns_masks = on_gpu and recurrent.layers_with_cudnn(self.model)
         if learns_masks or any(None in shape for shape in self.output_shapes):
             outputs = keras.tree.flatten(self.model(unwrap([_sample(s) for s in shapes])))
