@@ -80,6 +80,10 @@ def add_postgresql(target, prefix):
     listed = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=True).stdout
     for name in set(re.findall(rf"(\S+) => {re.escape(str(prefix))}/", listed)):
         keep(prefix / "lib" / name)
+    # Most of the size of these is information for a debugger.
+    bulky = ("lib/libpython3*", "lib/libstdc++*", "lib/*/lib-dynload/*.so")
+    libraries = [path for pattern in bulky for path in target.glob(pattern)]
+    subprocess.run(["strip", "--strip-debug", *libraries], check=True)
     # PL/Python only looks for this program, to find its standard library.
     (target / "bin" / "python3").touch(0o755)
     (target / "conda-meta").mkdir()
@@ -87,6 +91,8 @@ def add_postgresql(target, prefix):
 
 
 def main():
+    if not shutil.which("strip"):
+        sys.exit("make gpu-bundle needs the program strip; install binutils")
     BUNDLE.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="madgpu-") as directory:
         content = Path(directory, "content")
