@@ -48,6 +48,14 @@ def add_scipy(target, scratch):
     shutil.move(scratch / "scipy", target)
 
 
+def add_onnx_runtime(target, scratch):
+    """Expressions need it. Its tools and its library for C programs would not fit."""
+    add_wheels(scratch, ["onnxruntime>=1.18"], "--no-deps")
+    shutil.rmtree(scratch / "bin", ignore_errors=True)
+    unused = shutil.ignore_patterns("libonnxruntime.so*", "quantization", "tools", "transformers")
+    shutil.copytree(scratch, target, ignore=unused, dirs_exist_ok=True)
+
+
 def add_postgresql(target, prefix):
     manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if not manager:
@@ -72,6 +80,10 @@ def add_postgresql(target, prefix):
     listed = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=True).stdout
     for name in set(re.findall(rf"(\S+) => {re.escape(str(prefix))}/", listed)):
         keep(prefix / "lib" / name)
+    # Most of the size of these is information for a debugger.
+    bulky = ("lib/libpython3*", "lib/libstdc++*", "lib/*/lib-dynload/*.so")
+    libraries = [path for pattern in bulky for path in target.glob(pattern)]
+    subprocess.run(["strip", "--strip-debug", *libraries], check=True)
     # PL/Python only looks for this program, to find its standard library.
     (target / "bin" / "python3").touch(0o755)
     (target / "conda-meta").mkdir()
@@ -79,12 +91,15 @@ def add_postgresql(target, prefix):
 
 
 def main():
+    if not shutil.which("strip"):
+        sys.exit("make gpu-bundle needs the program strip; install binutils")
     BUNDLE.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="madgpu-") as directory:
         content = Path(directory, "content")
         add_wheels(content / "own-packages", OWN, "--no-deps")
         add_wheels(content / "shared-packages", SHARED)
         add_scipy(content / "shared-packages", Path(directory, "scipy"))
+        add_onnx_runtime(content / "shared-packages", Path(directory, "onnxruntime"))
         add_postgresql(content / "postgresql", Path(directory, "conda").resolve())
         filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "dict_size": 2**26}]
         with (
