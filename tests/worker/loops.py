@@ -3,6 +3,7 @@
 import os
 import struct
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -18,6 +19,7 @@ from madgpu.protocol.row_buffer import new_marker
 from madgpu.worker.data import batches
 from madgpu.worker.job import Job
 from madgpu.worker.keras import network, state
+from madgpu.worker.keras.backends import jax as jax_backend
 
 ROWS, WIDTH, BATCH = 150, 4, 16
 ENCODING = Encoding([Numbers("x", [WIDTH])], [Categories("y", [], values=["0", "1", "2"])])
@@ -199,3 +201,12 @@ def jax_donates_only_its_own_state():
 
     worker.steps._train = failing
     assert_same(worker.train(), expected)
+
+
+def jax_runs_a_large_model_without_a_loop():
+    expected = by_keras()
+    jax_backend._FEWEST_WEIGHTS_WITHOUT_LOOP = 10
+    worker = Worker(on_gpu=False)
+    with mock.patch("jax.lax.scan") as scan:
+        assert_same(worker.train(), expected)
+    assert worker.steps.compiled and not scan.called

@@ -26,3 +26,7 @@ def test_a_gpu_predicts_and_evaluates_in_full_float32(backend):
 
 def test_jax_trains_in_the_memory_of_its_state():
     run_on("jax", "from tests.worker import loops; loops.jax_donates_only_its_own_state()")
+
+
+def test_jax_on_the_cpu_makes_a_call_for_each_step_of_a_large_model():
+    run_on("jax", "from tests.worker import loops; loops.jax_runs_a_large_model_without_a_loop()")

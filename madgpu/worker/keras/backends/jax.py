@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import weakref
 from collections.abc import Iterator
@@ -17,6 +18,10 @@ from madgpu.worker.data.batches import Examples
 from madgpu.worker.data.shard import Rows
 from madgpu.worker.failures import is_out_of_memory
 from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
+
+# On the CPU, a large model's step takes up to three times as long inside a loop as outside one.
+# From this many weights on, a call for each step costs little beside the step itself.
+_FEWEST_WEIGHTS_WITHOUT_LOOP = 2_000_000
 
 
 def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
@@ -53,6 +58,14 @@ class JaxSteps(Steps):
         super().__init__(model, optimizer, objective, on_gpu)
         # The arrays that the last training call put out, by their ids. Nothing else shares them.
         self._own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        weights = sum(math.prod(each.shape) for each in model.weights)
+        self._loops = on_gpu or weights < _FEWEST_WEIGHTS_WITHOUT_LOOP
+
+    def run(self, staged: Examples, order: Order, batch_size: int, training: bool) -> list[Batches]:
+        if self._loops:
+            return super().run(staged, order, batch_size, training)
+        starts = range(0, len(order), batch_size)
+        return [self._run(staged, order[None, n : n + batch_size], training) for n in starts]
 
     def _compiles(self) -> bool:
         return True
@@ -112,7 +125,11 @@ class JaxSteps(Steps):
     def _scan(self, training: bool, state: Any, staged: Examples, matrix: Any) -> Any:
         import jax
 
-        return jax.lax.scan(functools.partial(self._step, training, staged), state, matrix)
+        step = functools.partial(self._step, training, staged)
+        if len(matrix) > 1:
+            return jax.lax.scan(step, state, matrix)
+        state, results = step(state, matrix[0])
+        return state, jax.tree.map(lambda each: each[None], results)
 
     @functools.cached_property
     def _train(self) -> Any:
