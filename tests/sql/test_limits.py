@@ -146,7 +146,7 @@ def queued_role(greenplum, new_role):
     db.run(f"DROP RESOURCE QUEUE {own.role}")
 
 
-def test_a_resource_queue_holds_up_neither_wait_nor_cancel(iris, queued_role, runner):
+def test_a_resource_queue_holds_up_neither_wait_nor_cancel(db, iris, queued_role, runner):
     own = queued_role
     assert Submitted(own, "SELECT 1 AS one").finishes() == [{"one": 1}]
     assert Submitted(own, "CREATE TABLE copied AS TABLE flowers").finishes() == []
@@ -155,5 +155,15 @@ def test_a_resource_queue_holds_up_neither_wait_nor_cancel(iris, queued_role, ru
     eventually(lambda: first["state"] == "running")
     # The queue's limit holds among its submissions too.
     assert own.value("SELECT madgpu.wait(%s, 2)", second.id) == "queued"
-    assert first.cancel() is True
-    assert (first.wait(), second.wait()) == ("cancelled", "done")
+    with Database(own.dsn) as other:
+        other.run("SET statement_timeout = '1s'")
+        with pytest.raises(psycopg.errors.QueryCanceled):
+            other.run("SELECT madgpu.wait(%s)", first.id)
+        other.run("RESET statement_timeout")
+        active = "SELECT 1 FROM pg_stat_activity WHERE pid = %s"
+        waiting = other.later("value", "SELECT madgpu.wait(%s)", first.id)
+        eventually(lambda: db.rows(f"{active} AND state = 'active'", other.pid))
+        assert first.cancel() is True
+        assert (waiting.result(60), second.wait()) == ("cancelled", "done")
+    taken = "SELECT rsqcountvalue FROM pg_resqueue_status WHERE rsqname = %s"
+    eventually(lambda: db.value(taken, own.value("SELECT current_user")) == 0)

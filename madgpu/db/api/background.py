@@ -84,6 +84,9 @@ async def wait(session: Session, number: int | None, seconds: str | None) -> str
         waited = time.monotonic() - started
         if waited >= patience:
             break
+        if session.greenplum:
+            # Or this wait could hold up the cancel that would end it.
+            process.free_resource_queue_slot()
         time.sleep(min(patience - waited, longest, max(shortest, waited / 10)))
         found = await _look_at(session, number)
     return str(found["state"])
@@ -134,7 +137,7 @@ async def begin_attempt(session: Session, number: int) -> None:
         )
     charge_to(int(login))
     if session.greenplum:
-        # With a slot, it would keep its own role's wait and cancel in the queue, or they it.
+        # With a slot, it could keep its role's cancel in the queue, or be kept there by a wait.
         process.leave_resource_queue()
 
 

@@ -24,12 +24,14 @@ async def callers_settings(session: Session) -> dict[str, str]:
     rows = await session.rows(
         "SELECT name, setting FROM pg_settings WHERE context = ANY ($1::text[])"
         " AND (source IN ('session', 'client', 'user', 'database user')"
-        " OR name = ANY ($2::text[]))",
+        " OR name = ANY ($2::text[]))"
+        " UNION ALL SELECT name, current_setting(name) FROM unnest($3::text[]) AS custom(name)",
         ["user", "superuser"] if process.is_superuser() else ["user"],
         _ALWAYS_TAKEN,
+        process.custom_setting_names(),
     )
     found = {row["name"]: row["setting"] for row in rows}
-    found.update(session.overridden_settings(), **process.custom_settings())
+    found.update(session.overridden_settings())
     return {name: value for name, value in found.items() if not _LEFT_BEHIND.fullmatch(name)}
 
 

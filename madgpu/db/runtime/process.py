@@ -37,6 +37,7 @@ _RESULT_TYPES: dict[str, Any] = {
     "GetCurrentTransactionStartTimestamp": ctypes.c_int64,
     "GetSessionUserId": ctypes.c_uint32,
     "GetUserId": ctypes.c_uint32,
+    "IsResQueueLockedForPortal": ctypes.c_bool,
     "get_guc_variables": ctypes.POINTER(ctypes.POINTER(_Setting)),
     "superuser": ctypes.c_bool,
 }
@@ -68,14 +69,23 @@ def setting(name: str) -> str | None:
     return None if value is None else value.decode()
 
 
-def custom_settings() -> dict[str, str]:
+def custom_setting_names() -> list[str]:
     """Those that no library defines, such as app.tenant. pg_settings does not list them."""
     count = ctypes.c_int(-1)
     # Before PostgreSQL 16 it takes no argument, and another function gives the count.
     every = _server.get_guc_variables(ctypes.byref(count))
     listed = every[: count.value if count.value >= 0 else _server.GetNumConfigOptions()]
-    names = [e[0].name.decode() for e in listed if e[0].description == b"GUC placeholder variable"]
-    return {name: setting(name) or "" for name in names}
+    return [e[0].name.decode() for e in listed if e[0].description == b"GUC placeholder variable"]
+
+
+def free_resource_queue_slot() -> None:
+    """Greenplum takes the statement's slot again, and waits for it, at the next query."""
+    portal = _variable("ActivePortal", ctypes.c_void_p)
+    # A server that lacks the function cannot say whether there is a slot to free.
+    if not hasattr(_server, "IsResQueueLockedForPortal"):
+        return
+    if portal and _server.IsResQueueLockedForPortal(portal):
+        _server.ResUnLockPortal(portal)
 
 
 def leave_resource_queue() -> None:
