@@ -72,6 +72,7 @@ class Scorer:
         self._reply_bytes = 0
         # See `replies.Scorer`. They are known once a row has been scored.
         self.shapes: list[list[int]] = []
+        self.refusal: str | None = None
 
     async def _open(self, pause: Pause) -> _Channel:
         request = self._opening()
@@ -79,7 +80,8 @@ class Scorer:
         try:
             protocol.send(channel.socket, request.to_message())
             await channel.readable(pause)
-            self.shapes = parse(protocol.receive(channel.socket), replies.Scorer).shapes
+            greeting = parse(protocol.receive(channel.socket), replies.Scorer)
+            self.shapes, self.refusal = greeting.shapes, greeting.refusal
         except BaseException:
             channel.socket.close()
             raise

@@ -89,6 +89,7 @@ def test_a_network_that_onnx_cannot_take_runs_on_keras(db, tokens):
     assert_as_predict(db, "scored", tokens, ["s"])
     assert call(db, "class", "scored", {"tokens": [1, 1, 0, 0]})
     assert [each["keras"] for each in scorers(db) if each["pid"] not in earlier] == [True]
+    assert db.said("Keras scores this model") and db.said("ONNX cannot express this network")
     with pytest.raises(psycopg.errors.FeatureNotSupported, match="export_model writes a Keras"):
         db.value("SELECT madgpu.export_onnx('scored')")
 

@@ -151,6 +151,11 @@ class OpenModel:
         reader, scorer = self._channels[key]
         words, unseen = await reader.read(session, memo, row)
         status, numbers = await scorer.score(words, session.pause)
+        if scorer.refusal:
+            session.notice(
+                f"Keras scores this model, which is slower and takes more memory: {scorer.refusal}"
+            )
+            scorer.refusal = None
         remarks, status = status & (CUT | UNREADABLE), status & ~(CUT | UNREADABLE)
         labels = self.model.encoding.labels if status == Status.ANSWERED else []
         return Scored(status, outputs.split(labels, scorer.shapes, numbers), unseen, remarks)

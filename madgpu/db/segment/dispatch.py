@@ -12,7 +12,7 @@ from madgpu.db.segment.addresses import USER_ERRORS, Owner, blaming
 from madgpu.db.segment.service import Loans, SegmentService, require_allowed
 from madgpu.errors import MadgpuError
 from madgpu.protocol import Message
-from madgpu.protocol.requests import Loan
+from madgpu.protocol.requests import Device, Loan
 from madgpu.protocol.typed import Reply, Request, class_named, parse
 
 
@@ -66,7 +66,9 @@ async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes |
         message = replies[worker].to_message()
     except MadgpuError as error:
         # Raised, an error stops the other segments at once, but Greenplum adds an address to it.
-        if error.sqlstate not in USER_ERRORS or "hostnames" not in envelope:
+        # A worker that has crashed on its GPU is replaced, so the statement must go on.
+        is_returned = error.sqlstate in USER_ERRORS or isinstance(request, Device)
+        if not is_returned or "hostnames" not in envelope:
             raise
         message = Message.of_error(error)
     message.header["worker"] = worker
