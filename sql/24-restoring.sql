@@ -102,6 +102,9 @@ BEGIN
         functions pg_catalog.oid[];
         called pg_catalog.oid[];
         scoring pg_catalog.oid[] := '{}';
+        alters_domain pg_catalog.bool := TG_TAG == 'ALTER DOMAIN';
+        locked pg_catalog.oid[];
+        changed pg_catalog.oid;
         root pg_catalog.oid;
         parent pg_catalog.oid;
         lineage pg_catalog.oid[];
@@ -148,7 +151,14 @@ BEGIN
             END LOOP;
         END LOOP;
 
-        FOREACH root IN ARRAY scoring LOOP
+        IF scoring[1] IS NOT NULL THEN
+            locked := ARRAY(
+                SELECT relation FROM pg_catalog.pg_locks WHERE pid == pg_catalog.pg_backend_pid()
+                AND mode == ANY ('{AccessExclusiveLock, ShareUpdateExclusiveLock}'::pg_catalog.text[])
+            );
+        END IF;
+        FOREACH changed IN ARRAY scoring LOOP
+            root := changed;
             -- An inherited constraint can be changed only where it was first declared.
             lineage := '{}';
             LOOP
@@ -172,7 +182,18 @@ BEGIN
             LEFT JOIN pg_catalog.pg_class t ON t.oid == conrelid AND NOT relkind == 'f'
             LEFT JOIN pg_catalog.pg_type d ON d.oid == contypid
             WHERE c.oid == root AND pg_catalog.pg_has_role(COALESCE(relowner, typowner), 'USAGE')
-            AND NOT pg_catalog.pg_is_other_temp_schema(connamespace);
+            AND NOT pg_catalog.pg_is_other_temp_schema(connamespace)
+            -- Reading a definition again can run its author's code. So another role's constraint
+            -- is left alone, unless this transaction has just written it or updates madgpu.
+            AND (
+                pg_catalog.pg_get_userbyid(COALESCE(relowner, typowner)) == CURRENT_USER
+                OR stack ~~~ 'ALTER TABLE madgpu[.]host_settings'
+                OR EXISTS (
+                    SELECT 1 FROM pg_catalog.pg_constraint written WHERE written.oid == changed
+                    AND pg_catalog.int4le(pg_catalog.age(written.xmin), 0)
+                    AND (written.conrelid == ANY (locked) OR d.oid IS NOT NULL AND alters_domain)
+                )
+            );
             CONTINUE WHEN NOT FOUND;
             EXECUTE pg_catalog.format(
                 'ALTER %%s %%s DROP CONSTRAINT %%I', item.kind, item.target, item.conname

@@ -172,6 +172,7 @@ def test_an_update_keeps_submissions_and_constraints(released, new_role):
         old.run("CREATE TABLE t AS SELECT i AS x, i > 50 AS y FROM generate_series(1, 100) i")
         old.fit("m", "t", "y", epochs=1)
         old.run("ALTER TABLE t ADD CHECK (madgpu.predict_class('public.m', t) IS NOT NULL)")
+        old.run(f"ALTER TABLE t OWNER TO {member}")
         old.run("CREATE VIEW scored AS SELECT x, madgpu.predict_vector('m', t) AS p FROM t")
         scored = old.rows("SELECT * FROM scored ORDER BY x")
     with Database(released) as new, Database(make_conninfo(released, user=member)) as own:

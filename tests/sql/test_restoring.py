@@ -146,6 +146,22 @@ def test_a_role_that_is_no_member_can_still_make_tables(original):
     original.run(f"DROP ROLE {stranger}")
 
 
+def test_nobody_elses_statement_reads_a_roles_constraint_again(db, new_role):
+    """That could run the code of the constraint's author with the other role's rights."""
+    own = new_role()
+    function = "CREATE OR REPLACE FUNCTION passes(a int) RETURNS bool LANGUAGE sql AS $$SELECT {}$$"
+    own.run(function.format("true"))
+    own.run("CREATE TABLE guarded (a int CONSTRAINT earlier CHECK (passes(a)))")
+    own.run(function.format(f"madgpu.predict_class('m', {ROW}) > ''"))
+    valid = f"SELECT conname FROM pg_constraint WHERE conrelid = '{own.role}.guarded'::regclass"
+    valid += " AND convalidated"
+    db.run("CREATE TABLE of_a_superuser (n int)")
+    db.run(f"ALTER TABLE {own.role}.guarded ADD CONSTRAINT later CHECK ({own.role}.passes(a))")
+    assert db.column(valid) == ["earlier"]
+    own.run("CREATE TABLE another (n int)")
+    assert db.column(valid) == []
+
+
 def test_a_refresh_in_a_block_finds_the_model(original):
     refresh = "REFRESH MATERIALIZED VIEW public.a_bare"
     original.run(f"DO $$ BEGIN PERFORM set_config('search_path', '', true); {refresh}; END $$")
