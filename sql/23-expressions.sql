@@ -143,9 +143,14 @@ BEGIN
     END IF;
     ticket := madgpu._version(madgpu._hold_model(model));
     IF ticket IS NULL THEN
-        ticket := madgpu._version(madgpu._hold_model(madgpu._name_in_refresh(model)));
+        ticket := madgpu._version(madgpu._hold_model(madgpu._name_in_restore(model)));
     END IF;
-    IF ticket IS NULL AND madgpu._makes_empty_view(false) THEN
+    IF ticket IS NULL AND pg_catalog.int4eq(pg_catalog.pg_trigger_depth(), 0)
+        AND madgpu._table_in_restore() IS NOT NULL
+    THEN
+        -- Only a constraint can be asking, and these rows have passed it before.
+        RETURN NULL;
+    ELSIF ticket IS NULL AND madgpu._makes_empty_view(false) THEN
         -- A ticket for no table. Should a row be scored after all, _score raises the error.
         RETURN pg_catalog.textcat('0/', model);
     END IF;

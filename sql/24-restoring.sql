@@ -10,14 +10,31 @@ DECLARE
 BEGIN
     FOREACH definition IN ARRAY ARRAY[
 
-    -- A restore refreshes materialized views with no schema on the search path. For a name that
-    -- lacks its schema, this then gives the qualified name of the table that was meant. At any other
-    -- time it gives NULL. It is volatile so that it sees what the refresh has done so far.
+    -- The table whose rows a restore is loading, if that is what the client's query does. pg_dump
+    -- turns check_function_bodies off, and names the table's schema.
+    $function$
+    CREATE OR REPLACE FUNCTION madgpu._table_in_restore()
+    RETURNS regclass STABLE LANGUAGE plpgsql AS $$
+    BEGIN
+        IF pg_catalog.current_setting('check_function_bodies')::pg_catalog.bool THEN
+            RETURN NULL;
+        END IF;
+        RETURN pg_catalog.substring(
+            pg_catalog.current_query(), $re$^\s*COPY ((?:"[^"]*"|[^" ])+) [(].*[)] FROM stdin;?\s*\Z$re$
+        )::pg_catalog.regclass;
+    END
+    $$
+    $function$,
+
+    -- A restore has no schema on its search path. While it loads a table or refreshes a materialized
+    -- view, this gives the qualified name that a name without a schema stands for. At any other time
+    -- it gives NULL. It is volatile so that it sees what a refresh has done so far.
     format($function$
-    CREATE OR REPLACE FUNCTION madgpu._name_in_refresh(name text)
+    CREATE OR REPLACE FUNCTION madgpu._name_in_restore(name text)
     RETURNS text STRICT LANGUAGE plpgsql %s AS $$
     DECLARE
-        refreshed pg_catalog.record;
+        filled pg_catalog.regclass := madgpu._table_in_restore();
+        own_schema pg_catalog.oid;
         schema pg_catalog.record;
         qualified pg_catalog.text;
         chosen pg_catalog.text;
@@ -31,16 +48,19 @@ BEGIN
             RETURN NULL;
         END IF;
         -- A refresh fills a table that is named after its view, and that no other session sees.
-        SELECT v.oid::pg_catalog.regclass AS view, v.relnamespace INTO refreshed
-        FROM pg_catalog.pg_class v JOIN pg_catalog.pg_class t
-        ON t.relname == pg_catalog.concat('pg_temp_', v.oid)::pg_catalog.name
-        WHERE v.relkind == 'm';
+        IF filled IS NULL THEN
+            SELECT v.oid INTO filled FROM pg_catalog.pg_class v JOIN pg_catalog.pg_class t
+            ON t.relname == pg_catalog.concat('pg_temp_', v.oid)::pg_catalog.name
+            WHERE v.relkind == 'm';
+        END IF;
+        SELECT relnamespace INTO own_schema FROM pg_catalog.pg_class c
+        WHERE c.oid == filled::pg_catalog.oid;
         IF NOT FOUND THEN
             RETURN NULL;
         END IF;
         FOR schema IN
             SELECT nspname, place FROM (
-                SELECT nspname, CASE WHEN n.oid == refreshed.relnamespace THEN 1
+                SELECT nspname, CASE WHEN n.oid == own_schema THEN 1
                     WHEN nspname == CURRENT_USER THEN 2 WHEN nspname == 'public' THEN 3 END AS place
                 FROM pg_catalog.pg_namespace n
                 WHERE NOT nspname ~~~ '^pg_' AND pg_catalog.has_schema_privilege(n.oid, 'USAGE')
@@ -57,14 +77,13 @@ BEGIN
             RETURN chosen;
         ELSIF NOT is_likely THEN
             RAISE ambiguous_alias USING MESSAGE = pg_catalog.format(
-                'madgpu: materialized view %%s names %%s, which several schemas have; put the '
-                'right one on the search path, and refresh the view again', refreshed.view, name
+                'madgpu: %%s names %%s, which several schemas have; put the right one on the '
+                'search path, and refresh or load it again', filled, name
             );
         END IF;
         RAISE WARNING USING MESSAGE = pg_catalog.format(
-            'materialized view %%s names %%s, which several schemas have, and %%s is used; if another '
-            'is meant, put its schema on the search path, and refresh the view again',
-            refreshed.view, name, chosen
+            '%%s names %%s, which several schemas have, and %%s is used; if another is meant, put '
+            'its schema on the search path, and refresh or load it again', filled, name, chosen
         );
         RETURN chosen;
     END

@@ -16,10 +16,9 @@ FLOWER = {"sl": 5.1, "sw": 3.5, "pl": 1.4, "pw": 0.2}
 
 
 def call(db, function, model, row, *more):
-    marks = ", %s" * len(more)
-    return db.value(
-        f"SELECT madgpu.predict_{function}(%s, %s{marks})", model, json.dumps(row), *more
-    )
+    sql = f"SELECT madgpu.predict_{function}(%s, %s{', %s' * len(more)})"
+    # As text, Greenplum 6 would round a real to six digits.
+    return db.connection.execute(sql, [model, json.dumps(row), *more], binary=True).fetchone()[0]
 
 
 @pytest.fixture

@@ -121,6 +121,27 @@ def test_a_dump_restores_whole(original, programs, scratch_database, tmp_path, d
                     restored.run(f"INSERT INTO {table} (id, a) VALUES (7, NULL)")
 
 
+@pytest.mark.parametrize("model", ["m", "public.m", "unloaded", "public.unloaded"])
+def test_a_restores_rows_pass_a_constraint_that_is_there_already(original, model):
+    """A parallel restore can add a parent's constraint before it loads the child."""
+    db, check = original, f"madgpu.predict_probability('{model}', {ROW}, 'true') >= 0"
+
+    def load():
+        with db.connection.cursor().copy("COPY public.checked_early (a) FROM stdin;") as copy:
+            copy.write_row([1])
+
+    with db.connection.transaction(force_rollback=True):
+        db.run("CREATE TABLE unloaded (LIKE m)" + db.distributed("REPLICATED"))
+        db.run(f"CREATE TABLE checked_early (a int CHECK ({check}))")
+        db.run("SET LOCAL search_path = ''; SET LOCAL check_function_bodies = off")
+        load()
+        assert db.column("TABLE public.checked_early") == [1]
+        db.run("SET LOCAL check_function_bodies = on")
+        if model != "public.m":
+            with pytest.raises(psycopg.Error, match=r"does not exist|is empty|cannot read model"):
+                load()
+
+
 def test_only_constraints_that_score_are_marked(original):
     marked = {row[1]: row[2].endswith("NOT VALID") for row in original.run(CONSTRAINTS)}
     assert marked["answered"] and marked["a_wrapped_a_check"] and not marked["a_wrapped_id_check"]

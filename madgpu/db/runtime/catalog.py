@@ -50,16 +50,16 @@ async def find(session: Session, text: str | None, what: str) -> Table | None:
     return await _lookup(session, [schema] if schema else session.schemas, name)
 
 
-async def _name_in_refresh(session: Session, text: str | None) -> str | None:
+async def _name_in_restore(session: Session, text: str | None) -> str | None:
     if not all(schema.startswith("pg_") for schema in session.schemas):
         return None
-    meant: str | None = await session.value("SELECT madgpu._name_in_refresh($1)", text)
+    meant: str | None = await session.value("SELECT madgpu._name_in_restore($1)", text)
     return meant
 
 
 async def existing(session: Session, text: str | None, what: str) -> Table:
     table = await find(session, text, what)
-    if table is None and (meant := await _name_in_refresh(session, text)):
+    if table is None and (meant := await _name_in_restore(session, text)):
         table = await find(session, meant, what)
     if table is None:
         schema, name = parse_table_name(text, what)
