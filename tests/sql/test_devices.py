@@ -142,8 +142,9 @@ def test_device_gpu_never_falls_back(connect, iris, phantom_gpu):
     assert check["ok"] is False and check["hint"]
 
 
-def test_doctor_fails_where_cancels_cannot_be_guarded(connect):
+def test_doctor_fails_where_cancels_cannot_be_guarded(connect, configure):
     """As on some of Cloudberry's releases, whose PL/Python hides its switch."""
+    configure(simulated_gpus=0)
     db = connect()
     db.run_on(
         -1,
