@@ -122,6 +122,7 @@ BEGIN
         called pg_catalog.oid[];
         scoring pg_catalog.oid[] := '{}';
         alters_domain pg_catalog.bool := TG_TAG == 'ALTER DOMAIN';
+        own_xid pg_catalog.int8;
         locked pg_catalog.oid[];
         changed pg_catalog.oid;
         root pg_catalog.oid;
@@ -171,6 +172,7 @@ BEGIN
         END LOOP;
 
         IF scoring[1] IS NOT NULL THEN
+            own_xid := pg_catalog.int8mod(pg_catalog.txid_current(), 4294967296);
             locked := ARRAY(
                 SELECT relation FROM pg_catalog.pg_locks WHERE pid == pg_catalog.pg_backend_pid()
                 AND mode == ANY ('{AccessExclusiveLock, ShareUpdateExclusiveLock}'::pg_catalog.text[])
@@ -209,7 +211,7 @@ BEGIN
                 OR stack ~~~ 'ALTER TABLE madgpu[.]host_settings'
                 OR EXISTS (
                     SELECT 1 FROM pg_catalog.pg_constraint written WHERE written.oid == changed
-                    AND pg_catalog.int4le(pg_catalog.age(written.xmin), 0)
+                    AND pg_catalog.int8ge(written.xmin::pg_catalog.text::pg_catalog.int8, own_xid)
                     AND (written.conrelid == ANY (locked) OR d.oid IS NOT NULL AND alters_domain)
                 )
             );

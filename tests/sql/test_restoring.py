@@ -113,6 +113,10 @@ def test_a_dump_restores_whole(original, programs, scratch_database, tmp_path, d
         with Database(dsn) as restored:
             rows, constraints = contents(restored)
             rows_before, constraints_before = contents(original)
+            if original.greenplum and "--inserts" in dumping:
+                # Greenplum 6's pg_dump writes no INSERT for any partitioned table.
+                assert "INSERT INTO public.a_parted" not in dump.read_text()
+                rows_before.update({name: [] for name in rows_before if "a_parted" in name})
             assert rows == rows_before
             assert constraints == constraints_before
             assert len(rows["a_checked"]) == 62 and len(rows["a_bare"]) == 60
