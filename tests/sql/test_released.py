@@ -164,7 +164,7 @@ def test_an_update_keeps_what_users_made(db, released):
 
 
 @pytest.mark.parametrize("released", ["0.2.0"], indirect=True)
-def test_an_update_keeps_submissions_and_constraints(released, new_role):
+def test_an_update_keeps_submissions_and_constraints(new_role, released):
     member = new_role().role
     with Database(make_conninfo(released, user=member)) as old:
         waiting = Submitted(old, "SELECT 1 AS one")
