@@ -232,7 +232,9 @@ def test_an_autoencoder_needs_no_copy_of_its_column(db, table, iris):
 
 def embeddings(db, model, source, **options):
     db.call("embed", model, source, "embedded_rows", "id", {"replace": True, **options})
-    return db.column("SELECT embedding FROM embedded_rows ORDER BY id")
+    # As text, Greenplum 6 would round a real to six digits.
+    rows = db.connection.execute("SELECT embedding FROM embedded_rows ORDER BY id", binary=True)
+    return [row[0] for row in rows]
 
 
 def test_embeddings_equal_those_of_keras(parallel, table, iris, nested, backends):
