@@ -8,7 +8,7 @@ RUN = "$(VENV)/bin/python" -m
 PARALLEL = $(if $(MADGPU_TEST_DSN),,-n 2 --dist loadfile --no-loadscope-reorder)
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long pgvector pretrained soak cancels graphs install-check gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long pgvector pretrained soak cancels install-check light-client gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -35,7 +35,7 @@ pgvector: venv
 	chmod 755 "$$prefix" && micromamba create --yes --quiet --prefix "$$prefix/env" \
 		--override-channels --channel conda-forge postgresql-plpython pgvector && \
 	test -f "$$prefix/env/share/extension/vector.control" && \
-	MADGPU_PG_CONFIG="$$prefix/env/bin/pg_config" $(RUN) pytest tests/sql -k pgvector
+	MADGPU_PG_CONFIG="$$prefix/env/bin/pg_config" $(RUN) pytest tests/db -k pgvector
 
 pretrained: venv
 	$(RUN) pip install --quiet torch transformers
@@ -45,16 +45,16 @@ soak: venv
 	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)
 
 cancels: venv
-	MADGPU_TEST_CANCELS=300 $(RUN) pytest tests/sql/test_cancels.py $(ARGS)
-
-graphs: venv
-	"$(VENV)/bin/python" scripts/perceptron_graphs.py
+	MADGPU_TEST_CANCELS=300 $(RUN) pytest tests/db/jobs/test_cancels.py $(ARGS)
 
 # An old pip would download every package, where a recent one reads only its metadata.
 install-check: venv
 	tools="$$(mktemp -d)" && trap 'rm -rf "$$tools"' EXIT && $(RUN) venv "$$tools" && \
 	"$$tools/bin/pip" install --quiet --upgrade packaging pip uv && \
 	"$$tools/bin/python" scripts/install_check.py $(ARGS)
+
+light-client: venv
+	$(RUN) pytest tests/client/light_client.py $(ARGS)
 
 gpu-bundle: venv
 	"$(VENV)/bin/python" scripts/gpu_bundle.py

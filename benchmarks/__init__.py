@@ -1,1 +1,1 @@
-"""`make bench`: madgpu beside its alternatives, as ratios measured in one run."""
+"""`make bench`: compares madgpu with its alternatives, as ratios measured in one run."""

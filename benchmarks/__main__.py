@@ -12,7 +12,16 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from benchmarks import background, expressions, pictures, raw_tables, rounds, scale, speed
+from benchmarks import (
+    background,
+    dated_tables,
+    expressions,
+    pictures,
+    raw_tables,
+    rounds,
+    scale,
+    speed,
+)
 from benchmarks.harness import Bench
 from benchmarks.workloads import WORKLOADS
 from madgpu.devserver import server
@@ -36,6 +45,7 @@ _SECTIONS = {
         scale.placement,
         raw_tables.trees,
         raw_tables.more_trees,
+        dated_tables.dated,
         raw_tables.turns,
         raw_tables.ids,
     )
@@ -72,17 +82,12 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="runs for each median (default: 3)")
     parser.add_argument("--dsn", help="a superuser's connection (default: a private PostgreSQL)")
     parser.add_argument("--madlib-dsn", help="a database with MADlib in the schema madlib")
-    parser.add_argument("--released-dsn", help="a like Greenplum with another release, for rounds")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="madgpu-bench-")))
         dsn = arguments.dsn or stack.enter_context(_private_server(directory))
         dsn = stack.enter_context(_scratch_database(dsn))
-        released = arguments.released_dsn
-        released = released and stack.enter_context(_scratch_database(released))
-        bench = Bench(
-            dsn, arguments.madlib_dsn, released, arguments.runs, directory, arguments.workloads
-        )
+        bench = Bench(dsn, arguments.madlib_dsn, arguments.runs, directory, arguments.workloads)
         for name in arguments.only:
             print(f"\n== {name}: {_SECTIONS[name].__doc__}", flush=True)
             _SECTIONS[name](bench)

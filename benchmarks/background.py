@@ -1,4 +1,4 @@
-"""What checkpoints cost, and how soon a background job makes way."""
+"""Measures what checkpoints cost, and how soon a background job pauses for another job."""
 
 from __future__ import annotations
 
@@ -16,21 +16,27 @@ from psycopg import sql
 from benchmarks import harness
 from benchmarks.harness import Bench, Connection, report, value
 from benchmarks.workloads import WORKLOADS
-from madgpu.model.submissions import SETTING
+from madgpu.common.submissions import SETTING
 
 _IMAGES = WORKLOADS["images"]
 _SETTINGS = {"architecture": _IMAGES.architecture, "batch_size": _IMAGES.batch_size}
 
 
 def _fit(connection: Connection, checkpoints: bool) -> tuple[float, list[float]]:
-    """The fit's seconds, and those of each checkpoint. The setting is all that a runner adds."""
+    """Returns the seconds of the fit and of each checkpoint.
+
+    A fit writes checkpoints when it sees the setting that a runner gives it, so no runner is
+    needed.
+    """
     spent = []
 
     def note(message: psycopg.errors.Diagnostic) -> None:
         _, found, seconds = (message.message_primary or "").partition("seconds for a checkpoint: ")
-        spent.extend([float(seconds)] if found else [])
+        if found:
+            spent.append(float(seconds))
 
-    connection.execute("SELECT set_config(%s, %s, false)", [SETTING, '{"id": 1}' * checkpoints])
+    submission = '{"id": 1}' if checkpoints else ""
+    connection.execute("SELECT set_config(%s, %s, false)", [SETTING, submission])
     connection.add_notice_handler(note)
     result = harness.fit(connection, _IMAGES.table, epochs=_IMAGES.epochs, **_SETTINGS)
     connection.remove_notice_handler(note)
@@ -38,7 +44,7 @@ def _fit(connection: Connection, checkpoints: bool) -> tuple[float, list[float]]
 
 
 def checkpoints(bench: Bench) -> None:
-    """The image workload with checkpoints, against the same without."""
+    """The image workload's time with checkpoints, against its time without them."""
     bench.load(_IMAGES)
     with bench.connect() as connection:
         _fit(connection, False)

@@ -17,10 +17,10 @@ import psycopg
 
 from benchmarks.harness import megabytes, timed
 from benchmarks.workloads import COPY_HEADER, WORKLOADS, Data, Workload, copy_format
-from madgpu.db.coordinator.phases import Phases
-from madgpu.host.cores import usable_cores
+from madgpu.db.coordinator.training.phases import Phases
+from madgpu.devices.host.cores import usable_cores
 from madgpu.model.architecture.step_size import training_threads
-from madgpu.worker.keras import imports
+from madgpu.worker.workloads.keras.framework import imports
 
 
 def copy_bytes(dsn: str, workload: Workload) -> bytearray:
@@ -74,12 +74,16 @@ def expert(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
 
 
 def floor(workload: Workload, dsn: str, directory: Path, watch: Phases) -> Any:
-    """No database and no metrics, each epoch in one graph, and every trick that madgpu uses."""
+    """Trains as fast as Keras allows.
+
+    It uses no database and no metrics, runs each epoch as one graph, and has madgpu's
+    optimizations.
+    """
     with imports.only("tensorflow"):
         import keras
         import tensorflow as tf
 
-        from madgpu.worker.keras import fused_adam
+        from madgpu.worker.workloads.keras.framework import fused_adam
 
     step = workload.architecture, int(np.prod(workload.shape)), workload.batch_size
     threads = training_threads(*step, cores=usable_cores())

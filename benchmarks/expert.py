@@ -39,7 +39,10 @@ def _epoch(state: Any, x: Any, y: Any, batches: Any) -> Any:
 def train(
     x: Any, y: Any, units: list[int], batch_size: int, epochs: int
 ) -> tuple[Any, Callable[[Any], Any]]:
-    """A perceptron's weights, and its function. It has no metrics, and drops a short last batch."""
+    """Returns a perceptron's weights and its prediction function.
+
+    Training computes no metrics, and drops a short last batch.
+    """
     generator = np.random.default_rng(0)
     weights = [
         (

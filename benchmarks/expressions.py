@@ -14,7 +14,7 @@ from benchmarks import harness, workloads
 from benchmarks.harness import Bench, Connection, report, timed, value
 
 _ROWS = 100_000
-# Long enough to outlast the import of madgpu in each connection.
+# The run must last much longer than each connection takes to import madgpu.
 _CONNECTIONS, _SECONDS = 50, 40
 _ALL = "SELECT avg(madgpu.predict_probability('bench_model', s, '1')) FROM scored s"
 _BY_KEY = "SELECT madgpu.predict_class('bench_model', s) FROM scored s WHERE id = {}"
@@ -32,7 +32,7 @@ def _prepare(connection: Connection) -> None:
 
 
 def _first_row(bench: Bench, seed: int) -> float:
-    """No scoring process runs, and no host has seen these weights."""
+    """Times the first row when no scoring process is running and no host has seen the weights."""
     with bench.connect() as connection:
         harness.fit(connection, "scored", epochs=1, batch_size=1024, seed=seed)
     deadline = time.monotonic() + 60
@@ -79,7 +79,9 @@ def _many_connections(bench: Bench) -> None:
     options = f"--no-vacuum --protocol=prepared --client={_CONNECTIONS} --time={_SECONDS}"
     command = ["pgbench", *options.split(), f"--file={script}", bench.dsn]
     ours = theirs = 0.0
-    with subprocess.Popen(command, stdout=-1, stderr=subprocess.STDOUT, text=True) as pgbench:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as pgbench:
         while pgbench.poll() is None:
             backends = [p for p, c in harness.processes() if re.match(b"postgres: .*_bench_", c)]
             ours = max(ours, sum(map(_proportional_mb, _scoring_processes())))

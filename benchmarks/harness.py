@@ -28,7 +28,6 @@ Json = dict[str, Any]
 class Bench:
     dsn: str
     madlib_dsn: str | None
-    released_dsn: str | None
     runs: int
     directory: Path
     chosen_workloads: Sequence[str]
@@ -60,7 +59,10 @@ class Bench:
                 connection.execute(sql, ["{}"])
 
     def cool_down(self) -> None:
-        """Leaves the hosts as if they had never run a job. Workers on other machines go unseen."""
+        """Stops idle workers and fork servers, so that the next job starts cold.
+
+        It can only wait for the processes on this machine.
+        """
         with self.configured(idle_seconds=0), self.connect() as connection:
             connection.execute(
                 "CREATE TEMP TABLE few AS SELECT i, i > 9 AS y FROM generate_series(1, 99) i"
@@ -95,9 +97,9 @@ def median_time(action: Callable[[], object], runs: int) -> float:
 
 
 def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) -> Json:
-    """Fits `bench_model`. Keywords that are not arguments of fit are options.
+    """Fits `bench_model`. Keywords that are not arguments of fit are passed as options.
 
-    With `quiet` it has no phases, and spares Greenplum's links the segments' debug messages.
+    With `quiet` the result has no phases, and the segments send no debug messages over the network.
     """
     quiet = given.pop("quiet", False)
     names = ("features", "architecture", "compile_params", "epochs", "batch_size", "validation")
@@ -107,7 +109,8 @@ def fit(connection: Connection, source: str, label: str = "y", /, **given: Any) 
 
     def note(message: psycopg.errors.Diagnostic) -> None:
         _, found, seconds = (message.message_primary or "").partition("seconds by phase: ")
-        phases.update(json.loads(seconds) if found else {})
+        if found:
+            phases.update(json.loads(seconds))
 
     connection.add_notice_handler(note)
     connection.execute(f"SET client_min_messages = {'notice' if quiet else 'debug2'}")

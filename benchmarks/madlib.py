@@ -23,7 +23,9 @@ def _keras_2(workload: Workload) -> str:
 
 
 def run(dsn: str, workload: Workload) -> dict[str, Any]:
-    """Only for flat arrays: MADlib takes neither scalar columns nor rows that need reshaping."""
+    """The workload must have flat arrays, because MADlib takes no scalar columns and does not
+    reshape rows.
+    """
     train, test = workload.data()
     with psycopg.connect(dsn, autocommit=True) as connection:
         connection.execute("CREATE SCHEMA madgpu_bench; SET search_path = madgpu_bench, public")

@@ -1,4 +1,4 @@
-"""Picture files, beside arrays of their pixels."""
+"""Compares training on picture files with training on arrays of their pixels."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LAYERS: list[Json] = [
     {"class_name": "Flatten", "config": {}},
     {"class_name": "Dense", "config": {"units": 10, "activation": "softmax"}},
 ]
-# So small a network that the way its rows reach it shows in an epoch.
+# The network is so small that the cost of delivering its rows shows in an epoch's time.
 _SETTINGS: Json = {"architecture": sequential((_SIDE, _SIDE, 3), _LAYERS), "scale": 255, "seed": 1}
 
 

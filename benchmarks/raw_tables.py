@@ -51,7 +51,7 @@ def trees(bench: Bench) -> None:
 
 
 def more_trees(bench: Bench) -> None:
-    """the same, on eight other tables"""
+    """autofit beside HistGradientBoosting, on eight other tables"""
     _against_trees(bench, real_tables.OTHERS)
 
 

@@ -12,7 +12,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import train_test_split
 
-# The trees take no more categories than 255.
+# The boosted trees accept at most 255 categories.
 _CATEGORIES = 250
 
 
@@ -22,7 +22,7 @@ class Table:
     name: str
     label: str
     classifies: bool
-    # Columns that follow from the label.
+    # Columns that would give the label away.
     drop: tuple[str, ...] = ()
     times: tuple[str, ...] = ()
 
@@ -88,7 +88,7 @@ SIX = (
 FLIGHTS = Table(
     "nycflights13", "flights", "arr_delay", False, ("arr_time", "air_time"), ("time_hour",)
 )
-# Of these, only College has had a part in autofit's design: its label follows a long tail.
+# Of these tables, only College influenced autofit's design, through its long-tailed label.
 OTHERS = (
     Table("modeldata", "stackoverflow", "Salary", False),
     Table("AER", "HealthInsurance", "insurance", True),

@@ -1,17 +1,15 @@
-"""Greenplum: what it takes to merge the workers' weights."""
+"""Measures the time and the network traffic of merging the workers' weights on Greenplum."""
 
 from __future__ import annotations
 
 from collections import Counter
 from statistics import median
 
-import psycopg
-
 from benchmarks import harness, workloads
 from benchmarks.harness import Bench, Connection, Json, report, value
 from benchmarks.workloads import perceptron, sequential
 
-# A host's bytes received and sent. Loopback is not a link.
+# This function returns the bytes that a host has received and sent, apart from loopback traffic.
 _TRAFFIC = """
 CREATE FUNCTION traffic() RETURNS int8[] LANGUAGE plpython3u AS $$
 links = [line.replace(":", " ").split() for line in list(open("/proc/net/dev"))[2:]]
@@ -26,7 +24,7 @@ def _prepare(connection: Connection) -> None:
 
 
 def _traffic(connection: Connection) -> Counter[str]:
-    """Both ways for the coordinator, and what each other host has sent."""
+    """The bytes that each segment host has sent. The key "" has the coordinator's, both ways."""
     sent = connection.execute(
         "SELECT hostname, max(t.bytes[2]) FROM gp_segment_configuration JOIN"
         " (SELECT gp_segment_id, traffic() FROM gp_dist_random('gp_id') OFFSET 0) AS t(id, bytes)"
@@ -38,7 +36,11 @@ def _traffic(connection: Connection) -> Counter[str]:
 def _one_round(
     connection: Connection, network: object, rounds: int
 ) -> tuple[float, dict[str, float]]:
-    """Seconds and bytes. A fit of one epoch is taken from a longer one, to leave only rounds."""
+    """Returns the seconds and the bytes of one round.
+
+    The figures of a one-epoch fit are subtracted from those of a longer fit, which leaves only
+    rounds.
+    """
     settings: Json = {"quiet": True, "architecture": network, "compile_params": "optimizer='sgd'"}
     harness.fit(connection, "round_rows", epochs=1, **settings)
     seconds, marks = [], [_traffic(connection)]
@@ -51,7 +53,7 @@ def _one_round(
 
 
 def rounds(bench: Bench) -> None:
-    """Greenplum: a round's bytes and time, over so few rows that training takes next to none."""
+    """Greenplum: a round's bytes and time, with so few rows that training takes almost no time."""
     if not bench.greenplum:
         print("needs Greenplum")
         return
@@ -72,12 +74,3 @@ def rounds(bench: Bench) -> None:
     for host, count in segments:
         detail = f"{sent[host] / 1e6:.0f} MB"
         report(f"models sent by a host of {count} segments", sent[host] / size, 2.5, detail)
-    if bench.released_dsn:
-        with psycopg.connect(bench.released_dsn, autocommit=True) as connection:
-            _prepare(connection)
-            theirs = [_one_round(connection, _LARGE, 4) for _ in range(bench.runs)]
-            small = median(_one_round(connection, _SMALL, 60)[0] for _ in range(bench.runs))
-        print(f"the other release's round of a 1 MB model: {small * 1e3:.0f} ms")
-        then, through = median(t[0] for t in theirs), median(t[1][""] for t in theirs) / 1e6
-        detail = f"{seconds:.2f} s against {then:.2f} s, which has {through:.0f} MB on that link"
-        report("against the other release", seconds / then, 0.6, detail)

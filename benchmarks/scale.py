@@ -27,7 +27,8 @@ def rows(bench: Bench) -> None:
                 "SELECT madgpu.configure_host('*', %s)", [f'{{"cache_mb": {cache_mb}}}']
             )
             with harness.peak_memory() as peaks:
-                # Warm, or the framework's import would flatter the ratio.
+                # A small fit comes first, or the framework's import would make the ratio look
+                # better.
                 connection.execute("CREATE TEMP VIEW few AS SELECT * FROM many LIMIT 999")
                 harness.fit(connection, "few", **settings)
                 results[count] = {**harness.fit(connection, "many", **settings)}

@@ -54,7 +54,7 @@ def training(bench: Bench) -> None:
             contenders["expert"] = functools.partial(bench.baseline, "expert", name)
         if bench.madlib_dsn and name in ("tabular", "images"):
             contenders["MADlib"] = functools.partial(madlib.run, bench.madlib_dsn, workload)
-        # Taken in turns, so that a slow spell of the machine falls on all alike.
+        # The contenders take turns, so that a slow spell of the machine affects all of them alike.
         rounds = [{who: run() for who, run in contenders.items()} for _ in range(bench.runs)]
         print(f"\n{name:14} total " + " ".join(f"{p:>6}" for p in _PHASES) + " peak MB accuracy")
         seconds = {}
@@ -77,7 +77,7 @@ def training(bench: Bench) -> None:
 
 
 def loading(bench: Bench) -> None:
-    """The load phase for a million rows of 28, worker warm, against a binary COPY of them."""
+    """Loading a million rows of 28 values into a warm worker, against a binary COPY of them."""
     for name in ("tabular", "columns"):
         workload = WORKLOADS[name]
         bench.load(workload)
@@ -99,7 +99,7 @@ def loading(bench: Bench) -> None:
 
 
 def prediction(bench: Bench) -> None:
-    """predict into a table, worker warm, against COPY out plus model.predict."""
+    """predict into a table with a warm worker, against COPY out plus model.predict."""
     for name in ("tabular", "images"):
         workload = WORKLOADS[name]
         bench.load(workload)

@@ -67,7 +67,7 @@ WORKLOADS = {
 
 
 def tabular(rows: int) -> tuple[Data, Data]:
-    """Synthetic, with a label that takes a hidden layer to learn."""
+    """Synthetic rows, whose label needs a hidden layer to learn."""
     generator = np.random.default_rng(0)
     mixing = generator.normal(size=(28, 8)).astype(np.float32) / 4
     x = generator.standard_normal((rows + 20_000, 28), np.float32)
@@ -105,9 +105,8 @@ def load(
     width = x.shape[1]
     features = ", ".join(f"x{i} real" for i in range(width)) if scalar_columns else "x real[]"
     greenplum = connection.execute("SELECT to_regclass('gp_id') IS NOT NULL").fetchone() == (True,)
-    connection.execute(
-        f"CREATE TABLE {table} ({features}, y int){' DISTRIBUTED RANDOMLY' * greenplum}"
-    )
+    distribution = " DISTRIBUTED RANDOMLY" if greenplum else ""
+    connection.execute(f"CREATE TABLE {table} ({features}, y int){distribution}")
     rows = np.zeros(len(x), copy_format(width, scalar_columns))
     rows["fields"], rows["size"], rows["y"] = 1 + (width if scalar_columns else 1), 4, y
     rows["x"]["size"], rows["x"]["value"] = 4, x

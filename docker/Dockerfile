@@ -14,7 +14,7 @@ ARG MADGPU_EXTRAS=jax
 COPY pyproject.toml README.md /usr/src/madgpu/
 COPY sql /usr/src/madgpu/sql
 COPY madgpu /usr/src/madgpu/madgpu
-COPY tests/madgpu_test_objects.py /opt/madgpu/lib/python3.10/site-packages/
+COPY tests/helpers/madgpu_test_objects.py /opt/madgpu/lib/python3.10/site-packages/
 RUN --mount=type=cache,target=/root/.cache/pip \
     /opt/madgpu/bin/pip install "/usr/src/madgpu[${MADGPU_EXTRAS}]" \
     && /opt/madgpu/bin/madgpu install --allow-package madgpu_test_objects \

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
+from madgpu.common.version import VERSION
 
 if TYPE_CHECKING:
     from madgpu.client.api import Client, connect
 
-# The extension's SQL changes only with the first two numbers.
-__version__ = "0.3.0"
+__version__ = VERSION
 __all__ = ["Client", "MadgpuError", "__version__", "connect"]
 
 

@@ -15,7 +15,7 @@ LARGEST_MIB = 60
 # These come before the machine's own packages, whose Keras may be Keras 2.
 OWN = ["keras>=3.12,<4", "nvidia-ml-py", "psycopg", "psycopg-binary"]
 # These come after them, since the machine's framework may need other versions.
-SHARED = ["absl-py", "h5py", "ml-dtypes", "namex", "numpy", "optree", "packaging", "rich"]
+SHARED = ["absl-py", "h5py", "ml-dtypes", "namex", "numpy", "onnx", "optree", "packaging", "rich"]
 # Keras on JAX imports scipy.sparse, which JAX no longer brings. The rest of SciPy would not fit.
 SCIPY = ["_external", "_lib", "sparse"]
 PROGRAMS = ["initdb", "pg_config", "pg_ctl", "postgres"]

@@ -16,7 +16,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 
 
 def relocate(postgresql):
-    """Conda's programs hold their prefix, with zero bytes after each path to make room."""
+    """Rewrites the installation prefix in conda's programs, which pad each path with zero bytes."""
     old, new = (postgresql / "conda-meta" / "prefix").read_bytes(), os.fsencode(postgresql)
 
     def moved(found):
@@ -44,7 +44,7 @@ def main():
             packages = [str(root / "own-packages"), *packages, str(root / "shared-packages")]
             variables.setdefault("MADGPU_PG_CONFIG", str(root / "postgresql/bin/pg_config"))
         elif BUNDLE.exists():
-            print(f"The bundle is for Python {PYTHON_VERSION}, so {version} goes without it.")
+            print(f"The bundle is for Python {PYTHON_VERSION}, so Python {version} cannot use it.")
         # Workers ignore PYTHONPATH, and the server's user may not be able to read the checkout.
         for name in ("madgpu", "sql"):
             shutil.copytree(CHECKOUT / name, root / "source" / name, copy_function=shutil.copyfile)

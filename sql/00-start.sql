@@ -20,14 +20,15 @@ BEGIN
     PERFORM set_config('madgpu.earlier_functions', array_agg(p.oid)::text, true)
     FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname = 'madgpu';
 
-    -- A function cannot gain columns. Those behind the views step aside until the views have moved.
+    -- An update cannot add columns to a function's result. So the functions behind the views are
+    -- renamed here, and 60-access.sql drops them once the views use the new ones.
     FOREACH name IN ARRAY ARRAY['_gpus', '_hosts', '_jobs', '_models'] LOOP
         EXECUTE format('ALTER FUNCTION madgpu.%I() RENAME TO %I', name, name || '_outdated');
     END LOOP;
 END
 $$;
 
--- Version 0.1.0 has these.
+-- An update from version 0.1.0 drops the functions that are no longer used.
 DO $$
 BEGIN
     IF to_regproc('madgpu._resume') IS NOT NULL THEN
@@ -41,12 +42,15 @@ BEGIN
 END
 $$;
 
--- Version 0.2.0 has this.
+-- An update from version 0.2.0 does the same.
 DO $$
 BEGIN
     IF to_regprocedure('madgpu._enqueue(oid, text, text, integer, integer)') IS NOT NULL THEN
         ALTER FUNCTION madgpu._enqueue(oid, text, text, integer, integer)
         RENAME TO _enqueue_outdated;
+        DROP FUNCTION madgpu._take_parcel(text, json);
+        DROP FUNCTION madgpu._deliver_parcel(text, bytea);
+        DROP FUNCTION madgpu._predictions(text, integer, boolean);
     END IF;
 END
 $$;

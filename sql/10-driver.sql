@@ -1,7 +1,7 @@
 -- Python decides and PL/pgSQL runs the statements: see madgpu/db/runtime/call.py.
 --
--- Every function runs with its caller's rights and search path, so these name no function or type
--- without its schema, and use no operator.
+-- Every function runs with its caller's rights and search path. So these functions qualify every
+-- function and type with its schema, and use no operators.
 
 CREATE OR REPLACE FUNCTION madgpu._load() RETURNS void LANGUAGE plpython3u AS $$
 @LOAD@
@@ -39,8 +39,8 @@ GD["madgpu"].interruptible.value = False
 GD["madgpu"].fail(number, error, rolled_back)
 $$;
 
--- The last statement of a block that catches errors: see hold_interrupts in process.py. The next
--- _step or _end lets a cancel through again.
+-- Holds back cancels until the next _step or _end. Call it as the last statement of a block that
+-- catches errors: see hold_interrupts in madgpu/db/runtime/process.py.
 CREATE OR REPLACE FUNCTION madgpu._hold_cancels() RETURNS void LANGUAGE plpython3u AS $$
 GD["madgpu"].interruptible.value = False
 GD["madgpu"].hold_cancels(True)
@@ -65,7 +65,8 @@ BEGIN
 END
 $$;
 
--- Being STABLE, it runs all its queries under one snapshot. It returns true to be given a new one.
+-- This function is STABLE, so all its queries see one snapshot. It returns true when it wants to be
+-- called again with a new snapshot.
 CREATE OR REPLACE FUNCTION madgpu._run(number integer)
 RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 DECLARE
@@ -140,7 +141,8 @@ DECLARE
 BEGIN
     PERFORM madgpu._load();
     number := madgpu._begin(name, arguments, file);
-    -- After an error the call goes on, to stop its workers. That may fail too, a few times.
+    -- After an error the call is resumed, so that it can stop its workers. That clean-up may fail
+    -- too, so it is tried several times.
     FOR attempt IN 1..10 LOOP
         BEGIN
             WHILE madgpu._run(number) LOOP END LOOP;
@@ -157,8 +159,8 @@ BEGIN
 END
 $$;
 
--- For a function that runs no query. Catching errors would take Greenplum's segments too, which the
--- query around it may be using.
+-- The driver for a function that runs no query. It catches no errors, because on Greenplum that
+-- involves the segments, which the calling query may be using.
 CREATE OR REPLACE FUNCTION madgpu._pure_rows(name text, arguments json)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE

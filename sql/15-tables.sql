@@ -12,10 +12,11 @@ BEGIN
         has_segments := EXISTS (SELECT 1 FROM gp_segment_configuration WHERE content >= 0);
     END IF;
     IF has_segments THEN
-        -- Replicated, so that each segment can read its host's settings for itself.
+        -- The table is replicated, so that each segment can read its host's settings for itself.
         EXECUTE settings || ' WITH (appendonly = false) DISTRIBUTED REPLICATED';
 
-        -- Some key hashes to each segment. With it, a row or a request can be sent to that segment.
+        -- For each segment, some key in this table hashes to it. That key is used to send a row or
+        -- a request to the segment.
         EXECUTE 'CREATE TABLE madgpu._routes (key integer PRIMARY KEY)'
             ' WITH (appendonly = false) DISTRIBUTED BY (key)';
         INSERT INTO madgpu._routes SELECT generate_series(1, 32768);

@@ -1,7 +1,7 @@
--- The public functions. Each hands its arguments, by name, to the driver.
+-- The public functions. Each passes its arguments, by name, to the driver in 10-driver.sql.
 --
--- A set-returning one calls the driver in a subquery. Greenplum evaluates that once, on the
--- coordinator and ahead of the query around it: see 50-greenplum.sql.
+-- A function that returns a set calls the driver in a subquery. Greenplum evaluates that subquery
+-- once, on the coordinator, before the calling query starts: see 50-greenplum.sql.
 
 -- Devices
 

@@ -1,4 +1,4 @@
--- Understanding a model. These are wrappers like those of 20-functions.sql.
+-- Reports on a model. These functions are wrappers like those in 20-functions.sql.
 
 CREATE OR REPLACE FUNCTION madgpu.features(model text)
 RETURNS TABLE (

@@ -1,23 +1,25 @@
 -- Predictions as expressions: see "Scoring by expression" in docs/architecture.md.
 --
--- A function here either pins its search path, or qualifies every name and operator. None catches
--- errors: on Greenplum that takes the segments, which the query around it may be using.
+-- Each function here either fixes its search path, or qualifies every name and operator. None of
+-- them catches errors, because on Greenplum that involves the segments, which the calling query may
+-- be using.
 
--- These depend on the server. Greenplum 6 is PostgreSQL 9.4.
+-- The text of these functions depends on the server. Greenplum 6 is based on PostgreSQL 9.4.
 DO $outer$
 DECLARE
     is_old boolean := current_setting('server_version_num')::integer < 90500;
     -- Cloudberry's single-node mode counts as PostgreSQL, here as in madgpu/db/runtime/process.py.
     is_greenplum boolean := to_regclass('madgpu._routes') IS NOT NULL;
-    -- Whether the process is one that the coordinator has dispatched to.
+    -- This expression is true in a segment's process, and false on the coordinator.
     on_segment text := CASE WHEN is_greenplum
         THEN $$pg_catalog.texteq(pg_catalog.current_setting('gp_role'), 'execute')$$
         ELSE 'false' END;
-    -- ORCA may be in the middle of planning the query that calls.
+    -- The functions turn ORCA off, because it may be in the middle of planning the calling query.
     settings text := CASE WHEN is_greenplum THEN 'SET optimizer = off' END;
 BEGIN
-    -- Reading any other table could run its author's code with the reader's rights. That includes
-    -- the expressions of indexes, constraints and statistics, which the planner evaluates.
+    -- Checks that a table is a plain model table. Reading any other table could run its author's
+    -- code with the reader's rights. That includes the expressions of indexes, constraints and
+    -- statistics, which the planner evaluates.
     EXECUTE replace(format($function$
         CREATE OR REPLACE FUNCTION madgpu._is_model(id oid)
         RETURNS boolean STABLE STRICT LANGUAGE plpgsql %s AS $$
@@ -47,8 +49,9 @@ BEGIN
         AND NOT EXISTS (SELECT 1 FROM pg_catalog.pg_attrdef WHERE adrelid == id)
     $$ END), '==', 'OPERATOR(pg_catalog.=)');
 
-    -- Locks the table of that name, if it is a model that this process can read. Being volatile, it
-    -- sees what the lock's last holder has done, who may have put another table in its place.
+    -- Locks and returns the named table, if it is a model that this process can read. The function
+    -- is volatile so that, after waiting for the lock, it sees whether another transaction has
+    -- replaced the table.
     EXECUTE format($function$
         CREATE OR REPLACE FUNCTION madgpu._hold_model(model text)
         RETURNS regclass STRICT LANGUAGE plpgsql AS $$
@@ -68,8 +71,10 @@ BEGIN
         $$
     $function$, CASE WHEN is_old THEN 'pg_catalog.textout(model)' ELSE 'model' END, on_segment);
 
-    -- "oid/version", as the statement's snapshot has it. The version changes with any write of the
-    -- description, by hand too. A row's place is cheaper than a hash, but differs between segments.
+    -- Returns "oid/version" for the model that the statement's snapshot sees. The version changes
+    -- whenever the model's description is written, even by a manual UPDATE. PostgreSQL uses the
+    -- row's xmin and ctid, which are cheap to read. They differ between segments, so Greenplum
+    -- hashes the description instead.
     EXECUTE format($function$
         CREATE OR REPLACE FUNCTION madgpu._version(id regclass)
         RETURNS text STABLE STRICT LANGUAGE plpgsql %s AS $$
@@ -87,7 +92,8 @@ BEGIN
     $function$, settings, CASE WHEN is_greenplum
         THEN 'pg_catalog.md5(info::pg_catalog.text)' ELSE 'xmin, ctid' END);
 
-    -- Runs the rest of what a PL/Python function below could not finish without a query.
+    -- Finishes a call that one of the PL/Python functions below left unfinished because it needs a
+    -- query.
     EXECUTE format($function$
         CREATE OR REPLACE FUNCTION madgpu._complete(number integer)
         RETURNS text STABLE STRICT LANGUAGE plpgsql %s
@@ -104,7 +110,8 @@ BEGIN
 END
 $outer$;
 
--- On Greenplum, in place of SET search_path: see override_search_path in process.py.
+-- Greenplum uses this in place of SET search_path: see override_search_path in
+-- madgpu/db/runtime/process.py.
 CREATE OR REPLACE FUNCTION madgpu._pin_path(pin boolean) RETURNS void LANGUAGE plpython3u AS $$
 GD["madgpu"].interruptible.value = False
 GD["madgpu"].pin_path(pin)
@@ -115,7 +122,8 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].unfinished()
 $$;
 
--- What this statement has been told about that subject, if anything. An answer is kept for it.
+-- A cache that lasts for one statement. It stores `answer` under `subject` if an answer is given,
+-- and returns what is stored there.
 CREATE OR REPLACE FUNCTION madgpu._memo(subject text, trigger_depth integer, answer text)
 RETURNS text LANGUAGE plpython3u AS $$
 @LOAD@
@@ -130,8 +138,9 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].provide(model, ticket, schemas)
 $$;
 
--- Names the version of a model that this statement uses, and sees that the hosts have it.
--- Greenplum evaluates it on the coordinator if the name is a constant.
+-- Returns a ticket, which is a text that names the version of the model that this statement uses.
+-- It also makes sure that the hosts have that version. Greenplum evaluates this function on the
+-- coordinator if the model's name is a constant.
 CREATE OR REPLACE FUNCTION madgpu._ticket(model text)
 RETURNS text STABLE STRICT LANGUAGE plpgsql AS $$
 DECLARE
@@ -148,10 +157,12 @@ BEGIN
     IF ticket IS NULL AND pg_catalog.int4eq(pg_catalog.pg_trigger_depth(), 0)
         AND madgpu._table_in_restore() IS NOT NULL
     THEN
-        -- Only a constraint can be asking, and these rows have passed it before.
+        -- While a restore loads a table, only a constraint can be calling. These rows passed that
+        -- constraint before they were dumped.
         RETURN NULL;
     ELSIF ticket IS NULL AND madgpu._makes_empty_view(false) THEN
-        -- A ticket for no table. Should a row be scored after all, _score raises the error.
+        -- This ticket names no table. If a row is scored with it after all, _score raises the
+        -- error.
         RETURN pg_catalog.textcat('0/', model);
     END IF;
     ticket := COALESCE(
@@ -162,7 +173,8 @@ BEGIN
 END
 $$;
 
--- "oid/hash" of a row type's columns. It is empty for any other type, and for a subquery's row.
+-- Returns "oid/hash" for the columns of a row type, "record" for a subquery's row, and an empty
+-- text for any other type.
 CREATE OR REPLACE FUNCTION madgpu._row_type(id oid) RETURNS text STABLE STRICT LANGUAGE plpgsql AS $$
 DECLARE
     subject pg_catalog.text := pg_catalog.textcat('type ', id::pg_catalog.text);
@@ -170,6 +182,8 @@ DECLARE
 BEGIN
     IF signature IS NOT NULL THEN
         RETURN signature;
+    ELSIF pg_catalog.oideq(id, 'pg_catalog.record'::pg_catalog.regtype) THEN
+        RETURN madgpu._memo(subject, pg_catalog.pg_trigger_depth(), 'record');
     END IF;
     SELECT pg_catalog.concat_ws('/', pg_catalog.max(attrelid), pg_catalog.md5(
         pg_catalog.string_agg(pg_catalog.concat_ws(' ', attname, atttypid, attcollation), ',')
@@ -181,7 +195,7 @@ BEGIN
 END
 $$;
 
--- With all the digits of its numbers, and bytes in hexadecimal, whatever the settings.
+-- Like to_json, but numbers keep all their digits and bytes are hexadecimal, whatever the settings.
 CREATE OR REPLACE FUNCTION madgpu._as_json(anyelement) RETURNS json
 LANGUAGE internal STABLE STRICT AS 'to_json' SET extra_float_digits = 3 SET bytea_output = hex;
 
@@ -224,9 +238,12 @@ BEGIN
 END
 $$;
 
--- The public functions, each for a row, json, jsonb and text. They must stay single expressions that
--- the planner inlines, or Greenplum would evaluate _ticket on the segments. The collation makes ORCA
--- leave the query to the other planner: it ignores COST, and would gather narrow rows to score them.
+-- The public functions. Each has a variant for a row, for json, for jsonb and for text.
+--
+-- They must stay single expressions that the planner inlines, or Greenplum would evaluate _ticket
+-- on the segments. The COLLATE clause makes ORCA leave the query to the other planner, because ORCA
+-- ignores COST and would gather narrow rows on the coordinator to score them. The caller's time
+-- zone is appended to the row's type, because a segment's own time zone may differ.
 DO $outer$
 DECLARE
     wanted record;
@@ -242,7 +259,7 @@ BEGIN
             ('anyelement', 'madgpu._row_type(pg_catalog.pg_typeof(input))', 'madgpu._as_json(input)'),
             ('json', $$''$$, 'input'),
             ('jsonb', $$''$$, 'input'),
-            -- A literal or a parameter without a cast comes here.
+            -- This variant takes a literal or a parameter that has no cast.
             ('text', $$''$$, 'input::pg_catalog.json')
         ) AS t(type, row_type, as_json) LOOP
             EXECUTE format($function$
@@ -250,8 +267,11 @@ BEGIN
                     model text, input %2$s, %3$s label text DEFAULT NULL
                 ) RETURNS %4$s STABLE LANGUAGE sql AS $$
                 SELECT madgpu._score(
-                    madgpu._ticket(model), %5$s, %6$s::pg_catalog.text,
-                    %1$L COLLATE pg_catalog."C", %7$s, label
+                    madgpu._ticket(model),
+                    pg_catalog.textcat(
+                        %5$s, pg_catalog.textcat(' ', pg_catalog.current_setting('TimeZone'))
+                    ),
+                    %6$s::pg_catalog.text, %1$L COLLATE pg_catalog."C", %7$s, label
                 )::%4$s
                 $$
             $function$, wanted.name, input.type, wanted.more, wanted.result, input.row_type,
@@ -261,7 +281,8 @@ BEGIN
 END
 $outer$;
 
--- What predict would store for a few rows, each a JSON object of columns with these types.
+-- Returns what predict would store for a few rows. Each row is a JSON object, and `types` gives the
+-- types of its columns.
 CREATE OR REPLACE FUNCTION madgpu._predict_rows(
     model text, types json, rows text[], keep text DEFAULT NULL
 ) RETURNS json LANGUAGE sql AS $$

@@ -1,8 +1,9 @@
--- What lets a dump be restored, if its objects score rows: see "Restoring a dump" in
--- docs/architecture.md.
+-- These functions let a dump be restored even if its constraints or views score rows: see
+-- "Restoring a dump" in docs/architecture.md.
 --
--- These run with their caller's search path. In their bodies, == and ~~~ stand for pg_catalog's
--- operators = and ~. A backslash stands only in dollar quotes, which read alike under any settings.
+-- The functions run with their caller's search path. In their bodies, == and ~~~ stand for
+-- pg_catalog's operators = and ~. Backslashes appear only inside dollar quotes, whose meaning does
+-- not depend on any setting.
 DO $outer$
 DECLARE
     is_greenplum boolean := to_regclass('madgpu._routes') IS NOT NULL;
@@ -10,8 +11,9 @@ DECLARE
 BEGIN
     FOREACH definition IN ARRAY ARRAY[
 
-    -- The table whose rows a restore is loading, if that is what the client's query does. pg_dump
-    -- turns check_function_bodies off, and names the table's schema.
+    -- Returns the table that a restore is loading, or NULL if the client's query is anything else.
+    -- A restore is recognized because pg_dump turns check_function_bodies off, and writes a COPY
+    -- that names the table's schema.
     $function$
     CREATE OR REPLACE FUNCTION madgpu._table_in_restore()
     RETURNS regclass STABLE LANGUAGE plpgsql AS $$
@@ -26,9 +28,10 @@ BEGIN
     $$
     $function$,
 
-    -- A restore has no schema on its search path. While it loads a table or refreshes a materialized
-    -- view, this gives the qualified name that a name without a schema stands for. At any other time
-    -- it gives NULL. It is volatile so that it sees what a refresh has done so far.
+    -- A restore has no schema on its search path. While it loads a table or refreshes a
+    -- materialized view, this function returns the qualified name that an unqualified name stands
+    -- for. At any other time it returns NULL. It is volatile so that it sees what a refresh has
+    -- done so far.
     format($function$
     CREATE OR REPLACE FUNCTION madgpu._name_in_restore(name text)
     RETURNS text STRICT LANGUAGE plpgsql %s AS $$
@@ -92,8 +95,9 @@ BEGIN
         CASE WHEN current_setting('server_version_num')::integer < 90500
         THEN 'pg_catalog.textout(qualified)' ELSE 'qualified' END),
 
-    -- Whether the client's query creates a materialized view WITH NO DATA and, if `only_that`, does
-    -- nothing else. Greenplum plans such a view, which in a restore comes before its model's rows.
+    -- Returns whether the client's query creates a materialized view WITH NO DATA and, if
+    -- `only_that`, does nothing else. Greenplum plans the query of such a view, and a restore
+    -- creates the view before it loads the model's rows.
     format($function$
     CREATE OR REPLACE FUNCTION madgpu._makes_empty_view(only_that boolean)
     RETURNS boolean STABLE LANGUAGE plpgsql AS $$
@@ -109,9 +113,59 @@ BEGIN
     $$
     $function$, is_greenplum),
 
-    -- pg_dump adds a NOT VALID constraint after the rows, and any other before them, when the model
-    -- may still be empty. So this marks each constraint that scores as NOT VALID, once its table's
-    -- rows have passed it. It runs for every role, and so calls nothing in madgpu's schema.
+    -- A parallel restore loads the largest tables first, and adds a table's constraint once that
+    -- table's own rows are there. A parent's or a domain's constraint could then check other tables'
+    -- rows before the model is loaded. So this trigger holds such a constraint back, for as long as a
+    -- model is empty and the restore's other connections are at work. It runs for every role, so it
+    -- calls nothing in madgpu's schema.
+    $function$
+    CREATE OR REPLACE FUNCTION madgpu._await_models()
+    RETURNS event_trigger LANGUAGE plpgsql AS $$
+    DECLARE
+        adding CONSTANT pg_catalog.text :=
+            $re$^\s*ALTER (TABLE|DOMAIN) ((?:"[^"]*"|[^"\s])+)\s+ADD CONSTRAINT .* CHECK $re$;
+        target pg_catalog.text[];
+    BEGIN
+        IF pg_catalog.current_setting('check_function_bodies')::pg_catalog.bool THEN
+            RETURN;
+        END IF;
+        target := pg_catalog.regexp_match(pg_catalog.current_query(), adding);
+        IF target IS NULL OR target[1] == 'TABLE' AND NOT EXISTS (
+            SELECT 1 FROM pg_catalog.pg_inherits
+            WHERE inhparent == pg_catalog.to_regclass(target[2])::pg_catalog.oid
+        ) THEN
+            RETURN;
+        END IF;
+        LOOP
+            PERFORM pg_catalog.pg_stat_clear_snapshot();
+            -- A connection that has changed its state within the last two seconds may be between
+            -- two of its tasks.
+            EXIT WHEN NOT EXISTS (
+                SELECT 1 FROM pg_catalog.pg_stat_activity
+                WHERE datname == pg_catalog.current_database()
+                AND application_name == pg_catalog.current_setting('application_name')
+                AND NOT pid == pg_catalog.pg_backend_pid() AND (
+                    state == 'active' AND NOT query ~~~ adding OR pg_catalog.interval_lt(
+                        pg_catalog.timestamptz_mi(pg_catalog.clock_timestamp(), state_change), '2 s'
+                    )
+                )
+            );
+            -- A model that is being loaded is locked, so this waits until it is complete.
+            EXIT WHEN NOT EXISTS (
+                SELECT 1 FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_class c ON c.oid == attrelid
+                WHERE CASE WHEN attname == 'madgpu_format' AND relkind == 'r'
+                    THEN pg_catalog.pg_relation_size(c.oid) == 0 END
+            );
+            PERFORM pg_catalog.pg_sleep(0.05);
+        END LOOP;
+    END
+    $$
+    $function$,
+
+    -- pg_dump adds a NOT VALID constraint after the rows. It adds any other constraint before them,
+    -- when the model's table may still be empty. So this trigger marks each constraint that scores
+    -- rows as NOT VALID, once its table's rows have passed it. The trigger runs for every role, so
+    -- it calls nothing in madgpu's schema.
     format($function$
     CREATE OR REPLACE FUNCTION madgpu._defer_constraints()
     RETURNS event_trigger LANGUAGE plpgsql AS $$
@@ -141,7 +195,8 @@ BEGIN
             AND classid == 'pg_catalog.pg_constraint'::pg_catalog.regclass::pg_catalog.oid
             AND contype == 'c' AND convalidated AND %s GROUP BY 1
         LOOP
-            -- The function, and all that it may call. Most bodies are text, which is searched.
+            -- Follow the constraint's function and every function that it may call. Most function
+            -- bodies are stored as text, so they are searched for names.
             functions := '{}';
             called := ARRAY[item.refobjid];
             WHILE called[1] IS NOT NULL LOOP
@@ -219,7 +274,7 @@ BEGIN
             EXECUTE pg_catalog.format(
                 'ALTER %%s %%s DROP CONSTRAINT %%I', item.kind, item.target, item.conname
             );
-            -- A table that declared it again still has it.
+            -- A child table that also declared the constraint itself still has it.
             FOREACH parent IN ARRAY lineage LOOP
                 SELECT conrelid INTO heir FROM pg_catalog.pg_constraint c WHERE c.oid == parent;
                 CONTINUE WHEN NOT FOUND;
@@ -257,11 +312,20 @@ BEGIN
         );
     END LOOP;
 
+    -- Before PostgreSQL 12, a parallel restore starts to load every table before it adds a constraint.
+    IF current_setting('server_version_num')::integer >= 120000
+        AND NOT EXISTS (SELECT 1 FROM pg_event_trigger WHERE evtname = 'madgpu_restores')
+    THEN
+        CREATE EVENT TRIGGER madgpu_restores ON ddl_command_start
+        WHEN TAG IN ('ALTER TABLE', 'ALTER DOMAIN') EXECUTE PROCEDURE madgpu._await_models();
+    END IF;
+
     IF NOT EXISTS (SELECT 1 FROM pg_event_trigger WHERE evtname = 'madgpu_constraints') THEN
         CREATE EVENT TRIGGER madgpu_constraints ON ddl_command_end
         WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE DOMAIN', 'ALTER DOMAIN', 'CREATE SCHEMA')
         EXECUTE PROCEDURE madgpu._defer_constraints();
-        -- This changes nothing. It fires the trigger, for the constraints that exist already.
+        -- This statement changes nothing. It fires the trigger, which marks the existing
+        -- constraints.
         ALTER TABLE madgpu.host_settings ALTER settings SET NOT NULL;
     END IF;
 END

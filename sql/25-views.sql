@@ -46,13 +46,17 @@ CREATE OR REPLACE FUNCTION madgpu._models()
 RETURNS TABLE (
     model text, task text, label text, features text[], classes text[], epochs integer,
     created_at timestamptz, tag text, source text, best_epoch integer, val_loss double precision,
-    val_metrics jsonb, packages text[]
+    val_metrics jsonb, packages text[], validation_by jsonb, trained_at timestamptz
 ) LANGUAGE sql AS $$
-SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_models'))) AS (
+-- json_to_recordset on PostgreSQL 9.4 cannot give a JSON string as jsonb.
+SELECT model, task, label, features, classes, epochs, created_at, tag, source, best_epoch, val_loss,
+    val_metrics, packages, validation_by::pg_catalog.jsonb, trained_at
+FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_models'))) AS (
     model pg_catalog.text, task pg_catalog.text, label pg_catalog.text, features pg_catalog.text[],
     classes pg_catalog.text[], epochs integer, created_at pg_catalog.timestamptz,
     tag pg_catalog.text, source pg_catalog.text, best_epoch integer, val_loss double precision,
-    val_metrics pg_catalog.jsonb, packages pg_catalog.text[]
+    val_metrics pg_catalog.jsonb, packages pg_catalog.text[], validation_by pg_catalog.text,
+    trained_at pg_catalog.timestamptz
 )
 $$;
 

@@ -1,4 +1,4 @@
--- What runs on the segments, or on PostgreSQL in the caller's own process.
+-- These functions run on the segments. On PostgreSQL they run in the caller's own process.
 
 CREATE OR REPLACE FUNCTION madgpu._segment(request text, payload bytea)
 RETURNS bytea LANGUAGE plpython3u AS $$
@@ -7,29 +7,30 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].segment(request, payload)
 $$;
 
--- Weights cross hosts as parcels. Their list is an array, because PL/Python would go on with a
--- set-returning function's old rows after a cancel.
+-- Weights travel between hosts in packets. This function lists them in an array, not as a set of
+-- rows, because after a cancel PL/Python would resume a set-returning function with its old rows.
 CREATE OR REPLACE FUNCTION madgpu._fill_outbox(request text) RETURNS json LANGUAGE plpython3u AS $$
 @LOAD@
 GD["madgpu"].interruptible.value = False
 return GD["madgpu"].fill_outbox(request)
 $$;
 
-CREATE OR REPLACE FUNCTION madgpu._take_parcel(secret text, parcel json)
+CREATE OR REPLACE FUNCTION madgpu._take_packet(secret text, packet json)
 RETURNS bytea STRICT LANGUAGE plpython3u AS $$
 @LOAD@
 GD["madgpu"].interruptible.value = False
-return GD["madgpu"].take_parcel(secret, parcel)
+return GD["madgpu"].take_packet(secret, packet)
 $$;
 
-CREATE OR REPLACE FUNCTION madgpu._deliver_parcel(secret text, data bytea)
+CREATE OR REPLACE FUNCTION madgpu._deliver_packet(secret text, data bytea)
 RETURNS boolean STRICT COST 10000 LANGUAGE plpython3u AS $$
 @LOAD@
 GD["madgpu"].interruptible.value = False
-GD["madgpu"].deliver_parcel(secret, data)
+GD["madgpu"].deliver_packet(secret, data)
 $$;
 
--- A value's bytes as they are stored, after some others. byteacat takes any variable-length value.
+-- Appends a value's bytes, as they are stored, to a bytea. byteacat accepts any variable-length
+-- value.
 CREATE OR REPLACE FUNCTION madgpu._append(bytea, real[]) RETURNS bytea
 LANGUAGE internal IMMUTABLE STRICT AS 'byteacat';
 
@@ -39,12 +40,12 @@ LANGUAGE internal IMMUTABLE STRICT AS 'byteacat';
 CREATE OR REPLACE FUNCTION madgpu._append(bytea, text) RETURNS bytea
 LANGUAGE internal IMMUTABLE STRICT AS 'byteacat';
 
--- A row's literal that reads back as the same values, whatever the process's own settings.
+-- Prints a row as a literal that reads back as the same values, whatever the process's settings.
 CREATE OR REPLACE FUNCTION madgpu._exact_literal(record) RETURNS cstring
 LANGUAGE internal STABLE STRICT AS 'record_out'
 SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres';
 
--- Reads such a literal back as a row of the second argument's type, with its arrays' NULLs.
+-- Reads such a literal back as a row of the second argument's type, keeping the NULLs in arrays.
 CREATE OR REPLACE FUNCTION madgpu._exact_row(literal text, INOUT result anyelement)
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -53,8 +54,8 @@ BEGIN
 END
 $$ SET array_nulls = on;
 
--- A value's text, which is the same in every process. After a RESET, Greenplum's segments can even
--- have another time zone than the coordinator, and than each other.
+-- Prints a value as text, in the same way in every process. After a RESET, Greenplum's segments can
+-- even have time zones that differ from the coordinator's and from each other's.
 CREATE OR REPLACE FUNCTION madgpu._exact_text(value anyelement) RETURNS text
 LANGUAGE plpgsql STABLE STRICT AS $$ BEGIN RETURN value::pg_catalog.text; END $$
 SET extra_float_digits = 3 SET DateStyle = 'ISO' SET IntervalStyle = 'postgres'
@@ -69,8 +70,8 @@ extension.interruptible.value = False
 return extension.feeds[stream].feed(batch)
 $$;
 
--- The state is a batch. It is copied for each row, so it stays small. The cost steers Greenplum to
--- run this in parallel.
+-- The aggregate's state is a batch of rows. It is copied for each row, so it is kept small. The
+-- high cost makes Greenplum run this function on the segments, in parallel.
 CREATE OR REPLACE FUNCTION madgpu._add_to_batch(batch bytea, stream text, fields bytea)
 RETURNS bytea COST 10000 LANGUAGE plpgsql AS $$
 BEGIN
@@ -81,7 +82,7 @@ BEGIN
 END
 $$;
 
--- Its result is each segment's last batch, which the workers have yet to be given.
+-- The aggregate returns each segment's last batch, which has not yet been given to the workers.
 DO $$
 BEGIN
     IF to_regproc('madgpu._feed') IS NULL THEN
@@ -92,7 +93,8 @@ BEGIN
 END
 $$;
 
--- For PostgreSQL. Being STABLE, it reads under its caller's snapshot. It gives the query's error.
+-- Feeds a query's rows to the workers on PostgreSQL. It is STABLE, so it reads under its caller's
+-- snapshot. If the query fails, it returns the error instead of raising it.
 CREATE OR REPLACE FUNCTION madgpu._feed_from(stream text, query text)
 RETURNS text[] STABLE LANGUAGE plpython3u AS $$
 @LOAD@
@@ -107,11 +109,11 @@ extension.interruptible.value = False
 return next(extension.destinations[split]) + 1
 $$;
 
-CREATE OR REPLACE FUNCTION madgpu._predictions(secret text, worker integer, keeps boolean)
+CREATE OR REPLACE FUNCTION madgpu._fetch_rows(secret text, worker integer)
 RETURNS text[] LANGUAGE plpython3u AS $$
 @LOAD@
 GD["madgpu"].interruptible.value = False
-return GD["madgpu"].predictions(secret, worker, keeps)
+return GD["madgpu"].fetch_rows(secret, worker)
 $$;
 
 CREATE OR REPLACE FUNCTION madgpu._unpack(data bytea, shape integer[], constant double precision)

@@ -16,7 +16,8 @@ BEGIN
     );
     PERFORM pg_extension_config_dump('madgpu.role_settings', '');
 
-    -- Users only ever insert, so no transaction of theirs holds up another's, even on Greenplum.
+    -- Users only ever insert into these tables, so one user's transaction never blocks another's,
+    -- even on Greenplum.
     EXECUTE format($table$
         CREATE TABLE madgpu._submissions (
             id bigserial PRIMARY KEY,
@@ -29,7 +30,8 @@ BEGIN
         ) %s
     $table$, by_id);
 
-    -- The key lets a submission end once. A row under another role than the submitter's is ignored.
+    -- The primary key lets a submission end only once. A row whose role is not the submitter's is
+    -- ignored.
     EXECUTE format($table$
         CREATE TABLE madgpu._outcomes (
             id bigint,
@@ -43,7 +45,8 @@ BEGIN
         ) %s
     $table$, report, by_id);
 
-    -- Only runners write it. An excused attempt is one that a runner ended because it was stopped.
+    -- Only runners write to this table. An excused attempt is one that ended because its runner was
+    -- stopped, and it does not count against the retries.
     EXECUTE format($table$
         CREATE TABLE madgpu._progress (
             id bigint PRIMARY KEY,
@@ -58,8 +61,9 @@ BEGIN
 END
 $$;
 
--- Greenplum 6 lets a role draw from a sequence only if it may also set it. A member could then make
--- others' ids collide or run out, so there the ids come from a counter that only goes up.
+-- Greenplum 6 lets a role draw from a sequence only if it may also set it. A user could then make
+-- other users' ids collide or run out. So on Greenplum 6 the ids come from a counter that only goes
+-- up.
 CREATE OR REPLACE FUNCTION madgpu._count_submission(highest bigint)
 RETURNS bigint STRICT LANGUAGE plpython3u AS $$
 @LOAD@
@@ -67,7 +71,8 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].count_submission(highest)
 $$;
 
--- The counter is a file, which a standby that takes over lacks. It then catches up with the table.
+-- The counter is a file, which a standby lacks when it takes over. The loop then advances the
+-- counter past the highest id in the table.
 CREATE OR REPLACE FUNCTION madgpu._submission_id() RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     highest bigint := COALESCE((SELECT pg_catalog.max(id) FROM madgpu._submissions), 0);
@@ -99,7 +104,8 @@ BEGIN
         ADD settings json,
         -- True if submit was given no priority, so that the role's applies, whatever it is by then.
         ADD follows_role boolean;
-    -- Everyone reads this column, and a client cannot hold every time that a member could write.
+    -- Every user reads this column, and clients fail on some of the times that a user could write
+    -- into it, such as infinity.
     ALTER TABLE madgpu._outcomes
         ADD CHECK (finished_at BETWEEN '2000-01-01' AND '9000-01-01') NOT VALID;
     IF current_setting('server_version_num')::integer < 90500 THEN
@@ -125,7 +131,7 @@ BEGIN
 END
 $$;
 
--- False if the submission has ended already.
+-- Records how a submission ended. Returns false if it had already ended.
 CREATE OR REPLACE FUNCTION madgpu._conclude(number bigint, submitter oid, ending text, cause text)
 RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
@@ -137,13 +143,13 @@ EXCEPTION WHEN unique_violation THEN
 END
 $$;
 
--- "role's oid/submission's id" of each attempt under way. It ends with its connection, whatever
--- ends that.
+-- Lists each running attempt as "role's oid/submission's id". An attempt leaves the list when its
+-- connection ends, for whatever reason.
 CREATE OR REPLACE VIEW madgpu._attempts AS
 SELECT usesysid || '/' || split_part(application_name, ' ', 3) AS attempt FROM pg_stat_activity
 WHERE datname = current_database() AND application_name LIKE 'madgpu submission %';
 
--- All see who has submitted something, and only its role sees what.
+-- Every user sees who has submitted something, but only the submitter's role sees its contents.
 CREATE OR REPLACE VIEW madgpu.submissions AS
 SELECT s.id, pg_get_userbyid(s.role)::text AS username,
     CASE WHEN pg_has_role(s.role, 'USAGE') THEN s.statement END AS statement,

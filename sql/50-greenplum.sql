@@ -1,6 +1,7 @@
--- STABLE lets the planner inline a wrapper, so that its subquery runs before any part of the outer
--- query is dispatched. Only then can the driver query the segments. EXECUTE ON keeps ORCA, which
--- would plan it otherwise, away from that query.
+-- On Greenplum, the wrappers that return sets become STABLE. The planner then inlines a wrapper, so
+-- that its subquery runs before any part of the calling query is dispatched. Only then can the
+-- driver query the segments. EXECUTE ON stops ORCA from planning that query, because ORCA would
+-- plan it differently.
 DO $$
 DECLARE
     wrapper regprocedure;
@@ -11,7 +12,7 @@ BEGIN
         SELECT p.oid FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
         JOIN pg_language l ON l.oid = prolang
         WHERE nspname = 'madgpu' AND proretset AND lanname = 'sql'
-            -- That one runs no query, so it may run anywhere, with arguments from any table.
+            -- plan_devices runs no query, so it may run anywhere, with arguments from any table.
             AND proname <> 'plan_devices'
             AND to_regclass('madgpu._routes') IS NOT NULL
     LOOP

@@ -1,6 +1,6 @@
 -- On Greenplum 6, ORCA crashes on WITH ORDINALITY after a function that has OUT parameters. The
--- other functions keep ORCA away with EXECUTE ON. This one must be free to take its cluster from a
--- table, so there it returns a named type.
+-- other functions avoid ORCA with EXECUTE ON. plan_devices cannot, because it must be able to take
+-- its cluster from a table. So on Greenplum 6 it returns a named type instead.
 --
 -- Versions before 0.3.0 had OUT parameters there too. A function's result type cannot change, so an
 -- update sets the earlier function aside, and points what users built on it to the new one.
@@ -12,10 +12,10 @@ DECLARE
         ' gpu_fraction double precision, cpu_threads integer, reason pg_catalog.text';
     result text := format('TABLE (%s)', columns);
     earlier oid := to_regproc('madgpu.plan_devices')::oid;
-    -- The earlier function, and the materialized views that must be made again.
+    -- The earlier function, and the materialized views that must be created again.
     replaced oid[];
     dependent record;
-    -- The statements that do so, in three rounds.
+    -- The statements that rebuild the dependent objects, in three rounds.
     creating text[] := '{}';
     repointing text[] := '{}';
     finishing text[] := '{}';

@@ -1,5 +1,5 @@
--- A new installation is for madgpu_user alone. The role belongs to the whole server, so another
--- database may have made it already.
+-- In a new installation, only members of madgpu_user may use the extension. The role belongs to the
+-- whole server, so another database may have created it already.
 DO $$
 BEGIN
     IF current_setting('madgpu.earlier_functions') <> '{}' THEN
@@ -19,8 +19,9 @@ BEGIN
 END
 $$;
 
--- An update leaves all grants as they are. A new function gets those of the one that it replaces,
--- or of its like, or else those of _load, without which no function works.
+-- An update keeps all existing grants. A new function gets the grants of the function that it
+-- replaces, and configure_role gets those of configure_host. Any other new function gets the grants
+-- of _load, which every user of madgpu needs.
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_functions');
@@ -60,8 +61,8 @@ BEGIN
 END
 $$;
 
--- Whoever may call _load gets these privileges on a new relation, and nobody gets any other,
--- whatever the default privileges are.
+-- Each role that may call _load gets the privileges below on a new relation. All other privileges
+-- on it are revoked, whatever the default privileges are.
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_relations');
@@ -102,7 +103,7 @@ BEGIN
         END LOOP;
     END LOOP;
 
-    -- Whoever may submit may fill the columns that were added later.
+    -- Each role that may submit may also fill the columns that ALTER TABLE adds to _submissions.
     SELECT attacl, relowner INTO added FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
     WHERE attrelid = 'madgpu._submissions'::regclass AND attname = 'statement';
     FOR grantee IN EXECUTE grantees USING added.attacl, added.relowner LOOP

@@ -1,5 +1,5 @@
-# The start of each PL/Python function that may be the first to run. It parses on any Python 3, and
-# runs no query: see madgpu/db/runtime/call.py.
+# This code starts each PL/Python function that may be the first to run in a process. It must parse
+# on any Python 3, and must run no query: see madgpu/db/runtime/call.py.
 if "madgpu" not in GD:
 
     def load():
@@ -18,7 +18,8 @@ if "madgpu" not in GD:
         path, library = sys.path[:], sys.base_prefix + "/lib"
         sys.path[:] = [e for e in path if e not in untrusted or e.startswith(library)]
         try:
-            # Until ctypes is there, a cancel on Greenplum can leave these half imported for good.
+            # Until ctypes is loaded, a cancel on Greenplum can interrupt an import and leave these
+            # modules half imported. So discard what an interrupted attempt left behind.
             for module in GD.get("madgpu is importing", ()):
                 sys.modules.pop(module, None)
             needed = {"ctypes", "ctypes._endian", "struct", "types"}
@@ -33,7 +34,8 @@ if "madgpu" not in GD:
             import importlib.util
             import json
 
-            # The running server's own directory, so that an upgraded server finds its own record.
+            # Ask the running server for its directory, so that after pg_upgrade it finds its own
+            # record.
             share = ctypes.create_string_buffer(4096)
             server.get_share_path(server.my_exec_path, share)
             record = os.path.join(os.fsdecode(share.value), "extension", "madgpu.json")

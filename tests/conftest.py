@@ -11,11 +11,11 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from madgpu.devserver import server
-from tests.background import Runner
-from tests.database import Database, eventually, install_probes
-from tests.host import nvml_stand_in
-from tests.leftovers import Leftovers
-from tests.networks import PACKAGE
+from tests.helpers import nvml_stand_in
+from tests.helpers.background import Runner
+from tests.helpers.database import Database, eventually, install_probes
+from tests.helpers.leftovers import Leftovers
+from tests.helpers.networks import PACKAGE
 
 LEFTOVERS = Leftovers()
 
@@ -50,7 +50,7 @@ class PrivateServer:
         # In one step, since another test process may be importing it.
         target = Path(sysconfig.get_path("purelib"), f"{PACKAGE}.py")
         staged = target.with_suffix(f".{os.getpid()}")
-        shutil.copy(Path(__file__).with_name(target.name), staged).replace(target)
+        shutil.copy(Path(__file__).with_name("helpers") / target.name, staged).replace(target)
         self.dsn = server.up(
             self.directory,
             environment=nvml_stand_in.environment(library, self.nvml_scenario),

@@ -9,21 +9,21 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import psycopg
 
-from tests.background import Submitted, statement
-from tests.database import Database, eventually
+from tests.helpers.background import Submitted, statement
+from tests.helpers.database import Database, eventually
 
 CONNECTIONS, JOBS_EACH = 3, 50
 SERVER_STATE = """
 place = installation()
 import glob
-from madgpu.host import ledger
+from madgpu.devices.host import ledger
 siblings = [p for p in os.listdir('/proc') if f'PPid:\\t{os.getppid()}\\n' in read(p, 'status')]
 result = {
     'checkpointer': [p for p in siblings if 'checkpointer' in read(p, 'cmdline')],
     'files': sorted({*os.listdir(ledger.run_directory(place))} - {'job.counter', 'job.totals'})
     + glob.glob(place.cache_dir + '/madgpu-*/checkpoints/*')
     + [e.name for e in os.scandir(place.cache_dir) if 'madgpu' in e.name and e.is_file()],
-    'watchers': [p for p in os.listdir('/proc') if 'host/watcher.py' in read(p, 'cmdline')],
+    'watchers': [p for p in os.listdir('/proc') if 'devices/host/watcher.py' in read(p, 'cmdline')],
 }
 """
 # The server keeps its tables' files open, and Greenplum its connections between segments.

@@ -39,3 +39,12 @@ def test_the_cluster_with_gpus_gets_jax_for_them():
     compose = (CHECKOUT / "docker-compose.gpu.yml").read_text()
     (extras,) = re.findall(r"MADGPU_EXTRAS: (\S+)", compose)
     assert required(*extras.split(","))["jax"].extras == {"cuda12"}
+
+
+def test_the_light_client_is_the_same_package_with_fewer_requirements():
+    client = tomllib.loads((CHECKOUT / "client/pyproject.toml").read_text())["project"]
+    listed = client["dependencies"] + client["optional-dependencies"]["plots"]
+    assert PROJECT["dependencies"][: len(listed)] == listed
+    assert PROJECT["dependencies"][len(listed)] == "h5py", "the server's own list starts here"
+    for key in ("name", "license", "requires-python", "scripts"):
+        assert client[key] == PROJECT[key]

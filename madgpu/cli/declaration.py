@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# Adds itself to a parser or to one of its groups, which have no public type in common.
+# A flag is a function that adds itself to a parser or a group. Those two share no public type.
 Flag = Callable[[Any], object]
 Run = Callable[[Namespace], None]
 

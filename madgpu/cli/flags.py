@@ -1,16 +1,17 @@
-"""The flags that several commands share, and reading them back."""
+"""Declares the flags that several commands share, and reads their values."""
 
 from __future__ import annotations
 
 import argparse
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import madgpu
 from madgpu.cli.declaration import Flag, flag, section, together
 from madgpu.cli.values import as_key_and_value, as_table
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 
 class _Option(argparse.Action):
@@ -61,26 +62,32 @@ ANY_OPTION = flag(
 )
 PLACEMENT = section(
     "placement",
-    option("--device", str, "auto|gpu|cpu", "auto: GPUs while they last, then CPUs"),
-    option("--gpu-fraction", float, "SHARE", "of one GPU, for each worker (1)"),
+    option("--device", str, "auto|gpu|cpu", "auto uses GPUs first, and then CPUs"),
+    option("--gpu-fraction", float, "SHARE", "the share of one GPU that each worker takes (1)"),
     option("--max-gpus", int, "N", "the most GPUs to use"),
-    option("--wait-seconds", float, "N", "the longest wait for busy GPUs"),
-    option("--workers", int, "N", "local workers, on PostgreSQL (1)"),
+    option("--wait-seconds", float, "N", "how long to wait for busy GPUs"),
+    option("--workers", int, "N", "the number of workers, on PostgreSQL (1)"),
     option("--backend", str, "NAME", "tensorflow, jax or torch"),
 )
 SUBMISSION = together(
-    option("--retries", int, "N", "further attempts after a fault (2)"),
-    option("--priority", int, "N", "at most your role's"),
+    option("--retries", int, "N", "how often to try again after a fault (2)"),
+    option("--priority", int, "N", "the job's priority, up to that of your role"),
 )
 BACKGROUND = section(
     "background",
-    flag("--background", action="store_true", help="submit it, and print its id for madgpu wait"),
+    flag(
+        "--background",
+        action="store_true",
+        help="run as a background job, and print its id for madgpu wait",
+    ),
     SUBMISSION,
 )
 
 
-def connect(arguments: argparse.Namespace) -> madgpu.Client:
-    return madgpu.connect(arguments.dsn, dataframes=False)
+@contextmanager
+def connect(arguments: argparse.Namespace) -> Iterator[madgpu.Client]:
+    with madgpu.connect(arguments.dsn, dataframes=False) as client, client.reporting():
+        yield client
 
 
 def pick(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:

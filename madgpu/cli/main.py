@@ -11,7 +11,7 @@ from madgpu.cli.arguments import parse_arguments
 from madgpu.cli.commands import COMMANDS
 from madgpu.client.spelling import as_flags
 from madgpu.client.terminal import printable
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 FAILURE = 1
 INTERRUPTED = 130
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("madgpu: interrupted", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
-        # The reader, such as head, has left. Python would complain again when it flushes at exit.
+        # The reading program, such as head, has ended. Python's flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILURE
     except OSError as error:

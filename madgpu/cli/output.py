@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def narrowed(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> list[dict[str, Any]]:
-    """The columns that fit a terminal. --json has them all."""
+    """Keep only these columns, so that the table fits a terminal. --json prints all columns."""
     return [{name: row[name] for name in columns} for row in rows]
 
 

@@ -1,4 +1,4 @@
-"""The text of a flag, checked and turned into its value."""
+"""Checks the text of a flag, and turns it into its value."""
 
 from __future__ import annotations
 
@@ -60,23 +60,37 @@ def as_key_and_value(text: str) -> tuple[str, Any]:
         return key.replace("-", "_"), value
 
 
-def as_json_text(text: str) -> str:
-    """JSON given in place, or the content of the file that is named."""
-    if text.lstrip().startswith(("{", "[")):
+def as_validation_by(text: str) -> str | dict[str, Any]:
+    if text == "random":
         return text
+    if text.lstrip().startswith("{"):
+        return as_json_object(text)
+    kind, _, column = text.partition(":")
+    if kind not in ("time", "group") or not column:
+        raise argparse.ArgumentTypeError(
+            f"expected random, time:COLUMN or group:COLUMN, not {text!r}"
+        )
+    return {kind: column}
+
+
+def _json_value(text: str) -> Any:
+    """Parse JSON that is given in place, or else the file that the text names."""
     try:
-        # json.detect_encoding knows the marks that Windows tools put first.
-        content = as_path(text).read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except (OSError, UnicodeError) as error:
+        return json.loads(
+            text if text.lstrip().startswith(("{", "[")) else as_path(text).read_bytes()
+        )
+    except OSError as error:
         raise argparse.ArgumentTypeError(f"expected JSON or a file of JSON: {error}") from None
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"invalid JSON: {error}") from None
+
+
+def as_json_text(text: str) -> str:
+    return json.dumps(_json_value(text))
 
 
 def as_json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(as_json_text(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"invalid JSON: {error}") from None
+    value = _json_value(text)
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError('expected an object, such as {"batch_size": [16, 64]}')
     return value

@@ -20,7 +20,7 @@ _BAR_WIDTH = 8
 
 
 def watch(client: Client, interval: float, emit: Callable[[State], None] | None) -> None:
-    """Run until interrupted. With `emit`, hand it each state instead of drawing it."""
+    """Run until interrupted. If `emit` is given, pass it each state and draw nothing."""
     console = output_console()
     if emit or not console.is_terminal:
         for state in _states(client, interval):
@@ -58,6 +58,7 @@ def gpus_table(gpus: Sequence[Row]) -> RenderableType:
 def jobs_table(jobs: Sequence[Row]) -> RenderableType:
     rows = [
         {
+            "job": job["job_id"],
             "pid": job["pid"],
             "user": job["username"],
             "model": job["model"],

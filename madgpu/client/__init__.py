@@ -1,1 +1,1 @@
-"""What runs on the user's side: Python client, command line, installer, private server."""
+"""The Python client, which reaches the server only through SQL."""

@@ -1,4 +1,4 @@
-"""Submitting a method's call, and following a submission."""
+"""Submits a method's call as a background job, and follows its progress."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from madgpu.client import keras_objects
 from madgpu.client.progress import Reporter
 from madgpu.client.session import Session
 from madgpu.client.steps import Step
-from madgpu.errors import MadgpuError
-from madgpu.model.submissions import FINAL_STATES, SUBMIT_RULES
+from madgpu.common.errors import MadgpuError
+from madgpu.common.submissions import FINAL_STATES, SUBMIT_RULES
 
 _POLL_SECONDS = 0.5
 
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.5
 def submit_call(
     session: Session, function: str, arguments: Mapping[str, Any], models: Sequence[Any] = ()
 ) -> int:
-    """`retries` and `priority` among the options are the submission's."""
+    """Submit the call. The options `retries` and `priority` go to `submit`, not to the function."""
     for name in ("source", "validation"):
         if not isinstance(arguments.get(name), (str, type(None))):
             raise MadgpuError(
@@ -45,9 +45,9 @@ def submit_call(
 
 
 def follow(session: Session, reporter: Reporter, number: int, seconds: float | None) -> str:
-    """Each look is a statement of its own, so that no transaction lasts for hours."""
+    """Poll the submission with separate statements, so that no transaction lasts for hours."""
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-    reporter.polls, shown = True, None
+    shown = None
     while True:
         patience = max(0, min(_POLL_SECONDS, deadline - time.monotonic()))
         state: str = session.call("wait", id=number, seconds=patience).rows[0]["wait"]

@@ -1,6 +1,6 @@
-"""A fit in stages, each committed, that the same call resumes after a crash.
+"""Runs a fit in stages and commits each, so that the same call can resume it after a crash.
 
-Until its last stage, the model's tag names the call that is training it and the epoch it aims at.
+Until the last stage, the model's tag identifies the call and the final epoch.
 """
 
 from __future__ import annotations
@@ -19,17 +19,17 @@ from madgpu.client.progress import Reporter
 from madgpu.client.results import Row
 from madgpu.client.session import Session, to_json
 from madgpu.client.sources import Source, names
-from madgpu.errors import DUPLICATE_TABLE, SERIALIZATION_FAILURE, MadgpuError
-from madgpu.placement.options import PLACEMENT_RULES
+from madgpu.common.errors import DUPLICATE_TABLE, SERIALIZATION_FAILURE, MadgpuError
+from madgpu.common.placement_options import PLACEMENT_RULES
 
 # Gives a fit's source and validation data as tables, for the length of a `with` block.
 MakeTables = Callable[[], AbstractContextManager[Mapping[str, Source]]]
-# Gives a fit's options with what its architecture's frozen layers need, likewise.
+# Adds the weights of frozen layers to a fit's options, for the length of a `with` block.
 WithState = Callable[[Mapping[str, Any]], AbstractContextManager[Mapping[str, Any]]]
 
 _UNFINISHED = re.compile(r"unfinished checkpointed fit (?P<call>\w+), to epoch (?P<final>\d+)")
-# After a crash the hardware may differ, and the call is still the same one.
-_NOT_PART_OF_A_CALL = (*PLACEMENT_RULES, "replace")
+# A call is the same even if these options differ, since the hardware may change after a crash.
+_NOT_PART_OF_A_CALL = (*PLACEMENT_RULES, "backend", "replace")
 _FIRST_STAGE_ONLY = ("architecture", "compile_params")
 
 
@@ -154,7 +154,7 @@ def _fingerprint(
         "model": None,
         "architecture": _without_layer_names(arguments["architecture"]),
         "options": {
-            # A keras.Model as initial_weights is known by its layers.
+            # A keras.Model that is given as initial_weights is identified by its layers.
             name: _without_layer_names(value.to_json()) if hasattr(value, "layers") else value
             for name, value in arguments["options"].items()
             if name not in _NOT_PART_OF_A_CALL and value is not None
@@ -165,7 +165,7 @@ def _fingerprint(
 
 
 def _source_identity(session: Session, source: Source) -> str:
-    """A table is known by its full name, and data from memory by its content."""
+    """Identify a table by its full name, and data from memory by its content."""
     if not source.is_temporary:
         with session.atomic():
             table = existing_table(session.connection, source.table)
@@ -177,7 +177,7 @@ def _source_identity(session: Session, source: Source) -> str:
 
 
 def _without_layer_names(architecture: str | None) -> Any:
-    """Keras numbers layers and objects afresh each time that a script builds the same model."""
+    """Replace names with positions, since Keras names layers anew each time it builds a model."""
     numbers: dict[str, int] = {}
 
     def number_names(node: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From what `connect` is given to a psycopg connection, and who ends it."""
+"""Gets a psycopg connection from the argument of `connect`, and decides who closes it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from madgpu.client.spelling import either
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 CONNECTION_FAILURE = "08006"
 

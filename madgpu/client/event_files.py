@@ -1,4 +1,4 @@
-"""Histories as TensorBoard's event files, in the runs and tags that Keras's callback uses."""
+"""Writes histories as TensorBoard's event files, with the runs and tags of Keras's callback."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from pathlib import Path
 from tensorboardX import SummaryWriter
 
 from madgpu.client.results import Row
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
-# So that writing again replaces madgpu's own files, and no other program's.
+# The suffix marks madgpu's own files, so that writing again replaces only those.
 _SUFFIX = ".madgpu"
 
 

@@ -1,4 +1,4 @@
-"""JSON whose numbers keep all their digits, which the standard library's defaults do not."""
+"""Reads and writes JSON without losing digits, as the standard library would by default."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def loads(text: str | bytes) -> Any:
 
 
 def dumps(value: Any, default: Callable[[Any], Any] | None = None, *, ascii: bool = False) -> str:
-    """As json.dumps, but a Decimal is a number, and NaN or a key that is not text is an error."""
+    """Work like json.dumps, but write a Decimal as a number, and refuse NaN and non-text keys."""
 
     def written(item: Any) -> str:
         if isinstance(item, Mapping):

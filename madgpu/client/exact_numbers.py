@@ -14,7 +14,7 @@ _REAL = struct.Struct("f")
 def fits_double(text: str) -> bool:
     """Whether a double, printed with as many digits as the text has, is the number in the text."""
     number = float(text)
-    # These are how Python and numpy.savetxt write floats, which saves the slower comparison.
+    # Python and numpy.savetxt write floats in these forms, which need no slower comparison.
     if repr(number) == text or f"{number:.18e}" == text:
         return True
     written = Decimal(text)
@@ -25,7 +25,7 @@ def fits_double(text: str) -> bool:
 
 
 def float_or_decimal(text: str) -> float | Decimal:
-    """A float if that keeps every digit of the text."""
+    """Return a float if that keeps every digit of the text, and otherwise a Decimal."""
     return float(text) if fits_double(text) else Decimal(text)
 
 

@@ -1,4 +1,4 @@
-"""Python's values as the arguments of predict_class and its kin."""
+"""Converts Python values to the arguments of predict_class and the other one-row functions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from madgpu.client import exact_json
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 _MICROSECOND = datetime.timedelta(microseconds=1)
 
@@ -44,11 +44,13 @@ def as_json(row: Any) -> str:
         raise MadgpuError(
             f"a row is a dict or a Series, not a {type(row).__name__}; predict takes many rows"
         )
-    return exact_json.dumps(_plain(row))
+    # A Series may have a name twice. Both are sent, and refused if the model needs that name.
+    pairs = (exact_json.dumps({str(name): _plain(value)})[1:-1] for name, value in row.items())
+    return f"{{{', '.join(pairs)}}}"
 
 
 def class_text(value: Any) -> str | None:
-    """As SQL spells it."""
+    """Return a class's name as SQL writes it, such as "true" for True and "1" for 1.0."""
     plain = _plain(value)
     if isinstance(plain, float) and plain.is_integer():
         plain = int(plain)

@@ -1,4 +1,4 @@
-"""Predictions for a little data from memory. They take no table, so they work on a standby too."""
+"""Predicts for a few rows from memory without making a table, so it also works on a standby."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from typing import Any
 
 from psycopg import sql
 
-from madgpu import errors
 from madgpu.client.loading.dataset import Dataset, Note
 from madgpu.client.loading.table import with_storable_names
 from madgpu.client.results import Result
 from madgpu.client.session import EncodedArray, Session
-from madgpu.errors import MadgpuError
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 
 _MOST_ROWS = 1000
-# Each is a parameter, and a statement may have 65,535.
+# Each cell is a parameter, and a statement may have at most 65,535 parameters.
 _MOST_CELLS = 30_000
-# The host's scorers cannot take the model, but a worker may.
+# These errors mean that no scoring process can run the model. A worker may still be able to.
 _NO_SCORER = (errors.OUT_OF_MEMORY, errors.WORKER_FAILED, errors.DISK_FULL, errors.NOT_READY)
 
 
@@ -39,7 +39,7 @@ def as_small_dataset(data: Any, note: Note) -> Dataset | None:
 
 
 def _echo(session: Session, dataset: Dataset) -> Result:
-    """The rows as the server has them, with the JSON of each in a last column."""
+    """Send the rows to the server and read them back, each with its JSON in a last column."""
     (batch,), columns = dataset.batches, dataset.columns
     arrays = [column.sql_type.endswith("[]") for column in columns]
     casts = ", ".join(f"%s::{column.sql_type}" for column in columns)
@@ -58,11 +58,11 @@ def _echo(session: Session, dataset: Dataset) -> Result:
 
 
 def predict(session: Session, model: str, dataset: Dataset, keep: str | None) -> Result | None:
-    """None if they must go through a table after all."""
+    """Return the predictions, or None if the rows must be scored from a table instead."""
     types = json.dumps({column.name: column.sql_type for column in dataset.columns})
     given = _echo(session, dataset).rows
     try:
-        # No column of a dataset has the name of a system column.
+        # The JSON is called ctid, because no column of a dataset can have a system column's name.
         rows = [row["ctid"] for row in given]
         (row,) = session.call("_predict_rows", model=model, types=types, rows=rows, keep=keep).rows
     except MadgpuError as error:

@@ -1,4 +1,4 @@
-"""Carries what a built model's JSON lacks: the state of its frozen layers, or all its weights."""
+"""Sends the weights of a built Keras model to the server, because its JSON does not have them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 from madgpu.client import keras_objects, sources
 from madgpu.client.names import quoted
 from madgpu.client.session import Session
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture import ends
 
 
 def _columns(kind: str, named: list[ends.Names]) -> str:
-    """Named as the model names them, so that the import has nothing to remark on."""
+    """Name the columns after the model's inputs or outputs, so that the import gives no notice."""
     names = [own[0] if len(named) > 1 else f"madgpu {kind}" for own in named]
     repeated = len(set(names)) < len(names)
     return ", ".join(quoted(f"{name} {i}" if repeated else name) for i, name in enumerate(names))
@@ -34,7 +34,7 @@ def _built(initial: Any, models: Sequence[Any]) -> Any:
 def with_their_state(
     session: Session, models: Sequence[Any], options: Mapping[str, Any]
 ) -> Iterator[Mapping[str, Any]]:
-    """The options, with the names of temporary imports of the models whose weights are needed."""
+    """Import the needed models into temporary tables, and yield options that name those tables."""
 
     def imported(model: Any) -> str:
         table, architecture = (

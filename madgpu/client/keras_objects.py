@@ -1,4 +1,4 @@
-"""Keras objects to and from what SQL takes. Only `load_model` imports Keras."""
+"""Converts between Keras objects and SQL arguments. Only `load_model` imports Keras."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from madgpu.client.session import to_json
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.model import packages
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.common.limits import KERAS_FILE_BYTES
+from madgpu.model.allow_lists import packages
 from madgpu.model.architecture.frozen import unlearnable_layers
 from madgpu.model.architecture.network import parse_architecture
 from madgpu.model.compile.outputs import from_keras
-from madgpu.model.limits import KERAS_FILE_BYTES
 
 
 def architecture_json(architecture: Any) -> str | None:
@@ -77,7 +77,7 @@ def uncompiled_file(model: Any) -> bytes:
 
 
 def compile_text(compile_params: str | Mapping[str, Any] | None, architecture: Any) -> str | None:
-    """The given parameters, or else those that a keras.Model was compiled with."""
+    """Return the given parameters as text, or else those that a keras.Model was compiled with."""
     if compile_params is None and getattr(architecture, "compiled", False):
         compile_params = from_keras(architecture.get_compile_config())
     if compile_params is None or isinstance(compile_params, str):
@@ -86,7 +86,7 @@ def compile_text(compile_params: str | Mapping[str, Any] | None, architecture: A
 
 
 def plain_space(space: Mapping[str, Any]) -> dict[str, Any]:
-    """A search space whose choices may be Keras models, optimizers or losses."""
+    """Convert the Keras models, optimizers and losses in a search space to JSON values."""
     plain = {name: _serialized(choices) for name, choices in space.items()}
     if isinstance(space.get("architecture"), (list, tuple)):
         plain["architecture"] = [

@@ -1,16 +1,21 @@
-"""Table names as users write them, turned into identifiers that are safe in a statement."""
+"""Turns the names of tables and columns, as users write them, into safe SQL identifiers."""
 
 from __future__ import annotations
 
+import csv
 import re
 import string
+from collections.abc import Sequence
 from typing import Any
 
 import psycopg
 from psycopg import sql
 
 from madgpu.client.statements import execute
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
+
+# Text with commas as in SQL, or a list of exact names.
+Columns = str | Sequence[str]
 
 _PART = r'\s*("(?:[^"\0]|"")+"|[^\W\d][\w$]*)\s*'
 _TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
@@ -20,6 +25,19 @@ _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def column_list(columns: Columns | None) -> str | None:
+    if columns is None or isinstance(columns, str):
+        return columns
+    return ", ".join(quoted(str(name)) for name in columns)
+
+
+def exact_column_list(columns: Columns) -> str | None:
+    """Quote every name. With no table to compare them to, the server would make them lower case."""
+    if isinstance(columns, str):
+        columns = [name.strip() for name in next(csv.reader([columns], skipinitialspace=True))]
+    return column_list(columns)
 
 
 def table_identifier(name: str) -> sql.Identifier:

@@ -15,17 +15,18 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from madgpu.client import report_plots
+from madgpu.client import report_plots, residual_plots
+from madgpu.client.residuals import Residuals
 from madgpu.client.results import Row
 from madgpu.client.terminal import short_uuid
-from madgpu.errors import MadgpuError
-from madgpu.model import training_options
+from madgpu.common.errors import MadgpuError
+from madgpu.model.training import training_options
 
 _CURVES_PER_ROW = 3
 _CURVE_INCHES = 3.3
 _LANE_INCHES = 0.32
 _MOST_TIMELINE_INCHES = 30
-# A label needs about this share of the time axis.
+# A bar shows its trial's number only if it covers this share of the time axis.
 _LABEL_SHARE = 0.018
 # A trial's epochs on one device are one bar, unless it paused for this share of the time axis.
 _GAP_SHARE = 0.005
@@ -40,7 +41,7 @@ class _Stay(NamedTuple):
 
 
 def wanted_reports(stored: Row, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """The SQL functions that suit this row of madgpu.models, each with its options."""
+    """Choose the report functions for a row of madgpu.models, and the options for each."""
     rules = {"feature_importance": training_options.IMPORTANCE_RULES}
     if stored.get("classes") or "label" in options:
         rules["confusion_matrix"] = rules["class_report"] = training_options.CLASS_REPORT_RULES
@@ -60,9 +61,10 @@ def draw(
     gpus: Sequence[Row],
     kept_epoch: int | None = None,
     reports: Mapping[str, Sequence[Row]] | None = None,
+    residuals: Sequence[Residuals] = (),
 ) -> Figure:
-    """`reports` has the rows of some of `wanted_reports`."""
-    if not (history or reports):
+    """Draw the whole figure. `reports` maps the names from `wanted_reports` to their rows."""
+    if not (history or reports or residuals):
         raise MadgpuError(f"model {model} has no training history to plot; fit or tune makes one")
     measures = ["loss", *dict.fromkeys(name for row in history for name in row["metrics"] or {})]
     lanes, heights = _lanes(trials, gpus), {}
@@ -71,6 +73,8 @@ def draw(
     if lanes:
         count = sum(map(len, lanes.values()))
         heights["timeline"] = min(1.5 + _LANE_INCHES * count, _MOST_TIMELINE_INCHES)
+    if residuals:
+        heights["residuals"] = residual_plots.inches(residuals)
     if reports:
         heights["reports"] = report_plots.inches(reports)
     # Made without pyplot, which would need a display and keep the figure alive.
@@ -84,6 +88,8 @@ def draw(
         _draw_curves(parts["curves"], history, measures, kept_epoch)
     if lanes:
         _draw_timeline(parts["timeline"].subplots(), lanes)
+    if residuals:
+        residual_plots.draw(parts["residuals"], residuals)
     if reports:
         report_plots.draw(parts["reports"], reports)
     return figure
@@ -132,7 +138,7 @@ def _measured(row: Row, prefix: str, measure: str) -> float | None:
 
 
 def _lanes(trials: Sequence[Row], gpus: Sequence[Row]) -> dict[str, list[list[_Stay]]]:
-    """For each device, its stays in as many lanes as it had trials at once."""
+    """Arrange each device's bars in lanes, so that trials that ran together do not overlap."""
     names = {gpu["gpu_uuid"]: f"{gpu['hostname']} GPU {gpu['gpu_index']}" for gpu in gpus}
     stays = defaultdict(list)
     for trial in trials:

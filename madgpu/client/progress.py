@@ -1,4 +1,4 @@
-"""The server's notices, shown on standard error, with progress as a bar."""
+"""Shows the server's notices on standard error, and progress as a bar."""
 
 from __future__ import annotations
 
@@ -23,27 +23,34 @@ class Reporter:
         self._show_progress = show_progress
         self._bar: tuple[Progress, TaskID] | None = None
         self._said: set[str] = set()
-        # Set while a fit runs in stages, whose notices count only to the end of the stage.
+        # A checkpointed fit sets this, because the server knows only the current stage's last
+        # epoch.
         self.final_epoch: int | None = None
-        self.polls = False
+        self._depth = 0
 
     def note(self, message: str, level: str = "note") -> None:
-        # Each stage of a checkpointed fit, or each look at a submission, would repeat them.
-        if message not in self._said or not (self.final_epoch or self.polls):
+        """Print a message, unless the current call has printed it already."""
+        if message not in self._said:
             self._said.add(message)
             style = "yellow" if level == "warning" else None
             self._console.print(printable(f"{level}: {message}"), style=style, soft_wrap=True)
 
     @contextmanager
     def listening(self, connection: psycopg.Connection[Any]) -> Iterator[None]:
-        connection.add_notice_handler(self._on_notice)
+        """Show the connection's notices. Nested blocks count as one call with the outermost."""
+        if not self._depth:
+            connection.add_notice_handler(self._on_notice)
+        self._depth += 1
         try:
             yield
         finally:
-            connection.remove_notice_handler(self._on_notice)
+            self._depth -= 1
             if self._bar:
                 self._bar[0].stop()
-            self._bar, self._said, self.final_epoch, self.polls = None, set(), None, False
+            self._bar, self.final_epoch = None, None
+            if not self._depth:
+                connection.remove_notice_handler(self._on_notice)
+                self._said.clear()
 
     def _on_notice(self, notice: Diagnostic) -> None:
         message = notice.message_primary or ""
@@ -51,7 +58,7 @@ class Reporter:
             self._advance(step, message.partition("\n")[0])
             if not step.failed or self._prints_steps:
                 return
-        # Class 01 is a warning in any language of the server.
+        # SQLSTATE class 01 marks a warning, even where the server translates the severity.
         is_warning = (notice.sqlstate or "").startswith("01") or notice.severity == "WARNING"
         parts = (message, notice.message_detail, notice.message_hint)
         self.note("\n".join(filter(None, parts)), "warning" if is_warning else "note")

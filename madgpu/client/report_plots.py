@@ -11,25 +11,27 @@ from matplotlib.figure import SubFigure
 
 from madgpu.client.results import Row
 
-_PANEL_INCHES = 4.2
+PANEL_INCHES = 4.2
 _MOST_FEATURES, _MOST_CLASSES = 15, 12
 _LONGEST_NAME = 24
 
 
-def _short(name: object) -> str:
+def short(name: object) -> str:
     text = str(name)
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 3] + "..."
 
 
 def _title(axes: Axes, text: str, shown: int = 0, of: int = 0) -> None:
-    axes.set_title(text + f" ({shown} of {of})" * (shown < of), loc="left", fontweight="bold")
+    if shown < of:
+        text += f" ({shown} of {of})"
+    axes.set_title(text, loc="left", fontweight="bold")
 
 
 def _importance(axes: Axes, rows: Sequence[Row]) -> None:
     shown = rows[:_MOST_FEATURES]
     rises, deviations = ([row[key] for row in shown] for key in ("importance", "deviation"))
     axes.barh(range(len(shown)), rises, xerr=deviations)
-    axes.set_yticks(range(len(shown)), [_short(row["feature"]) for row in shown], parse_math=False)
+    axes.set_yticks(range(len(shown)), [short(row["feature"]) for row in shown], parse_math=False)
     axes.invert_yaxis()
     axes.set_xlabel("rise in loss when shuffled")
     _title(axes, "Feature importance", len(shown), len(rows))
@@ -52,7 +54,7 @@ def _confusion(axes: Axes, rows: Sequence[Row]) -> None:
                 cells.get((actual, predicted), 0),
             )
             axes.text(x, y, str(count), ha="center", va="center", color=colour, fontsize=8)
-    labels = list(map(_short, names))
+    labels = list(map(short, names))
     axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", parse_math=False)
     axes.set_yticks(range(len(names)), labels, parse_math=False)
     axes.set(xlabel="predicted", ylabel="actual")
@@ -67,7 +69,7 @@ def _classes(axes: Axes, rows: Sequence[Row]) -> None:
     for offset, measure in enumerate(measures):
         places = [n + (offset - 1.5) / 5 for n in range(len(shown))]
         axes.barh(places, [row[measure] or 0 for row in shown], height=0.2, label=measure)
-    axes.set_yticks(range(len(shown)), [_short(row["class"]) for row in shown], parse_math=False)
+    axes.set_yticks(range(len(shown)), [short(row["class"]) for row in shown], parse_math=False)
     axes.invert_yaxis()
     axes.set_xlim(0, 1)
     axes.legend(frameon=False, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.06))
@@ -93,7 +95,7 @@ _PANELS: dict[str, Callable[[Axes, Sequence[Row]], None]] = {
 
 
 def inches(reports: Mapping[str, Sequence[Row]]) -> float:
-    return _PANEL_INCHES * math.ceil(len(reports) / 2)
+    return PANEL_INCHES * math.ceil(len(reports) / 2)
 
 
 def draw(figure: SubFigure, reports: Mapping[str, Sequence[Row]]) -> None:

@@ -17,7 +17,7 @@ from psycopg.types.json import set_json_loads
 from madgpu.client import exact_json
 from madgpu.client.exact_numbers import shortest_real
 from madgpu.client.server_settings import SHORTEST_FLOATS_VERSION
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.common.errors import BAD_DATA, MadgpuError
 
 Row = dict[str, Any]
 
@@ -55,7 +55,7 @@ class _IntervalLoader(IntervalLoader):
 
 
 def use_exact_loaders(cursor: psycopg.Cursor[Any]) -> None:
-    """They are the cursor's own, so the connection stays as it was."""
+    """Register the loaders on the cursor alone, so that the connection stays as it was."""
     if cursor.connection.info.server_version < SHORTEST_FLOATS_VERSION:
         cursor.adapters.register_loader("float4", _RealLoader)
     cursor.adapters.register_loader("float4", _BinaryRealLoader)
@@ -67,7 +67,7 @@ def fetch(cursor: psycopg.Cursor[tuple[Any, ...]]) -> Result:
     if cursor.description is None:
         return Result([], [])
     names, records = [column.name for column in cursor.description], cursor.fetchall()
-    # A row holds one value for each name. The two keys of a join agree, so nothing is lost there.
+    # A row is a dict, so a repeated name is allowed only if its values agree, as a join's keys do.
     for position, name in enumerate(names):
         first = names.index(name)
         if first != position and any(repr(r[first]) != repr(r[position]) for r in records):
@@ -89,7 +89,7 @@ def as_dataframe(result: Result) -> Any:
 
 
 def _series(values: Sequence[Any]) -> Any:
-    """Left to itself, pandas makes floats of integers that stand beside a NULL or a float."""
+    """Choose the dtype, since pandas would turn integers beside a NULL or a float into floats."""
     import numpy
     import pandas
 

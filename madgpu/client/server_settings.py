@@ -1,4 +1,4 @@
-"""The server's settings under which values cross as text without loss."""
+"""Sets the server's formats, so that values that are sent as text lose nothing."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def exact_text(
         changes["IntervalStyle"] = "postgres"
     if sends_arrays and before["array_nulls"] == "off":
         changes["array_nulls"] = "on"
-    # JSON and arrays of text always cross as UTF-8. SQL_ASCII converts nothing.
+    # JSON and arrays of text are always sent as UTF-8. SQL_ASCII converts nothing.
     if before["client_encoding"] not in ("UTF8", "SQL_ASCII"):
         changes["client_encoding"] = "UTF8"
     _set_local(connection, changes)

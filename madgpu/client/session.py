@@ -1,4 +1,4 @@
-"""One connection: its transactions, its errors and calls of the extension's functions."""
+"""Runs statements and the extension's functions on one connection, and explains their errors."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from madgpu.client.names import existing_table
 from madgpu.client.results import Result, Row
 from madgpu.client.server_settings import exact_text
 from madgpu.client.statements import execute
-from madgpu.errors import NOT_READY, MadgpuError
+from madgpu.common.errors import NOT_READY, MadgpuError
 
 _ERROR_PREFIX = re.compile(r"^((plpy|spiexceptions)\.\w+: |madgpu: )+")
 _NO_EXTENSION = re.compile(
     r'(schema "madgpu"|relation "madgpu\.(gpus|hosts|jobs|models|submissions|usage)") does not'
 )
-# A lone statement of these kinds must see the settings as the caller left them.
+# A single SET, RESET or SHOW must see the settings as the caller left them.
 _ABOUT_SETTINGS = re.compile(r"\s*(set|reset|show)\b[^;]*;?\s*", re.IGNORECASE)
 
 
@@ -65,14 +65,14 @@ class Session:
         return self.connection.autocommit and is_idle
 
     def is_direct(self) -> bool:
-        """Whether one server process runs all its transactions, and so keeps temporary tables."""
+        """Whether there is no pooler, so that temporary tables last beyond a transaction."""
         # A pooler answers the handshake itself, with a process id that it makes up.
         [row] = self.query("SELECT pg_catalog.pg_backend_pid() AS pid", binary=True).rows
         return bool(row["pid"] == self.connection.info.backend_pid)
 
     @contextmanager
     def atomic(self) -> Iterator[None]:
-        """All or nothing. Inside the caller's transaction it is a savepoint and commits nothing."""
+        """Run the block as a transaction, or as a savepoint within the caller's transaction."""
         self._before_use()
         with _explained_errors(self.connection):
             is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
@@ -84,7 +84,7 @@ class Session:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """As `atomic`, for writing data into a table."""
+        """Work like `atomic`, and also keep values exact while they are written into a table."""
         # Greenplum analyzes a new table at once, and its segments send their samples as text.
         with self.atomic(), exact_text(self.connection, sends_arrays=True, restore=True):
             yield
@@ -96,9 +96,9 @@ class Session:
         *,
         binary: bool = False,
     ) -> Result:
-        """The statement's rows, exact whatever the server's settings are.
+        """Return the statement's rows, with exact values whatever the server's settings are.
 
-        With `binary` that takes no change of settings, but it suits only the types that psycopg
+        `binary` needs no change of settings, but it works only for the types that psycopg
         knows, so it is for the client's own statements.
         """
         if binary or (isinstance(statement, str) and _ABOUT_SETTINGS.fullmatch(statement)):
@@ -124,7 +124,7 @@ class Session:
         return self.query(*_call(function, arguments), binary=True)
 
     def call_text(self, function: str, **arguments: Any) -> str:
-        """The same call as one statement, with its values in it."""
+        """Return the text of the statement that `call` would run, with its values filled in."""
         with _explained_errors(self.connection), psycopg.ClientCursor(self.connection) as cursor:
             return cursor.mogrify(*_call(function, arguments))
 
@@ -154,14 +154,14 @@ def _call(function: str, arguments: Mapping[str, Any]) -> tuple[sql.Composed, li
 
 
 def _parameter(value: Any) -> Any:
-    """As text, a value takes its argument's type; as a bigint, say, it would match no function."""
+    """Send numbers as text, which fits any argument. A bigint might match no function."""
     if isinstance(value, Mapping):
         return to_json(value)
     return str(value) if isinstance(value, Number) else value
 
 
 def _plain(value: Any) -> Any:
-    """NumPy values and ranges as the Python values that JSON knows."""
+    """Convert NumPy values and ranges to the Python values that JSON knows."""
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple, range)):

@@ -1,4 +1,4 @@
-"""Data that is not yet in the database, as a temporary table for the length of one call."""
+"""Puts data from memory or from a file into a temporary table, for the length of one call."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from madgpu.client.loading.load import read
 from madgpu.client.loading.table import create_table, temporary_name, with_storable_names
 from madgpu.client.names import table_identifier
 from madgpu.client.session import Session
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import UNDEFINED_TABLE, MadgpuError
 
 # Tables have no order, so rows that must come back in order carry their position.
 ROW_NUMBER = "madgpu_row"
@@ -50,7 +50,7 @@ def lacks_names(data: Any) -> bool:
 
 
 def with_label_named(data: Any, label: str) -> Any:
-    """An (x, y) pair as columns, with y under the label's name. Other data stays as it is."""
+    """Turn an (x, y) pair into columns, and name y after the label. Leave other data as it is."""
     if not (isinstance(data, tuple) and len(data) == 2):
         return data
     from madgpu.client.loading.in_memory import pair_columns
@@ -59,7 +59,7 @@ def with_label_named(data: Any, label: str) -> Any:
 
 
 def named_for_model(data: Any, features: Sequence[str], label: str) -> Any:
-    """Give data that lacks names those of a model's columns."""
+    """Name the columns of unnamed data after a model's features and label."""
     if isinstance(data, tuple):
         values, labels = data
         named = named_for_model(values, features, label) if lacks_names(values) else values
@@ -95,10 +95,31 @@ def as_table(
         try:
             yield Source(name, is_temporary=True)
         except MadgpuError as error:
-            # The user never saw this table.
+            # The temporary table's name would mean nothing to the user.
             mention = rf'("?pg_temp\w*"?\.)?"?{name.partition(".")[2]}"?'
             error.args = (re.sub(mention, "the data", str(error)),)
             raise
+
+
+def with_model_names(session: Session, model: str, data: Any) -> Any:
+    """If the data has no column names, give it those of the stored model."""
+    data = rereadable(data)
+    if not lacks_names(data):
+        return data
+    stored = session.stored_model(model)
+    if stored is None or not stored["features"]:
+        raise MadgpuError(f"there is no readable model {model}; see models()", UNDEFINED_TABLE)
+    return named_for_model(data, stored["features"], stored["label"])
+
+
+@contextmanager
+def scoring_table(
+    session: Session, model: str, data: Any, note: Note, *, numbered: bool = False
+) -> Iterator[Source]:
+    """Provide the data as a table that the model can read, within one transaction."""
+    data = with_model_names(session, model, data)
+    with session.atomic(), as_table(session, data, note, numbered=numbered) as table:
+        yield table
 
 
 @contextmanager
@@ -108,13 +129,13 @@ def temporary_table(session: Session) -> Iterator[str]:
     try:
         yield name
     finally:
-        # It fails if the table was never made or the connection is lost: no table is left then.
+        # DROP fails if the table was never made or the connection is lost. No table remains then.
         with suppress(MadgpuError):
             session.query(sql.SQL("DROP TABLE {}").format(table_identifier(name)))
 
 
 def without_index(data: Any) -> Any:
-    """An index identifies rows; as a column it would be taken for a feature."""
+    """Drop a pandas index, which would otherwise become a column and be taken for a feature."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, (pandas.DataFrame, pandas.Series)):
         return data.reset_index(drop=True)
@@ -128,14 +149,14 @@ def without_index(data: Any) -> Any:
 
 
 def rereadable(data: Any) -> Any:
-    """The data in a form that can be read more than once, which an Arrow stream cannot."""
+    """Read an Arrow stream into a table, because a stream can be read only once."""
     if isinstance(data, tuple):
         return tuple(map(rereadable, data))
     return without_index(data) if _is_arrow_table(data) else data
 
 
 def _is_arrow_table(data: Any) -> bool:
-    """Whether it offers a table as Arrow data, and is no object of pandas or Polars."""
+    """Whether it offers a table as Arrow data, and does not come from pandas or Polars."""
     if not hasattr(data, "__arrow_c_stream__"):
         return False
     from madgpu.client.loading.arrow_streams import is_one_column, is_polars_frame

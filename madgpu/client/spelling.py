@@ -1,4 +1,4 @@
-"""Options in messages, spelled as the reader types them: keywords in Python, flags in a shell."""
+"""Spells options in messages as the user types them: keywords in Python, and flags in a shell."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def as_flags() -> Iterator[None]:
 
 
 def option(name: str, value: str | int | None = None) -> str:
-    """Such as `skip_line=5` or `--skip-line 5`. Without a value, `skip_line=` or `--skip-line`."""
+    """Return text such as `skip_line=5` or `--skip-line 5`. The value may be left out."""
     if not _USES_FLAGS.get():
         shown = repr(value)
         if isinstance(value, str) and '"' not in value:
@@ -35,5 +35,5 @@ def option(name: str, value: str | int | None = None) -> str:
 
 
 def either(in_python: str, in_a_shell: str) -> str:
-    """The wording that suits the reader."""
+    """Choose the wording for Python or for the command line, whichever is in use."""
     return in_a_shell if _USES_FLAGS.get() else in_python

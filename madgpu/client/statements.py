@@ -1,4 +1,4 @@
-"""The client's own small statements, on a connection whose settings may be the caller's."""
+"""Runs the client's own statements, whatever cursor settings the caller's connection has."""
 
 from __future__ import annotations
 
@@ -17,6 +17,6 @@ def execute(
 ) -> list[tuple[Any, ...]]:
     """The statement's rows, if it has any."""
     with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-        # psycopg prepares what is repeated, and behind a pooler the next transaction lacks it.
+        # psycopg would prepare a repeated statement, and a pooler would then lose it.
         cursor.execute(statement, parameters, prepare=False)
         return [] if cursor.description is None else cursor.fetchall()

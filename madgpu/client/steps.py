@@ -23,7 +23,7 @@ class Step:
     seconds: float | None = None
     left: str | None = None
     failed: bool = False
-    # Of a search: those of all its trials.
+    # For a search, these count the epochs of all trials together.
     epochs_done: int | None = None
     epochs_total: int | None = None
 
@@ -44,7 +44,7 @@ class Step:
 
 
 def step_of(notice: Diagnostic) -> Step | None:
-    """None for any other notice, whose column field is empty or names a real column."""
+    """Return the step that a notice reports, or None if it is not about progress."""
     try:
         sent = json.loads(notice.column_name or "")
         fields = _FIELDS[sent["unit"]]

@@ -1,4 +1,4 @@
-"""Rows as tables that people read. rich is imported late, so that `--help` does not wait for it."""
+"""Formats rows as tables. rich is imported late, so that `--help` does not wait for it."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ if TYPE_CHECKING:
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LIST_ITEMS = 10
 _LONGEST_CELL = 200
-# A pipe has no width, and its reader wants one line a row.
+# A pipe has no width, and the program that reads it expects each row on one line.
 _PIPE_WIDTH = 10_000
 
 
 def printable(text: str) -> str:
-    """Text from a file or a table must not drive the terminal."""
+    """Escape control characters, so that text from a file or a table cannot drive the terminal."""
     return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def short_uuid(uuid: str) -> str:
-    """Enough of a GPU's UUID to tell it from its neighbours."""
+    """Shorten a GPU's UUID, and keep enough to tell it from its neighbours."""
     return uuid if len(uuid) <= 14 else f"{uuid[:7]}..{uuid[-5:]}"
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from madgpu.model.names import quote
+from madgpu.common.sql_names import quote
 
 INTEGERS = ("int2", "int4", "int8")
 FLOATS = ("float4", "float8", "numeric")
 TIMES = ("date", "time", "timetz", "timestamp", "timestamptz")
-# Their text depends on no setting.
+# The text of these types does not depend on any setting.
 CODES = ("uuid", "inet", "cidr", "macaddr", "macaddr8", "bit", "varbit", "oid")
 
 
 @dataclass(frozen=True)
 class Type:
-    """A type with its domains peeled off."""
+    """A column's type. A domain is replaced by the type that it is based on."""
 
     oid: int
     schema: str
@@ -36,12 +36,12 @@ class Type:
 
     @property
     def builtin_name(self) -> str:
-        """Empty for an array, and for a type that is not built in."""
+        """The type's name if it is built in and is not an array, and otherwise an empty string."""
         return "" if self.element else self.scalar_name
 
     @property
     def is_vector(self) -> bool:
-        """pgvector's."""
+        """Whether it is one of pgvector's types."""
         return self.name in ("vector", "halfvec") and not self.is_enum
 
     @property
@@ -58,6 +58,10 @@ class Type:
 
 DOUBLE = Type(701, "pg_catalog", "float8")
 DOUBLES = Type(1022, "pg_catalog", "_float8", element=DOUBLE)
+BOOLEAN = Type(16, "pg_catalog", "bool")
+NUMERIC = Type(1700, "pg_catalog", "numeric")
+JSON = Type(114, "pg_catalog", "json")
+JSONB = Type(3802, "pg_catalog", "jsonb")
 BYTES = Type(17, "pg_catalog", "bytea")
 TEXT = Type(25, "pg_catalog", "text", is_text=True)
 TEXTS = Type(1009, "pg_catalog", "_text", element=TEXT)
@@ -72,14 +76,16 @@ class Column:
     primary: bool = False
     generated_key: bool = False
     readable: bool = True
-    # As SQL, if it is one under which different texts can be equal.
+    # The column's collation as SQL, if different texts can be equal under it.
     collation: str | None = None
-    # For a value that is worked out from the column.
+    # The SQL of a value that is computed from the column, and is read in its place.
     expression: str | None = None
+    # The caller's time zone, in which SQL compares a timestamptz with a date or a timestamp.
+    zone: str = "UTC"
 
     @property
     def sql(self) -> str:
-        """Every scan calls its source s."""
+        """The SQL that reads the value. Every scan gives its source the alias s."""
         return self.expression or f"s.{quote(self.name)}"
 
     def derived(self, expression: str, kind: Type) -> Column:

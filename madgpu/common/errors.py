@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import socket
 from collections.abc import Iterable
 
 INVALID_PARAMETER = "22023"
@@ -10,6 +11,7 @@ BAD_DATA = "22000"
 DIVERGED = "22003"
 NOT_SUPPORTED = "0A000"
 NO_PRIVILEGE = "42501"
+AMBIGUOUS_COLUMN = "42702"
 UNDEFINED_COLUMN = "42703"
 UNDEFINED_TABLE = "42P01"
 DUPLICATE_TABLE = "42P07"
@@ -56,7 +58,18 @@ def suggestion(wrong: str, valid: Iterable[str]) -> str:
 
 
 def _is_slip_of(wrong: str, name: str) -> bool:
-    """Likeness says little about short names: these are cut short, or differ in one letter."""
+    """Whether `wrong` is the start of the name, or differs from it in one letter.
+
+    This catches mistakes in names that are too short for difflib's measure of likeness.
+    """
     if len(wrong) >= 4 and name.startswith(wrong):
         return True
     return len(wrong) == len(name) > 1 and sum(a != b for a, b in zip(wrong, name)) == 1
+
+
+def package_not_allowed(package: str) -> str:
+    """The end of an error message."""
+    return (
+        f'host {socket.gethostname()} has not allowed the Python package "{package}"; have a DBA '
+        f"install it on every host, and run madgpu install --allow-package {package}"
+    )

@@ -21,7 +21,7 @@ PICTURE_SIDE = 2048
 # The rest of a text is not read.
 TEXT_CHARACTERS = 20_000
 ROW_VALUES = 16_000_000
-# pgvector's.
+# This is pgvector's own limit.
 VECTOR_DIMENSIONS = 16_000
 WORKERS = 64
 SIMULATED_GPUS = 64

@@ -6,14 +6,14 @@ import ctypes
 import os
 import platform
 
-from madgpu.errors import NOT_SUPPORTED, MadgpuError
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError
 
 _SYSTEM_CALLS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _CLOSE_ON_EXEC = 1
 
 
 def create(purpose: str) -> int:
-    """Returns its descriptor. `purpose` shows in /proc."""
+    """Returns the new file's descriptor. `purpose` is the name that /proc shows."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(purpose)
     # A Python built for an old C library lacks that function: conda's, and those of RHEL 7.

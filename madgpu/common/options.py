@@ -1,4 +1,4 @@
-"""Checks a JSON object of options against one rule a key."""
+"""Checks a JSON object of options, with one rule for each key."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, Callable
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
-from madgpu.model import limits
+from madgpu.common import limits
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
 
-# Takes a key and its value. Returns the cleaned value, or raises MadgpuError.
+# A rule takes a key and its value. It returns the cleaned value, or raises MadgpuError.
 Rule = Callable[[str, Any], Any]
 
 _SHOWN_CHARACTERS = 60
@@ -81,13 +81,13 @@ def short_text(key: str, value: Any) -> str:
 def parse_options(
     text: str | None, rules: Mapping[str, Rule], what: str = "option"
 ) -> dict[str, Any]:
-    """The cleaned values of the keys given. NULL, for the whole or for a key, is "not given"."""
+    """Returns the cleaned values by key. A null value, or a NULL object, counts as not given."""
     given = None if text is None else load_json(text, f"{what}s")
     return {} if given is None else check_options(given, rules, what)
 
 
 def check_options(given: Any, rules: Mapping[str, Rule], what: str = "option") -> dict[str, Any]:
-    """As parse_options, for JSON that is already loaded."""
+    """Does what `parse_options` does, for JSON that is already loaded."""
     if not isinstance(given, dict):
         raise MadgpuError(f"{what}s must be a JSON object, not {shown(given)}")
     for key in given:

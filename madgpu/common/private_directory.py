@@ -8,7 +8,10 @@ import stat
 
 
 def make(path: str) -> str | None:
-    """If what is there cannot be trusted, the end of a sentence about it."""
+    """Creates the directory if it is missing.
+
+    Returns None if it is safe to use, and otherwise the end of an error message about it.
+    """
     with contextlib.suppress(FileExistsError):
         os.makedirs(path, mode=0o700)
     status = os.lstat(path)

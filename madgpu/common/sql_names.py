@@ -6,9 +6,9 @@ import re
 import string
 from collections.abc import Sequence
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
-# A refusal names every column that it is about, up to this many.
+# An error about several columns names at most this many of them.
 ALL_NAMED = 100
 
 _NAME = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^\s".,;()\']+))\s*')
@@ -20,7 +20,7 @@ def quote(*parts: str) -> str:
 
 
 def literal(text: str) -> str:
-    """A string constant, whatever standard_conforming_strings is."""
+    """A string constant that is right under either value of standard_conforming_strings."""
     return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
 
 
@@ -30,7 +30,7 @@ def some_of(names: Sequence[object], most: int = 12) -> str:
 
 
 def parse_name(text: str) -> str | None:
-    """One identifier, folded unless quoted; None if `text` is not one."""
+    """Reads one identifier, in lower case unless it is quoted. Gives None for any other text."""
     match = _NAME.fullmatch(text)
     if match is None:
         return None

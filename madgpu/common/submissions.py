@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from madgpu.model.options import Rule, integer
+from madgpu.common.options import Rule, integer
 
 FINAL_STATES = ("done", "failed", "cancelled")
 DEFAULT_RETRIES = 2
 PRIORITY = integer(-1000, 1000)
 SUBMIT_RULES: dict[str, Rule] = {"retries": integer(0, 100), "priority": PRIORITY}
 
-# The server's setting that tells a call that it runs in the background. Its user can change it.
+# The server setting that tells a call that it runs in the background. Users can change it, so it
+# grants nothing.
 SETTING = "madgpu.submission"
 SETTING_RULES: dict[str, Rule] = {
     "id": integer(1, 2**63 - 1),

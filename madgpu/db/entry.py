@@ -1,7 +1,7 @@
 """What the PL/Python functions call.
 
-Version 0.1.0's SQL constructs `Extension` before it notices that it needs an update, so that class
-keeps its place and its arguments.
+The SQL that a database has stored constructs `Extension` before it can notice that it needs an
+update. So that class keeps its place and its arguments in every release.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import Any
 
+from madgpu.common.errors import MadgpuError
 from madgpu.db import api
-from madgpu.db.coordinator import submission_ids
+from madgpu.db.coordinator.jobs import submission_ids
+from madgpu.db.expressions.functions import Expressions
 from madgpu.db.expressions.memo import Memos
-from madgpu.db.expressions.scoring import Expressions
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
 from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.process import (
@@ -27,15 +28,14 @@ from madgpu.db.runtime.process import (
 )
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError, Result, Statement
-from madgpu.db.segment import dispatch, feeder, packed, parcels, predictions
-from madgpu.errors import MadgpuError
-from madgpu.host.installation import Installation
-from madgpu.model import packages
-from madgpu.placement.routing import destinations
+from madgpu.db.segment import dispatch, feeder, packed, packets, result_rows
+from madgpu.devices.host.installation import Installation
+from madgpu.devices.placement.routing import destinations
+from madgpu.model.allow_lists import packages
 
 
 class _Latest(dict[str, Any]):
-    """What a per-row function keeps between rows. A new scan's replaces the last one's."""
+    """Keeps the state of a function that is called for each row. A new scan replaces it."""
 
     def __init__(self, make: Callable[[str], Any]) -> None:
         self._make = make
@@ -60,7 +60,7 @@ class Extension:
         # PL/Python starts the message with the class's name, and with its module unless built in.
         name = ERROR_PREFIX.rstrip(": ")
         self._sql_error = type(name, (plpy.SPIError,), {"__module__": "builtins"})
-        # There are several while a call's source makes a call of its own.
+        # The calls under way. There are several if one call's source makes a call of its own.
         self._calls: dict[int, Call] = {}
         self._numbers = itertools.count(1)
         self.feeds = _Latest(self._open_feed)
@@ -87,7 +87,10 @@ class Extension:
     # In any process that evaluates an expression
 
     def _attempt(self, session: Session, work: Coroutine[Any, Any, str | None]) -> str | None:
-        """Its result, if that takes no statement. Otherwise the driver gets the rest of it."""
+        """Returns the work's result if it needs no statement.
+
+        Otherwise the work is left unfinished, and the PL/pgSQL loop runs the rest of it.
+        """
         self._unfinished = None
         try:
             awaited = work.send(None)
@@ -161,22 +164,24 @@ class Extension:
 
     def fill_outbox(self, envelope: str) -> str:
         with self._errors_as_sql():
-            return self._direct.run(parcels.fill_outbox(self._session(), envelope))
+            return self._direct.run(packets.fill_outbox(self._session(), envelope))
 
-    def take_parcel(self, secret: str, parcel: str) -> bytes:
+    def take_packet(self, secret: str, packet: str) -> bytes:
         with self._errors_as_sql():
-            return self._direct.run(parcels.take(self._session(), secret, parcel))
+            return self._direct.run(packets.take(self._session(), secret, packet))
 
-    def deliver_parcel(self, secret: str, data: bytes) -> None:
+    def deliver_packet(self, secret: str, data: bytes) -> None:
         with self._errors_as_sql():
-            self._direct.run(parcels.deliver(self._session(), secret, data))
+            self._direct.run(packets.deliver(self._session(), secret, data))
 
     def _open_feed(self, stream: str) -> feeder.Feeder:
         with self._errors_as_sql():
             return feeder.Feeder(self._session(), self._direct, stream, self._errors_as_sql)
 
     def feed_from(self, stream: str, query: str) -> list[str] | None:
-        """PL/Python would reword the query's error, so it is returned."""
+        """Feeds the query's rows. Its error is returned, because PL/Python would reword a raised
+        one.
+        """
         feed = self._open_feed(stream).feed
         try:
             with contextlib.closing(self._direct.batches(query)) as batches:
@@ -186,9 +191,9 @@ class Extension:
             return [error.sqlstate, str(error), error.detail, error.hint]
         return None
 
-    def predictions(self, secret: str, worker: int, keeps: bool) -> list[str]:
+    def fetch_rows(self, secret: str, worker: int) -> list[str]:
         with self._errors_as_sql():
-            return self._direct.run(predictions.next_lines(self._session(), secret, worker, keeps))
+            return self._direct.run(result_rows.next_lines(self._session(), secret, worker))
 
     def unpack(self, data: bytes, shape: list[int], constant: float | None) -> Any:
         with self._errors_as_sql():

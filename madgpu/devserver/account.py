@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from madgpu.errors import NOT_READY, MadgpuError
+from madgpu.common.errors import NOT_READY, MadgpuError
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Account:
 
     @classmethod
     def for_new_server(cls) -> Account:
-        """The caller, unless that is root, which PostgreSQL refuses to run as."""
+        """The caller's account, unless the caller is root: PostgreSQL refuses to run as root."""
         if os.geteuid() != 0:
             return cls(f"user {os.geteuid()}", os.geteuid(), os.getegid())
         for name in ("postgres", "nobody"):
@@ -47,7 +47,7 @@ class Account:
         return {"cwd": "/", "user": self.uid, "group": self.gid, "extra_groups": groups}
 
     def can_execute(self, path: Path) -> bool:
-        """Whether it can run this program, or enter this directory."""
+        """Whether the account can run this program, or enter this directory."""
         return self._succeeds_silently("test", "-x", path)
 
     def can_write(self, path: Path) -> bool:
@@ -57,14 +57,14 @@ class Account:
         return self._succeeds_silently("find", "-H", directory, "!", "-readable", "-print", "-quit")
 
     def make_private_directory(self, path: Path) -> None:
-        """Create it for this account alone. One that exists keeps its owner and mode."""
+        """Creates a directory for this account alone. An existing one keeps its owner and mode."""
         if not os.path.lexists(path):
             path.mkdir(mode=0o700, parents=True)
             if not self.is_caller:
                 os.chown(path, self.uid, self.gid, follow_symlinks=False)
 
     def _succeeds_silently(self, *command: str | Path) -> bool:
-        # Asking as the account itself takes groups and access lists into account.
+        # Running the test as the account itself respects its groups and access control lists.
         result = subprocess.run(
             command, capture_output=True, env={"PATH": os.defpath}, **self.process_options()
         )

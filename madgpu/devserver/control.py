@@ -9,14 +9,15 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from madgpu.common.errors import MadgpuError
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import PORT, Layout
-from madgpu.errors import MadgpuError
 from madgpu.install.files import write_atomically
 from madgpu.install.programs import last_lines, run
 
 SUPERUSER = "postgres"
-# What workers need to find and share GPUs. The caller's other variables may hold secrets.
+# The server inherits only the variables that workers need to find and share GPUs. The caller's
+# other variables may hold secrets.
 _INHERITED = re.compile(r"LD_LIBRARY_PATH|TZ|(CUDA|NVIDIA|TF|XLA|JAX|PYTORCH)_.*")
 _SETTING_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
 _SECONDS_FOR_CLEAN_STOP = 15

@@ -1,4 +1,4 @@
-"""What a private server's directory holds, and taking charge of one."""
+"""The contents of a private server's directory, and how to create and lock that directory."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from madgpu.common.errors import NO_PRIVILEGE, MadgpuError
 from madgpu.devserver.account import Account
-from madgpu.errors import NO_PRIVILEGE, MadgpuError
 from madgpu.install.files import write_atomically
 
 # There is no TCP port; the number only names the socket file.
 PORT = 5432
 _LONGEST_SOCKET_PATH = 107
-# initdb and pg_ctl put paths between double quotes for a shell, and the loader splits at : and ;
+# These characters are unsafe, because initdb and pg_ctl put paths between double quotes for a
+# shell, and the dynamic loader splits paths at colons and semicolons.
 _UNSAFE_IN_PATH = '"$`\\:;\n\r'
 
 
@@ -28,14 +29,18 @@ class Record:
     """What `up` remembers. Its file marks the directory as madgpu's."""
 
     account: Account
-    # The PostgreSQL that made the data directory; another major version could not open it.
+    # The pg_config of the PostgreSQL that made the data directory. Another major version could not
+    # open that directory.
     pg_config: str = ""
     # A digest of the settings and variables of the last start.
     started_with: str = ""
 
 
 class Layout:
-    """The caller owns the programs and settings, so a server cannot change what root runs."""
+    """The paths in a server's directory.
+
+    The caller owns the programs and the settings, so the server cannot change what root runs.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.root = Path(directory).resolve()
@@ -65,7 +70,7 @@ class Layout:
         return Path(f"/tmp/madgpu-socket-{os.geteuid()}-{digest}")
 
     def make_socket_dir(self, account: Account) -> None:
-        """Whoever can enter it connects as a superuser, so it must be the account's alone."""
+        """Anyone who can enter this directory can connect as a superuser, so it must be private."""
         account.make_private_directory(self.socket_dir)
         status = self.socket_dir.lstat()
         if (
@@ -91,7 +96,7 @@ class Layout:
 
     @contextmanager
     def claimed(self) -> Iterator[Record]:
-        """Lock the directory, after making it madgpu's if it is new or empty."""
+        """Locks the directory. A new or empty one is first set up as a server's directory."""
         unsafe = [character for character in _UNSAFE_IN_PATH if character in str(self.root)]
         if unsafe:
             raise MadgpuError(

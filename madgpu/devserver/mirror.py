@@ -22,17 +22,18 @@ def mirror_file(source: str, target: str) -> None:
         if _fingerprint(present) == _fingerprint(original) and present.st_mode & stat.S_IROTH:
             return
         _remove(target)
-    # A hard link shares its mode and owner, so it serves only where others may read and not write.
+    # A hard link has the original's mode and owner, so it is used only if other users may read the
+    # original and may not write it.
     access = original.st_mode & (stat.S_IROTH | stat.S_IWOTH | stat.S_IWGRP)
     executable = bool(original.st_mode & stat.S_IXUSR)
     runs_for_others = not executable or original.st_mode & stat.S_IXOTH
     if access == stat.S_IROTH and runs_for_others and original.st_uid == os.geteuid():
-        with suppress(OSError):  # Another file system.
+        with suppress(OSError):  # Linking fails across file systems.
             os.link(os.path.realpath(source), target)
             return
     shutil.copyfile(source, target)
     os.chmod(target, 0o755 if executable else 0o644)
-    # Compiled modules are valid only for a source with the same time.
+    # Python's compiled modules are valid only if the source keeps its modification time.
     os.utime(target, ns=(original.st_atime_ns, original.st_mtime_ns))
 
 
@@ -40,7 +41,7 @@ def _mirror(source: str, target: str, leave_out: set[str]) -> None:
     if os.path.isfile(target):
         os.unlink(target)
     os.makedirs(target, exist_ok=True)
-    # Leaving out the directories on the way here ends a cycle of links.
+    # Skipping the directories that led here prevents an endless cycle of symbolic links.
     leave_out = leave_out | {os.path.realpath(source)}
     stale = set(os.listdir(target))
     with os.scandir(source) as entries:

@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from madgpu.common.errors import NOT_READY, NOT_SUPPORTED, MadgpuError
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import Layout
-from madgpu.errors import NOT_READY, NOT_SUPPORTED, MadgpuError
 from madgpu.install.pg_config import OLDEST_POSTGRESQL, PgConfig
 from madgpu.install.programs import run
 
@@ -76,7 +76,7 @@ def read_suitable(program: str | Path, account: Account) -> PgConfig:
 
 
 def variables_needed(layout: Layout, origin: PgConfig) -> dict[str, str]:
-    """What leads programs from unpacked packages to the libraries unpacked beside them."""
+    """The variables that let programs from unpacked packages find their unpacked libraries."""
     if not origin.bin_dir.is_relative_to(layout.packages):
         return {}
     variables = {}
@@ -110,7 +110,7 @@ def _install_debs(layout: Layout, log: Log) -> Path:
 
 
 def _unpack_debs(layout: Layout, log: Log) -> Path:
-    """Download the server and whatever it needs that is not installed. This takes no root."""
+    """Downloads and unpacks the server and its missing dependencies. This does not need root."""
     shutil.rmtree(layout.packages, ignore_errors=True)
     state = layout.packages / "apt"
     for directory in ("lists", "archives"):

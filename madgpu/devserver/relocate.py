@@ -11,8 +11,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError
 from madgpu.devserver.layout import Layout
-from madgpu.errors import NOT_SUPPORTED, MadgpuError
 from madgpu.install.pg_config import PgConfig
 from madgpu.install.programs import write_launcher
 
@@ -38,7 +38,7 @@ def relocated(layout: Layout, origin: PgConfig, path: Path) -> Path:
 
 
 def copy_postgresql(layout: Layout, origin: PgConfig, variables: Mapping[str, str]) -> None:
-    """Made afresh at each start, so that the programs match the linked files after an update."""
+    """The copy is remade at each start, so that it matches the linked files after an update."""
     for stale in (layout.postgres, layout.bin):
         shutil.rmtree(stale, ignore_errors=True)
     bin_dir, share_dir, extension_dir = (
@@ -56,7 +56,8 @@ def copy_postgresql(layout: Layout, origin: PgConfig, variables: Mapping[str, st
             (bin_dir / name).chmod(0o755)
             write_launcher(layout.bin / name, bin_dir / name, variables)
 
-    # Links come last, and none is made below another: nothing may be written through one.
+    # Links are made last, and never below another link, so that nothing is written through one into
+    # the original installation.
     for entry in origin.extension_dir.iterdir():
         if not entry.name.startswith(("madgpu.", "madgpu--")):
             (extension_dir / entry.name).symlink_to(entry)

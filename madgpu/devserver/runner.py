@@ -1,4 +1,4 @@
-"""A private server's runner. It holds a lock on the file that has its process id."""
+"""Starts and stops a private server's runner, which keeps the file with its process id locked."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import time
 
 import psycopg
 
+from madgpu.common.errors import NOT_READY, MadgpuError
+from madgpu.common.submissions import RUNNERS
 from madgpu.devserver.layout import Layout
-from madgpu.errors import NOT_READY, MadgpuError
-from madgpu.model.submissions import RUNNERS
 
 _SECONDS = 30
 

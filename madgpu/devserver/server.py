@@ -14,6 +14,8 @@ from pathlib import Path
 import psycopg
 from psycopg.conninfo import make_conninfo
 
+from madgpu.common.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
+from madgpu.devices.host.installation import Installation
 from madgpu.devserver import runner
 from madgpu.devserver.account import Account
 from madgpu.devserver.control import SUPERUSER, Postmaster, settings_file_text
@@ -21,8 +23,6 @@ from madgpu.devserver.layout import PORT, Layout, Record
 from madgpu.devserver.obtain import obtain_postgresql, read_suitable, variables_needed
 from madgpu.devserver.relocate import copy_postgresql, relocated
 from madgpu.devserver.staging import readable_installation
-from madgpu.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
-from madgpu.host.installation import Installation
 from madgpu.install.extension import PACKAGE_DIR, install_into, require_importable
 from madgpu.install.packages import record_of
 from madgpu.install.pg_config import PgConfig
@@ -117,7 +117,7 @@ def _stop(layout: Layout, postmaster: Postmaster) -> None:
     runner.stop(layout)
     if postmaster.is_running():
         postmaster.stop()
-    # It may lie outside the server's directory, where nobody else would remove it.
+    # The socket directory may be outside the server's directory, where nobody else would remove it.
     with suppress(OSError):
         layout.socket_dir.rmdir()
 
@@ -169,7 +169,7 @@ def _create_extension(layout: Layout) -> str:
 
 @contextmanager
 def _ordinary_umask() -> Iterator[None]:
-    """The server's account must read what is made here; the directories above keep others out."""
+    """Lets the server's account read new files. The parent directories keep other users out."""
     previous = os.umask(0o022)
     try:
         yield

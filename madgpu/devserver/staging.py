@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from madgpu.devices.host.installation import Installation, child_environment
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import Layout
 from madgpu.devserver.mirror import mirror, mirror_file
-from madgpu.host.installation import Installation, child_environment
 from madgpu.install.files import write_atomically
 from madgpu.install.programs import run, write_launcher
 
@@ -48,7 +48,7 @@ class _Interpreter:
 def readable_installation(
     installation: Installation, layout: Layout, account: Account, log: Callable[[str], None]
 ) -> Installation:
-    """`installation` itself if the account can use it, else a staged equivalent."""
+    """Returns `installation` if the account can read it, and otherwise a copy that it can read."""
     if account.is_caller:
         return installation
     interpreter = _Interpreter.describe(installation.python)

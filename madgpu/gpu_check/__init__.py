@@ -1,1 +1,1 @@
-"""`make gpu-check`: proves madgpu on this machine's GPU, through SQL on a private server."""
+"""`make gpu-check`: tests madgpu on this machine's GPU, through SQL on a private server."""

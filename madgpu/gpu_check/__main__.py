@@ -1,4 +1,4 @@
-"""Proves madgpu on this machine's GPU, through SQL on a private server, and writes a report."""
+"""Tests madgpu on this machine's GPU, through SQL on a private server, and writes a report."""
 
 from __future__ import annotations
 
@@ -13,23 +13,25 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import madgpu
+from madgpu.common.version import VERSION
+from madgpu.devices.host.installation import Installation
+from madgpu.devices.host.inventory import take_inventory
+from madgpu.devices.host.settings import HostSettings
 from madgpu.devserver import server
 from madgpu.gpu_check import plain_keras, speed, workloads
 from madgpu.gpu_check.behaviour import Behaviour
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
-from madgpu.host.installation import Installation
-from madgpu.host.inventory import take_inventory
-from madgpu.host.settings import HostSettings
 
-# With unpacking the bundle and stopping the server, under eight minutes.
+# This limit keeps the whole run under eight minutes, including unpacking the bundle and stopping
+# the server.
 _SECONDS = 430
 
 
 @contextlib.contextmanager
 def _served(directory: Path, report: Report, **environment: str) -> Iterator[Database]:
-    # The leases of this user's other servers are honoured, so no run directory is given.
+    # The default run directory is used, so that the leases of this user's other servers are
+    # respected.
     dsn = server.up(directory, environment=environment, settings={"fsync": "off"}, log=report.write)
     try:
         with contextlib.closing(Database(dsn, report)) as database:
@@ -53,10 +55,11 @@ def _choose_gpu(database: Database, report: Report, simulated: bool) -> Row | No
     reason = database.rows("SELECT reason FROM madgpu.device_map()")[0]["reason"]
     found = ", ".join("{} ({}, {} MB)".format(*each) for each in listed)
     if report.check("discovery", bool(found), found or reason) and not free:
-        report.check("pinning", False, f"the server can use none of those: {reason}")
+        report.check("pinning", False, f"the server cannot use those GPUs: {reason}")
     if not free:
         return None
-    # The last one, since a framework that ignored the pinning would take the first.
+    # Among the least used GPUs, take the last. A framework that ignored the pinning would use the
+    # first, and so be caught.
     gpu = min(reversed(free), key=lambda each: each["memory_used_mb"] // 256)
     database.rows(configure, {**settings, "gpus": [gpu["gpu_uuid"]]})
     return gpu
@@ -83,14 +86,17 @@ def _check(
             report.write(backend)
             if Behaviour(database, report, backend, gpu, networks).run():
                 working.append(backend)
-    for workload in timed if working else ():
+    if not working:
+        return
+    for workload in timed:
         report.write(f"speed of {workload.name}")
         network, eager = networks[workload.name], None
         with _served(directory, report) as database:
             for backend in working:
                 with report.attempt(f"{workload.name} on {backend}"):
                     epochs = speed.compare(database, report, backend, gpu, workload, network)
-                    eager = epochs if backend == "torch" else eager
+                    if backend == "torch":
+                        eager = epochs
         if eager and workload.name == "perceptron" and not simulated:
             with (
                 report.attempt("CUDA graphs"),
@@ -119,7 +125,7 @@ def main() -> int:
     with open(arguments.report, "w") as file, tempfile.TemporaryDirectory(prefix="madgpu-") as root:
         Path(root).chmod(0o711)
         report = Report(file, _SECONDS)
-        versions = f"madgpu {madgpu.__version__}, Python {platform.python_version()}"
+        versions = f"madgpu {VERSION}, Python {platform.python_version()}"
         report.write(f"{versions}, {platform.platform()}")
         with report.attempt("set-up"):
             _check(report, Path(root, "server"), backends, arguments.simulated, timed)

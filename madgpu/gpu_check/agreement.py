@@ -9,9 +9,9 @@ from madgpu.gpu_check.report import Report
 from madgpu.gpu_check.workloads import CLASSES, CONVOLUTION
 
 _ROWS = 256
-# Float32 stays well within this, and TF32 does not.
+# Float32 arithmetic stays well within this tolerance, and TF32 does not.
 _TOLERANCE = 1e-5
-# The labels cannot be learnt. A model that is sure of its answers would hide a loss of precision.
+# The rows are noise, so the model stays unsure. A confident model would hide a loss of precision.
 _NOISE = (
     "CREATE TABLE IF NOT EXISTS noise AS"
     f" SELECT id, array_agg(random())::real[] AS x, mod(id, {CLASSES}) AS y"
@@ -42,7 +42,7 @@ def _compare(report: Report, name: str, on_gpu: list[Row], on_cpu: list[Row]) ->
         for first, second in zip(on_gpu, on_cpu, strict=True)
         for own, other in zip(first["probabilities"], second["probabilities"], strict=True)
     )
-    detail = f"probabilities differ by up to {largest:.1e}, and may by {_TOLERANCE:g}"
+    detail = f"probabilities differ by up to {largest:.1e}, and the limit is {_TOLERANCE:g}"
     report.check(name, largest <= _TOLERANCE, detail)
 
 
@@ -55,7 +55,7 @@ def with_expressions(database: Database, report: Report, backend: str) -> None:
 
 
 def of_convolutions(database: Database, report: Report, backend: str, network: Row) -> None:
-    """cuDNN has a setting for its precision that matrix products do not share."""
+    """Convolutions are checked separately, because cuDNN has its own precision setting."""
     _fit(database, backend, network)
     on_gpu, on_cpu = (_predicted(database, backend, device) for device in ("gpu", "cpu"))
     _compare(report, "convolutions on both devices", on_gpu, on_cpu)

@@ -1,4 +1,4 @@
-"""Whether one backend works on the GPU: placement, learning, sharing, failing and letting go."""
+"""Checks one backend on the GPU: placement, learning, sharing, failures and freeing memory."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import psycopg
 
-from madgpu.errors import CANCELLED, OUT_OF_MEMORY
+from madgpu.common.errors import CANCELLED, OUT_OF_MEMORY
 from madgpu.gpu_check import agreement
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Failed, Report
 from madgpu.gpu_check.workloads import CLASSES, CONVOLUTION, LEARNED, Workload
 
-# NVML's figure drifts by less than this.
+# NVML's figure for the used memory drifts by less than this.
 _SETTLED_MB = 64
 _SMALL = LEARNED[0]
 
@@ -27,7 +27,7 @@ class _EndlessJob:
     ended: Future[Row]
 
     def cancel(self) -> str | None:
-        """Returns its SQLSTATE."""
+        """Cancels the job, and returns the SQLSTATE of its error."""
         while not self.ended.done():
             self.database.connection.cancel_safe()
             with contextlib.suppress(FutureTimeout):
@@ -44,7 +44,7 @@ class Behaviour:
         self._before = self._used_mb()
 
     def run(self) -> bool:
-        """Whether the backend can use the GPU at all."""
+        """Runs the checks, and returns whether the backend can use the GPU at all."""
         report, opens = self._report, False
         with report.attempt("doctor"):
             opens = self._doctor()
@@ -86,7 +86,9 @@ class Behaviour:
             elif row["ok"] is not None:
                 self._report.check(f"doctor, {row['check_name']}", row["ok"], detail)
         if not opens:
-            raise Failed(f"{self._backend} cannot use {self._uuid}, so the rest is left out")
+            raise Failed(
+                f"{self._backend} cannot use {self._uuid}, so its other checks are skipped"
+            )
         return opens
 
     def _device_map(self) -> None:
@@ -140,7 +142,7 @@ class Behaviour:
         check = self._report.check
         with self._endless("first") as first, contextlib.ExitStack() as later:
             self._wait_for(first, "epoch > 1")
-            # Its CUDA context and its libraries count too, which the cap does not cover.
+            # This includes the worker's CUDA context and libraries, which its cap does not cover.
             used, share = self._growth()[self._uuid], self._gpu["memory_mb"] // 2
             check("within its share", used <= share, f"{used} MB of {share} MB")
             self._wait_for(later.enter_context(self._endless("second")), "epoch > 1")
@@ -157,11 +159,16 @@ class Behaviour:
                 check("cancel", sqlstate == CANCELLED, f"SQLSTATE {sqlstate}")
                 seconds = self._wait_for(third, "epoch > 0")
                 self._report.note(
-                    "ok", "queue", f"a third waited, and trained {seconds:.1f} s later"
+                    "ok",
+                    "queue",
+                    f"a third job waited, and trained {seconds:.1f} s after the cancel",
                 )
 
     def _out_of_memory(self) -> None:
-        """One activation is twice a worker's share. A rehearsal has no cap, so there it is vast."""
+        """Trains a network in which one layer's output needs twice the worker's share of memory.
+
+        A simulated GPU has no cap, so there the output is larger than any machine's memory.
+        """
         wanted = 2**48 if self._gpu["simulated"] else self._gpu["memory_mb"] * 2**20 // 2
         units, batch_size = 64, 2**17
         rows = f"SELECT 1::real AS x, i % {CLASSES} AS y FROM generate_series(1, {batch_size}) i"
@@ -170,7 +177,7 @@ class Behaviour:
             ("InputLayer", {"batch_shape": [None, 1]}),
             ("Dense", {"units": units}),
             ("RepeatVector", {"n": wanted // (4 * units * batch_size)}),
-            # Noise and a matrix product, so that no compiler can avoid storing it.
+            # The noise and the matrix product keep a compiler from optimizing that output away.
             ("GaussianNoise", {"stddev": 1.0}),
             ("Dense", {"units": 16}),
             ("GlobalMaxPooling1D", {}),

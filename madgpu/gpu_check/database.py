@@ -28,7 +28,7 @@ class Database:
         self.connection.close()
 
     def rows(self, sql: str, *parameters: object) -> list[Row]:
-        """Dicts go as JSON. No statement outlasts the check's time."""
+        """Runs a statement within the time that the check has left. Dicts are passed as JSON."""
         values = [json.dumps(each) if isinstance(each, dict) else each for each in parameters]
         milliseconds = max(1000, int(1000 * self._report.seconds_left))
         self.connection.execute(f"SET statement_timeout = {milliseconds}")
@@ -55,7 +55,7 @@ class Database:
     def wait_until(
         self, condition: Callable[[], object], what: str, seconds: float = _PATIENCE_SECONDS
     ) -> float:
-        """Returns how long it took."""
+        """Returns the number of seconds that it waited."""
         started = time.monotonic()
         while not condition():
             if time.monotonic() - started > seconds or self._report.seconds_left < 0:

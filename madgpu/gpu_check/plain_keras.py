@@ -1,4 +1,6 @@
-"""Keras with its defaults, in a process of its own, since it keeps its backend and its GPU."""
+"""Runs Keras with its defaults in a separate process, because Keras never releases its GPU and
+cannot change its backend.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,7 @@ from typing import Any
 from madgpu.gpu_check import workloads
 from madgpu.gpu_check.report import Failed
 
-# The first one compiles, and is not counted.
+# The first epoch includes compilation, and is not counted.
 EPOCHS = 4
 
 
@@ -32,7 +34,7 @@ def architectures(backend: str, simulated: bool, names: list[str]) -> dict[str, 
 
 
 def epoch_seconds(backend: str, gpu_uuid: str, name: str, seconds: float) -> list[float]:
-    """Without a UUID, the rehearsal's workload on the CPU."""
+    """Times each epoch. With an empty UUID, it runs the smaller simulated workload on the CPU."""
     return list(_run(backend, gpu_uuid, seconds, "time", json.dumps(not gpu_uuid), name))
 
 

@@ -1,4 +1,4 @@
-"""What the check found, on the screen and in a file, and the time that it has left."""
+"""Writes the check's findings to the screen and to a file, and tracks the time that is left."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TextIO
 
 import psycopg
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 
 class Failed(Exception):
@@ -34,12 +34,13 @@ class Report:
 
     def check(self, name: str, ok: bool, detail: str) -> bool:
         self.note("ok" if ok else "FAIL", name, detail)
-        self.failures += not ok
+        if not ok:
+            self.failures += 1
         return ok
 
     @contextlib.contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        """An error fails this part alone: time on a GPU is too scarce to stop at the first."""
+        """An error fails only this part, and the check goes on, because time on a GPU is scarce."""
         try:
             yield
         except (Failed, MadgpuError, psycopg.Error) as error:

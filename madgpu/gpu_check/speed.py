@@ -1,4 +1,4 @@
-"""madgpu's steady epochs beside those of plain Keras."""
+"""Compares madgpu's epochs, after the first, with those of plain Keras."""
 
 from __future__ import annotations
 

@@ -51,9 +51,9 @@ class Workload:
     shape: tuple[int, ...]
     rows: int
     batch_size: int
-    # The inputs are ids.
+    # Whether the inputs are token ids.
     tokens: bool = False
-    # The most that an epoch should take, against one of plain Keras.
+    # The longest that an epoch should take, as a ratio to an epoch of plain Keras.
     target: float = 1.0
     # A condition on the class y and the position i, which says where the values are 0.
     padding: str = "false"
@@ -68,7 +68,7 @@ class Workload:
 
     @property
     def table_sql(self) -> str:
-        """Copies of one random row for each class."""
+        """The SQL for a table that repeats one random row for each class."""
         value = f"random() * {self.largest_value}"
         value = f"floor({value})" if self.tokens else value
         return (
@@ -92,7 +92,7 @@ LEARNED = [
 
 
 def timed(simulated: bool) -> list[Workload]:
-    """In the order of their cost. A rehearsal's are cut down to what a CPU can do."""
+    """The timed workloads, cheapest first. For a simulated GPU they are small enough for a CPU."""
     if simulated:
         return [
             Workload("perceptron", _perceptron, (784,), 2048, 128, target=0.33),

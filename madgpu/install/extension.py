@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from madgpu.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
-from madgpu.host.installation import FILE_NAME, Installation, child_environment
+from madgpu.common.errors import NO_PRIVILEGE, NOT_READY, MadgpuError
+from madgpu.devices.host.installation import FILE_NAME, Installation, child_environment
 from madgpu.install.files import write_atomically
 from madgpu.install.packages import record_of
 from madgpu.install.pg_config import PgConfig
@@ -42,7 +42,8 @@ def install(
         )
     server = PgConfig.read(program)
     server.require_supported()
-    # Links stay unresolved: a virtual environment's interpreter is a link to the base one.
+    # Symbolic links are not resolved, because a virtual environment's interpreter is a link to the
+    # base interpreter.
     interpreter = os.path.abspath(shutil.which(python) or python) if python else sys.executable
     installation = Installation(
         python=interpreter,

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from madgpu.errors import NOT_READY, NOT_SUPPORTED, MadgpuError
+from madgpu.common.errors import NOT_READY, NOT_SUPPORTED, MadgpuError
 from madgpu.install.programs import run
 
 OLDEST_POSTGRESQL = 13
@@ -42,7 +42,10 @@ class PgConfig:
 
     @property
     def is_greenplum(self) -> bool:
-        """True of Cloudberry too. Both report the PostgreSQL version that they started from."""
+        """Cloudberry counts as Greenplum.
+
+        Both report the PostgreSQL version that they are based on.
+        """
         return (self.share_dir / "cdb_init.d").is_dir() or (self.bin_dir / "gpstart").exists()
 
     def require_supported(self) -> None:

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from madgpu.errors import NOT_READY, MadgpuError
+from madgpu.common.errors import NOT_READY, MadgpuError
 from madgpu.install.files import write_atomically
 
 _LINES_SHOWN = 12
 
 
 def run(*command: str | Path, failure: str, **options: Any) -> str:
-    """The command's output. If it fails, an error of `failure` and the last lines it wrote."""
+    """Returns the command's output. If it fails, raises `failure` with its last lines of output."""
     try:
         result = subprocess.run(
             command,
@@ -39,7 +39,10 @@ def last_lines(text: str) -> str:
 
 
 def write_launcher(path: Path, program: Path, variables: Mapping[str, str]) -> None:
-    """A script that becomes `program`, with `variables` set. Search paths are prepended to."""
+    """Writes a script that sets `variables` and then executes `program`.
+
+    The value of a variable whose name ends in PATH is put before its existing value.
+    """
     lines = ["#!/bin/sh"]
     for name, value in variables.items():
         rest = f'"${{{name}:+{os.pathsep}${name}}}"' if name.endswith("PATH") else ""

@@ -1,1 +1,4 @@
-"""Checks on what users pass: options, architectures, compile parameters. Standard library only."""
+"""Describes models, and checks the options, architectures and compile parameters that users pass.
+
+Importing this package needs only the standard library.
+"""

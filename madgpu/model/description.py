@@ -6,10 +6,11 @@ import time
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from madgpu.model.allow_lists.packages import needed_by
 from madgpu.model.architecture.network import check_architecture
 from madgpu.model.compile.params import check_compile_params, default_learning_rate, loss_family
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.packages import needed_by
+from madgpu.model.encoders import stored_formats
+from madgpu.model.encoding import Encoding
 
 Json = dict[str, Any]
 
@@ -18,28 +19,35 @@ Json = dict[str, Any]
 class Model:
     encoding: Encoding
     architecture: Json
-    # With a list of losses, one for each output, and a learning rate only if the user gave one.
+    # The compile parameters. They have a list of losses, one for each output. They have a learning
+    # rate only if the user gave one.
     compile: Json
     seed: int = 0
-    # The options that shaped it, which a warm start may repeat but not change.
+    # The options that shaped the model. A warm start may repeat them, but not change them.
     fixed: Json = field(default_factory=dict)
-    # The state is the weights, then the optimizer's state if there is any.
+    # The size of the weights in the stored state. The optimizer's state, if any, follows them.
     weights_bytes: int = 0
     history: list[Json] = field(default_factory=list)
     devices: list[Json] = field(default_factory=list)
     trials: list[Json] = field(default_factory=list)
-    # Which rows validation_split held out: see `holdout.py`.
+    # Which rows the last fit held out: see `db/coordinator/training/holding_out.py`.
     holdout: Json | None = None
     tag: str | None = None
-    # Of the last fit: its source, its column of row weights, and the epoch whose weights are kept.
+    # The last fit's source, its column of row weights, and the epoch whose weights were kept.
     source: str | None = None
     weight: str | None = None
     best_epoch: int | None = None
-    # Rows of madgpu.features, for the source's other columns.
+    # The rows that madgpu.features shows for the source's columns that the model does not use.
     left_out: list[Json] = field(default_factory=list)
     # The columns that gave the label away.
     leaks: list[str] = field(default_factory=list)
     created_at: float = field(default_factory=time.time)
+    # When the last fit ended. Releases before 0.3.0 did not record it.
+    trained_at: float | None = None
+
+    @property
+    def validation_by(self) -> str | Json | None:
+        return self.holdout.get("by", "random") if self.holdout else None
 
     @property
     def task(self) -> str:
@@ -57,7 +65,10 @@ class Model:
         return "learning_rate" in self.compile["optimizer"]["config"]
 
     def recipe(self, restart: bool = False, rate_factor: float = 1) -> Json:
-        """What a worker needs to build it. `rate_factor` scales only a default learning rate."""
+        """Returns what a worker needs to build the model.
+
+        `rate_factor` scales the default learning rate, but not a rate that the user gave.
+        """
         optimizer = self.compile["optimizer"]
         rate = rate_factor * default_learning_rate(optimizer["class_name"])
         optimizer = {**optimizer, "config": {"learning_rate": rate, **optimizer["config"]}}
@@ -71,15 +82,15 @@ class Model:
 
     def to_json(self) -> Json:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {**values, "encoding": self.encoding.to_json()}
+        return {**values, "encoding": stored_formats.to_stored(self.encoding.to_json())}
 
     @classmethod
     def from_json(cls, data: Any) -> Model:
-        """Checks it as if it came from a stranger: its table can be edited by hand."""
+        """Loads and checks a stored description, since a model's table can be edited by hand."""
         model = cls(
             **{
                 **data,
-                "encoding": Encoding.from_json(data["encoding"]),
+                "encoding": Encoding.from_json(stored_formats.from_stored(data["encoding"])),
                 "architecture": check_architecture(data["architecture"]),
                 "compile": check_compile_params(data["compile"]),
             }

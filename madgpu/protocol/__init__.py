@@ -11,12 +11,14 @@ from madgpu.protocol.framing import (
     send,
 )
 from madgpu.protocol.launch import Launch
+from madgpu.protocol.workload import Program
 
 __all__ = [
     "PIECE_BYTES",
     "Header",
     "Launch",
     "Message",
+    "Program",
     "decode",
     "encode",
     "receive",

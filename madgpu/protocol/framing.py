@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from madgpu.errors import WORKER_FAILED, MadgpuError
+from madgpu.common.errors import WORKER_FAILED, MadgpuError
 
 Header = dict[str, Any]
 
@@ -21,7 +21,7 @@ _PREFIX = struct.Struct("<4sHII")
 _LARGEST_PART = 2**29
 _MOST_DESCRIPTORS = 3
 
-# Weights travel in pieces, so that no database process ever holds a whole model.
+# Large values travel in pieces of this size, so that no database process holds a whole model.
 PIECE_BYTES = 8 * 2**20
 
 
@@ -116,6 +116,9 @@ def receive(connection: socket.socket) -> Message:
 
 
 def same_user(connection: socket.socket) -> bool:
-    """Abstract sockets leave no file behind, but have no permissions: both ends check this."""
+    """Whether the other end belongs to this user.
+
+    Abstract sockets have no file permissions, so both ends must check this.
+    """
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())

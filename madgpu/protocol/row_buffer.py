@@ -1,69 +1,39 @@
-"""How rows reach a worker: as fields, through memory that it shares with the scan.
+"""How rows reach a worker: as fields of bytes, through memory that it shares with the scan.
 
-A row's fields are its array of float64 and its array of float32, as the server stores them, if it
-has such values; the text of each category, or the JSON of an array of them; the bytes of each
-picture, text or sequence; and, for predict, its kept columns. Each field follows a marker that is
-drawn afresh for each scan, so that a batch is just rows joined together.
+Each field follows a marker that is drawn afresh for each scan, so a batch is just rows joined
+together. The workload decides what the fields hold.
 """
 
 from __future__ import annotations
 
 import mmap
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-# The code of a category or class that the model does not have.
-UNSEEN_CODE = -1.0
-
-# The field of a text or of bytes that are NULL. That of an array is empty.
-NULL_TEXT = b"\0"
-ARRAY_WIRES = ("doubles", "singles")
+from collections.abc import Iterator
 
 _COUNTER_BYTES = 8
 _BATCH_BYTES = 2 * 2**20
 
 
 def new_marker() -> bytes:
-    """Only its first byte is 255, so no data beside it can make it match early."""
+    """A random marker. Only its first byte is 255, so the data before it cannot look like its
+    start.
+    """
     return bytes([255, *(secrets.randbelow(254) for _ in range(11))])
 
 
 def batch_tag(marker: bytes) -> bytes:
-    """With a segment's number, it starts that segment's batches."""
+    """The bytes that start each batch on Greenplum. The segment's number follows them."""
     return bytes([254]) + marker[1:]
 
 
-class RowLayout:
-    """In a worker, a row has its float64 and float32 values, its codes, and what was decoded.
-
-    NULL is NaN.
-    """
-
-    def __init__(self, columns: Iterable[Sequence[Any]]) -> None:
-        """Each column is its name, its wire and its number of values. `columns` is its JSON."""
-        self.columns = [tuple(column) for column in columns]
-        self.wires: dict[str, str] = {name: wire for name, wire, _ in self.columns}
-        # In words: each column's place, and each wire's.
-        self.slices: dict[str, slice] = {}
-        self.sections: dict[str, slice] = {}
-        end = 0
-        for section, words in (("doubles", 2), ("singles", 1), ("codes", 1), ("raw", 1)):
-            start = end
-            for name, wire, size in self.columns:
-                if wire == section:
-                    self.slices[name] = slice(end, end + words * size)
-                    end += words * size
-            self.sections[section] = slice(start, end)
-        # Doubles stay aligned.
-        self.width = end + end % 2 * bool(self.sections["doubles"].stop)
-
-    def names(self, wire: str) -> list[str]:
-        return [name for name in self.slices if self.wires[name] == wire]
+def split_rows(batch: bytes, marker: bytes, fields: int) -> Iterator[tuple[bytes, ...]]:
+    """The rows of a batch, each of which has this number of fields."""
+    each_field = iter(batch.split(marker)[1:])
+    return zip(*[each_field] * fields)
 
 
 class RowBuffer:
-    """The number of bytes written, as an int64, and then those bytes."""
+    """Shared memory that holds the number of bytes written, as an int64, and then those bytes."""
 
     FILE_SIZE = _COUNTER_BYTES + _BATCH_BYTES
 
@@ -73,7 +43,7 @@ class RowBuffer:
         self._counter = memoryview(self._memory)[:_COUNTER_BYTES].cast("q")
 
     def add(self, batch: bytes) -> bool:
-        """False if it does not fit."""
+        """Appends the batch, or returns False if it does not fit."""
         start = _COUNTER_BYTES + self._counter[0]
         if start + len(batch) > self.FILE_SIZE:
             return False

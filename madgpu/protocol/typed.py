@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Generic, TypeVar
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.protocol.framing import Message
 
 _BESIDE_THE_HEADER = ("payload", "descriptors")
@@ -55,7 +55,7 @@ def class_named(op: object) -> type[Typed]:
 
 
 def parse(message: Message, expected: type[Kind]) -> Kind:
-    """Raises the error that the message holds, if it holds one."""
+    """Returns the message as its class. If the message is an error, that error is raised."""
     header = message.raise_if_error().header
     kind = class_named(header.get("op"))
     if not issubclass(kind, expected):

@@ -1,6 +1,6 @@
-"""One run of a submission, in a login of its submitter's own.
+"""One run of a submission, on a connection that logs in as the submitter.
 
-Under SET ROLE, the statement could take the runner's rights back.
+SET ROLE would not be safe, because the statement could reset it and gain the runner's rights.
 """
 
 from __future__ import annotations
@@ -15,16 +15,17 @@ from typing import Any, Literal, NamedTuple
 import psycopg
 from psycopg.errors import Diagnostic
 
-from madgpu import errors
 from madgpu.client.session import message_of
-from madgpu.model.submissions import SETTING
+from madgpu.common import errors
+from madgpu.common.submissions import SETTING
 from madgpu.runner import results
 from madgpu.runner.report import Report
 from madgpu.runner.submissions import Submission, Task
 
 _LARGEST_RESULT = 16 * 2**20
 _LOGIN_SECONDS = 30
-# A lost connection, a rolled-back transaction, a server that stops, a lost worker or segment.
+# These SQLSTATEs mean a temporary fault: a lost connection, a rolled-back transaction, a server
+# that is stopping, or a lost worker or segment.
 _PASSING_FAULTS = ("08", "40", "57P", "58", errors.INTERNAL_ERROR)
 
 
@@ -42,7 +43,7 @@ class Attempt:
         task: Task,
         announce: Callable[[int], None],
     ) -> None:
-        """`announce` records the process id of the attempt's connection as the submission's."""
+        """`announce` is called with the process id of the attempt's connection, to record it."""
         self.submission = submission
         self.report = Report()
         self.pid: int | None = None
@@ -54,7 +55,11 @@ class Attempt:
         threading.Thread(target=self._run, daemon=True).start()
 
     def stop(self) -> None:
-        """It will not commit. Call this until it has ended: a cancel may come too early."""
+        """Cancels the attempt and keeps it from committing.
+
+        Call this repeatedly until the attempt has ended, because a cancel that arrives before the
+        statement starts has no effect.
+        """
         self.stopped_at = self.stopped_at or time.monotonic()
         if connection := self._connection:
             with contextlib.suppress(psycopg.Error):
@@ -102,7 +107,11 @@ class Attempt:
         own = self.submission
         connection.execute("SET ROLE NONE; SET client_min_messages = notice")
         if connection.info.parameter_status("session_authorization") != self._role:
-            return Ending("failed", "the runner's login is another role's; connect it directly")
+            return Ending(
+                "failed",
+                "the runner was logged in as a role other than the submitter; connect the runner "
+                "directly to the server, without a connection pooler",
+            )
         connection.execute(f"DO 'BEGIN PERFORM madgpu._begin_attempt({own.id}); END'")
         self._take_settings(connection)
         connection.add_notice_handler(self._on_notice)
@@ -110,7 +119,8 @@ class Attempt:
         result = None if self.stopped_at else self._result(connection)
         if self.stopped_at:
             return Ending("cancelled")
-        # With the statement's own effects. The key refuses it if the submission has ended.
+        # The outcome commits together with the statement's own effects. The primary key refuses it
+        # if the submission has already ended.
         connection.execute("SET ROLE NONE")
         connection.execute(
             "INSERT INTO madgpu._outcomes"
@@ -129,7 +139,8 @@ class Attempt:
         settings[SETTING] = json.dumps(context)
         sql = "SELECT pg_catalog.set_config(%(name)s, %(value)s, false)"
         if connection.info.server_version >= 90600:
-            # A value from the server's own files may be one that only a superuser can set.
+            # Unchanged values are skipped, because a value from the server's configuration files
+            # may be one that only a superuser can set.
             sql += " WHERE pg_catalog.current_setting(%(name)s, true) IS DISTINCT FROM %(value)s"
         for name, value in settings.items():
             connection.execute(sql, {"name": name, "value": value})

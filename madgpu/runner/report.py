@@ -1,4 +1,4 @@
-"""What an attempt's notices have said."""
+"""The progress and the messages that an attempt has reported through notices."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Report:
         return replace(self, notices=notices[-_KEPT_NOTICES:])
 
     def after(self, notice: Diagnostic) -> Report:
-        """A user's function may send any notice."""
+        """Returns the report with this notice added. A user's function may send any notice."""
         if step := step_of(notice):
             epoch, epochs = (max(0, min(count, _LARGEST_COUNT)) for count in step.epochs)
             fields = {**vars(step), "detail": step.detail[:_LONGEST_NOTICE]}

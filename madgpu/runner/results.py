@@ -16,7 +16,7 @@ from psycopg.rows import RowMaker
 from psycopg.types.string import TextLoader
 
 _FLOATS = ("float4", "float8")
-# Python holds their values exactly, and JSON has a form for them.
+# Python holds the values of these types exactly, and JSON can represent them.
 _PLAIN = ("bool", "int2", "int4", "int8", "oid", "record")
 
 
@@ -30,7 +30,7 @@ class _JsonLoader(Loader):
 
 
 class _NumericLoader(Loader):
-    """JSON has no NaN or infinity, so those stay texts."""
+    """JSON has no NaN or infinity, so those values stay strings."""
 
     def load(self, data: Buffer) -> str:
         text = bytes(data).decode()
@@ -86,7 +86,7 @@ def _object_row(cursor: Cursor[Any]) -> RowMaker[str]:
 
 
 def returns_floats(connection: psycopg.Connection[Any], statement: str) -> bool:
-    """False too if the statement has a mistake, which running it then reports."""
+    """Returns False for a statement that has an error. Running the statement then reports it."""
     connection.pgconn.prepare(b"", statement.encode())
     described, types = connection.pgconn.describe_prepared(b""), connection.adapters.types
     floats = {oid for name in _FLOATS for oid in (types[name].oid, types[name].array_oid)}
@@ -94,7 +94,10 @@ def returns_floats(connection: psycopg.Connection[Any], statement: str) -> bool:
 
 
 def json_rows(connection: psycopg.Connection[Any], statement: str) -> Iterator[str]:
-    """An object a row. Streaming bounds the runner's memory, and takes one statement only."""
+    """Yields a JSON object for each row.
+
+    Streaming bounds the runner's memory, and also refuses a text with several statements.
+    """
     with connection.cursor(row_factory=_object_row) as cursor:
         for kind in connection.adapters.types:
             if kind.name not in _PLAIN:

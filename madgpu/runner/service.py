@@ -1,4 +1,4 @@
-"""The runner's loop. All that matters is in the database, so a runner may die at any moment."""
+"""The runner's loop. All lasting state is in the database, so a runner may die at any moment."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Runner:
         self._dsn, self._max_jobs = dsn, max_jobs
         self.stopping = threading.Event()
         self._store: Submissions | None = None
-        # By submission.
+        # These three are keyed by the submission's id.
         self._attempts: dict[int, Attempt] = {}
         self._noted: dict[int, tuple[int | None, Report]] = {}
         self._not_before: dict[int, float] = {}
@@ -54,7 +54,10 @@ class Runner:
             self._store.connection.close()
 
     def _guarded(self, work: Callable[[Submissions], None]) -> None:
-        """Waits out a restart, a failover, or a database that does not have madgpu yet."""
+        """Does the work, and logs a database error instead of raising it.
+
+        The runner thus survives a restart, a failover, or a database that does not have madgpu yet.
+        """
         try:
             self._store = self._store or Submissions(self._dsn)
             work(self._store)
@@ -71,12 +74,13 @@ class Runner:
 
     def _tick(self, store: Submissions) -> None:
         self._collect(store)
-        # In this order, an attempt that commits in between is not taken for one that was lost.
+        # The connections are read first, so that an attempt that commits between the two queries is
+        # not mistaken for a lost one.
         connected = store.connected()
         unfinished = {each.id: each for each in store.unfinished()}
         for number in self._attempts.keys() - unfinished.keys():
             (attempt := self._attempts[number]).stop()
-            # A statement can catch a cancel.
+            # A statement can catch a cancel, so its connection is terminated if it goes on.
             if time.monotonic() - (attempt.stopped_at or 0) > _CANCEL_SECONDS:
                 store.terminate(attempt.submission, attempt.pid)
         self._report(store)
@@ -111,7 +115,7 @@ class Runner:
                     del self._attempts[number], self._noted[number]
 
     def _end(self, store: Submissions, submission: Submission, ending: Ending) -> None:
-        # Never the error, which is its owner's business.
+        # The error is not logged, because only the submission's owner may see it.
         _log.info(
             "submission %d, attempt %d: %s", submission.id, submission.attempts + 1, ending[0]
         )
@@ -145,7 +149,8 @@ class Runner:
             with _unless_refused(each):
                 task = store.task_of(each)
                 if store.begin_attempt(each):
-                    # By default, the database would be the one that is named like the role.
+                    # Without dbname, the attempt would connect to the database named after its
+                    # role.
                     dsn = make_conninfo(self._dsn, dbname=store.connection.info.dbname)
                     announce = functools.partial(store.name_connection, each)
                     name = roles[each.role].name
@@ -162,7 +167,10 @@ class Runner:
 
 @contextlib.contextmanager
 def _unless_refused(submission: Submission) -> Iterator[None]:
-    """One submission's trouble, such as a cancel that is not yet committed, spares the others."""
+    """Logs a refused update of one submission, so that the others are still served.
+
+    For example, a cancel that is not yet committed keeps the submission's outcome locked.
+    """
     try:
         yield
     except (psycopg.errors.LockNotAvailable, psycopg.DataError) as error:

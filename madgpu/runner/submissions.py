@@ -8,8 +8,8 @@ from typing import Any
 import psycopg
 from psycopg.rows import class_row
 
-from madgpu.errors import NO_PRIVILEGE, MadgpuError
-from madgpu.model.submissions import RUNNER, RUNNERS
+from madgpu.common.errors import NO_PRIVILEGE, MadgpuError
+from madgpu.common.submissions import RUNNER, RUNNERS
 from madgpu.runner.report import Report
 
 KEPT_DAYS, KEPT_SUBMISSIONS = 30, 10_000
@@ -43,7 +43,7 @@ WHERE rsqcountlimit > 0 AND NOT rolsuper
 _HAS_QUEUES = """
 SELECT 1 FROM pg_settings WHERE name = 'gp_resource_manager' AND setting = 'queue'
 """
-# Counted for each role, so that nobody's submissions push another's out.
+# Submissions are counted for each role, so that one role's cannot push out another's.
 _EXPIRED = """
 SELECT id FROM (
     SELECT s.id, finished_at, row_number() OVER (PARTITION BY s.role ORDER BY s.id DESC) AS age
@@ -61,7 +61,7 @@ class Submission:
     submitted_at: int
     attempts: int
     excused: int
-    # That of its last attempt.
+    # The error of the last attempt.
     error: str | None
 
     @property
@@ -71,7 +71,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Task:
-    """What a submission runs. A member wrote it, so only the attempt's own thread parses it."""
+    """What a submission runs. It is a user's input, so only the attempt's own thread parses it."""
 
     statement: str
     search_path: str
@@ -85,7 +85,7 @@ class Role:
     oid: int
     name: str
     can_log_in: bool
-    # Whether the server would take one more of its connections.
+    # Whether the server would accept one more connection from this role.
     has_room: bool
 
 
@@ -117,7 +117,10 @@ class Submissions:
         return self.connection.execute(sql, parameters or None)
 
     def leads(self) -> bool:
-        """The oldest runner starts the attempts, and the others stand by."""
+        """Whether this is the oldest runner.
+
+        Only that one starts attempts, and the others stand by.
+        """
         (oldest,) = self._run(f"{RUNNERS} ORDER BY backend_start, pid LIMIT 1")
         return bool(oldest[0] == self.connection.info.backend_pid)
 
@@ -126,7 +129,7 @@ class Submissions:
             return cursor.execute(_UNFINISHED).fetchall()
 
     def connected(self) -> set[str]:
-        """See madgpu._attempts."""
+        """The attempts that have a connection now, each as "role's oid/submission's id"."""
         return {row[0] for row in self._run("TABLE madgpu._attempts")}
 
     def roles(self, oids: set[int]) -> dict[int, Role]:
@@ -141,13 +144,13 @@ class Submissions:
         return Task(*next(self._run(sql, submission.id)))
 
     def queues(self) -> dict[int, Queue]:
-        """By role, its resource queue on Greenplum, if that limits the number of statements."""
+        """Each role's resource queue on Greenplum, if that queue limits active statements."""
         if not self._has_queues:
             return {}
         return {role: Queue(*queue) for role, *queue in self._run(_QUEUES)}
 
     def begin_attempt(self, submission: Submission) -> bool:
-        """False if another runner has just begun one."""
+        """Records a new attempt. Returns False if another runner has just begun one."""
         if submission.attempts:
             sql = (
                 "UPDATE madgpu._progress SET attempts = attempts + 1, error = NULL"

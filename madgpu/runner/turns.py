@@ -14,9 +14,10 @@ def to_start(
     max_jobs: int,
     queues: Mapping[int, Queue] | None = None,
 ) -> list[Submission]:
-    """One of each role at a time, so that its jobs reach the queue in order.
+    """Chooses at most one submission of each role, so that a role's jobs reach the queue in order.
 
-    `queues` has roles' resource queues. Attempts take none of their slots, but are as few.
+    `queues` has the roles' resource queues on Greenplum. Attempts do not take a resource queue's
+    slots, so its limit on active statements is applied here.
     """
     queues = queues or {}
     firsts: dict[int, Submission] = {}
@@ -29,7 +30,9 @@ def to_start(
             active = sum(queues.get(other.role) == queue for other in (*running, *chosen))
             if active >= queue.active_statements:
                 continue
-        # Another role's backlog, or its own of a lower priority, must not keep it from the queue.
+        # A submission may exceed max_jobs, up to twice that number, if its role has nothing running
+        # at its priority or above. Otherwise a backlog of other submissions could keep it from ever
+        # reaching the device queue.
         is_unserved = not any(r.role == each.role and r.priority >= each.priority for r in running)
         if len(running) + len(chosen) < max_jobs * (2 if is_unserved else 1):
             chosen.append(each)

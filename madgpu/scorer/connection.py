@@ -8,17 +8,18 @@ import select
 import socket
 from collections.abc import Callable
 
-import madgpu
 from madgpu import protocol
-from madgpu.errors import WORKER_FAILED, MadgpuError
-from madgpu.host.fork_servers import POLL_MS, ForkServer, Pause
-from madgpu.host.installation import Installation
-from madgpu.protocol import replies, requests
-from madgpu.protocol.scoring import Status
+from madgpu.common.errors import WORKER_FAILED, MadgpuError
+from madgpu.common.version import VERSION
+from madgpu.devices.host.fork_servers import POLL_MS, ForkServer, Pause
+from madgpu.devices.host.installation import Installation
+from madgpu.protocol import Program
 from madgpu.protocol.typed import parse
+from madgpu.scorer.messages import OpenScorer, ScorerOpened
+from madgpu.scorer.row_format import Status
 
-# A scorer may have been dropped as idle or to make room, or have died. Scoring has no effects, so
-# the row is sent to a new one.
+# A scorer may have died, or been stopped because it was idle or its memory was needed. Scoring has
+# no side effects, so the row is then sent to a new scorer.
 _ATTEMPTS = 3
 
 
@@ -27,11 +28,11 @@ class ScoringService(ForkServer):
     _DESCRIBED = "the scoring service"
 
     def __init__(self, installation: Installation) -> None:
-        super().__init__(installation, madgpu.__version__, "tensorflow", real_gpu=False)
+        super().__init__(installation, VERSION, Program("keras", "tensorflow"), real_gpu=False)
 
 
 class _Channel:
-    """No wait blocks for long, so that a cancel gets in."""
+    """A socket whose waits are all short, so that a cancel is noticed soon."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -64,13 +65,11 @@ class _Channel:
 
 
 class Scorer:
-    def __init__(
-        self, installation: Installation, opening: Callable[[], requests.OpenScorer]
-    ) -> None:
+    def __init__(self, installation: Installation, opening: Callable[[], OpenScorer]) -> None:
         self._installation, self._opening = installation, opening
         self._channel: _Channel | None = None
         self._reply_bytes = 0
-        # See `replies.Scorer`. They are known once a row has been scored.
+        # These two come from `ScorerOpened`, and are known once a row has been scored.
         self.shapes: list[list[int]] = []
         self.refusal: str | None = None
 
@@ -80,7 +79,7 @@ class Scorer:
         try:
             protocol.send(channel.socket, request.to_message())
             await channel.readable(pause)
-            greeting = parse(protocol.receive(channel.socket), replies.Scorer)
+            greeting = parse(protocol.receive(channel.socket), ScorerOpened)
             self.shapes, self.refusal = greeting.shapes, greeting.refusal
         except BaseException:
             channel.socket.close()
@@ -89,9 +88,10 @@ class Scorer:
         return channel
 
     async def score(self, row: bytes, pause: Pause) -> tuple[int, list[float]]:
-        """A `Status`, and the numbers."""
+        """Returns a `Status`, and the numbers of the prediction."""
         for _ in range(_ATTEMPTS):
-            # It is put back only after a whole reply, so a cancelled row's never answers the next.
+            # The channel is kept only after a whole reply has been read. Otherwise the reply to a
+            # cancelled row could be taken for the next row's.
             channel, self._channel = self._channel, None
             try:
                 channel = channel or await self._open(pause)
@@ -106,8 +106,8 @@ class Scorer:
                 if channel:
                     channel.socket.close()
         raise MadgpuError(
-            f"the model's scoring process ended {_ATTEMPTS} times over one row; check the host's "
-            "free memory and its setting scoring_mb, or use madgpu.predict",
+            f"the model's scoring process ended {_ATTEMPTS} times on the same row; check the "
+            "host's free memory and its setting scoring_mb, or use madgpu.predict",
             WORKER_FAILED,
         )
 

@@ -1,8 +1,9 @@
-"""A host's files for scoring: models, the receipts for them, and networks as ONNX graphs.
+"""A host's files for scoring: models, the permits to use them, and networks as ONNX graphs.
 
-A model's file is named by its digest, so all who score it share it. A receipt says that one role
-has read one version of a table, and found that digest. A role can make any receipt of its own, by
-stepping the driver with false rows, but no other role's.
+A model's file is named by its digest, so everyone who scores that model shares the file. A permit
+records that one role has read one version of a model's table, and found that digest. A role could
+forge a permit for itself, by calling the SQL driver with false rows, but it cannot make one for
+another role.
 """
 
 from __future__ import annotations
@@ -19,21 +20,22 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from madgpu import private_directory
-from madgpu.errors import DISK_FULL, NOT_READY, MadgpuError
+from madgpu.common import private_directory
+from madgpu.common.errors import DISK_FULL, NOT_READY, MadgpuError
 from madgpu.protocol import PIECE_BYTES
 
 _DAY = 86_400
-# By suffix: how long a file stays after its last use. A graph has no weights, and is slow to make.
-_LIFETIMES = {".model": _DAY, ".receipt": _DAY, ".partial": 3600, ".graph": 90 * _DAY}
-# Beyond this, the models go that no statement has asked for in the last hour.
+# How long each kind of file stays after its last use. Graphs stay longest, because they are small
+# and slow to make.
+_LIFETIMES = {".model": _DAY, ".permit": _DAY, ".partial": 3600, ".graph": 90 * _DAY}
+# When the cache is larger than this, models that have not been used for an hour are removed.
 _LARGEST_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
-class Receipt:
+class Permit:
     digest: str
-    # The host's settings when it was made.
+    # These two are the host's settings at the time when the permit was made.
     scoring_mb: int
     idle_seconds: float
 
@@ -43,7 +45,7 @@ def name_for(*parts: object) -> str:
 
 
 def header_line(header: Any) -> bytes:
-    """A model's file, or a graph's, is such a line and then bytes."""
+    """The file of a model or a graph starts with such a line, and continues with raw bytes."""
     return json.dumps(header).encode() + b"\n"
 
 
@@ -73,7 +75,7 @@ class ModelCache:
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[IO[bytes]]:
-        """Readers see a file whole or not at all: the caller renames this one."""
+        """Opens a temporary file for the caller to rename, so that nobody reads half a file."""
         with self._writing(), contextlib.ExitStack() as stack:
             descriptor, path = tempfile.mkstemp(".partial", dir=self.directory)
             os.close(descriptor)
@@ -82,7 +84,7 @@ class ModelCache:
 
     def _publish(self, draft: IO[bytes], path: Path) -> None:
         draft.flush()
-        # After a power cut, the name must not vouch for half a file.
+        # Without this, a power cut could leave half a file under the final name.
         os.fsync(draft.fileno())
         os.replace(draft.name, path)
 
@@ -130,7 +132,10 @@ class ModelCache:
             raise
 
     def keep_received(self, sender: str) -> None:
-        """Under the digest that it turns out to have. It is renamed, and so needs no more room."""
+        """Stores a received model under the digest of its content.
+
+        The file is renamed, so this needs no more disk space.
+        """
         if not (path := self._path(name_for(sender), ".partial")).exists():
             return
         digest = hashlib.sha256()
@@ -141,20 +146,20 @@ class ModelCache:
                 digest.update(piece)
             self._publish(file, self._path(digest.hexdigest(), ".model"))
 
-    # Receipts
+    # Permits
 
-    def receipt(self, name: str) -> Receipt | None:
+    def permit(self, name: str) -> Permit | None:
         try:
-            receipt = Receipt(**json.loads(self._path(name, ".receipt").read_bytes()))
+            permit = Permit(**json.loads(self._path(name, ".permit").read_bytes()))
         except (FileNotFoundError, ValueError):
             return None
-        return receipt if self.has_model(receipt.digest) else None
+        return permit if self.has_model(permit.digest) else None
 
-    def add_receipt(self, name: str, receipt: Receipt) -> None:
+    def add_permit(self, name: str, permit: Permit) -> None:
         with self._draft() as draft:
-            draft.write(header_line(asdict(receipt)))
+            draft.write(header_line(asdict(permit)))
             draft.flush()
-            os.replace(draft.name, self._path(name, ".receipt"))
+            os.replace(draft.name, self._path(name, ".permit"))
         self._sweep()
 
     # Graphs
@@ -173,7 +178,7 @@ class ModelCache:
     def _sweep(self) -> None:
         files = []
         for path in self.directory.iterdir():
-            # Another process may be at it too.
+            # Another process may be removing files at the same time.
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
                 files.append((time.time() - status.st_mtime, status.st_size, path))

@@ -13,27 +13,30 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-import madgpu
-from madgpu.errors import NOT_READY, WRONG_OBJECT, MadgpuError
-from madgpu.host.model_cache import ModelCache, name_for
-from madgpu.model import packages
+from madgpu.common.errors import NOT_READY, WRONG_OBJECT, MadgpuError, package_not_allowed
+from madgpu.common.version import VERSION
+from madgpu.model.allow_lists import packages
 from madgpu.protocol import Header, Launch
 from madgpu.scorer import perceptrons
-from madgpu.worker import onnx_runtime
-from madgpu.worker.data.batches import Ids
-from madgpu.worker.predictor import Forward
+from madgpu.scorer.model_cache import ModelCache, name_for
+from madgpu.worker.workloads.keras import onnx_runtime
+from madgpu.worker.workloads.keras.data.batches import Ids
+from madgpu.worker.workloads.keras.predictor import Forward
 
 
 class Network(NamedTuple):
     forward: Forward
     ids: list[Ids]
     runtime: str
-    # Why Keras runs it. None if ONNX Runtime does.
+    # The reason why Keras runs the network, or None if ONNX Runtime runs it.
     refusal: str | None = None
 
 
 class Converted(Exception):
-    """The graph is in the cache now, for a process that is not burdened with TensorFlow."""
+    """The network's graph is now in the cache, and a new process should load it from there.
+
+    This process has imported protobuf or TensorFlow for that, and cannot free their memory.
+    """
 
 
 def _misfit() -> MadgpuError:
@@ -44,7 +47,7 @@ def _misfit() -> MadgpuError:
 
 
 def _weights(file: IO[bytes], variables: list[tuple[list[int], str]]) -> list[NDArray[Any]]:
-    """See `worker/keras/state.py`."""
+    """Reads the weights in the format of `worker/workloads/keras/framework/state.py`."""
     weights = []
     for shape, dtype in variables:
         stored = np.dtype("<f4" if "float" in dtype else "<i8")
@@ -60,15 +63,15 @@ def _weights(file: IO[bytes], variables: list[tuple[list[int], str]]) -> list[ND
 def _build(architecture: Header, shapes: list[list[int]]) -> Any:
     from madgpu.worker import device
 
-    device.open_device(Launch("tensorflow"))
-    from madgpu.worker.keras import building
+    device.open_device(Launch("keras", "tensorflow"))
+    from madgpu.worker.workloads.keras.framework import building
 
     return building.build_model(architecture, shapes)
 
 
 def _convert(model: Any, shapes: list[list[int]]) -> tuple[Header, bytes]:
     """If ONNX cannot take the network, the graph is empty and the header says why."""
-    from madgpu.worker.keras import ids, onnx_graph
+    from madgpu.worker.workloads.keras.framework import ids, onnx_graph
 
     traced = ids.trace(model, shapes)
     header = {
@@ -82,7 +85,7 @@ def _convert(model: Any, shapes: list[list[int]]) -> tuple[Header, bytes]:
 
 
 def _on_keras(model: Any, shapes: list[list[int]], file: IO[bytes]) -> Forward:
-    from madgpu.worker.keras import building, onnx_graph, state
+    from madgpu.worker.workloads.keras.framework import building, onnx_graph, state
 
     if len(data := file.read()) != state.size_of(model.weights):
         raise _misfit()
@@ -97,26 +100,37 @@ def _ids(positions: list[int], low: list[float], high: list[float]) -> Ids:
 
 def _installed_at(package: str) -> str:
     if package not in json.loads(os.environ.get(packages.VARIABLE, "{}")):
-        raise MadgpuError(packages.lacking(package), NOT_READY)
+        raise MadgpuError(package_not_allowed(package), NOT_READY)
     # Finding a submodule would import its parents, and with them Keras.
     spec = importlib.util.find_spec(package.partition(".")[0])
     return str(os.stat(spec.origin).st_mtime_ns) if spec and spec.origin else ""
 
 
+def _load_perceptron(
+    cache: ModelCache, perceptron: perceptrons.Perceptron, file: IO[bytes]
+) -> Network:
+    name = name_for("perceptron", perceptron.last_activation, VERSION)
+    if not (found := cache.graph(name)):
+        # This takes no lock, so that it does not wait while Keras converts another network.
+        cache.add_graph(name, {}, perceptrons.build_graph(perceptron.last_activation))
+        raise Converted
+    weights = _weights(file, [(shape, "float32") for shape in perceptron.weight_shapes])
+    forward = onnx_runtime.forward_of(found[1], weights, fed=True)
+    return Network(forward, [_ids([], [], [])], "onnx")
+
+
 def load(
     cache: ModelCache, architecture: Header, shapes: list[list[int]], file: IO[bytes]
 ) -> Network:
-    """`file` has the weights. The first model of an architecture on a host raises `Converted`."""
-    if shipped := perceptrons.find(architecture, shapes):
-        weights = _weights(file, [(shape, "float32") for shape in shipped[1]])
-        forward = onnx_runtime.forward_of(shipped[0], weights, fed=True)
-        return Network(forward, [_ids([], [], [])], "onnx")
+    """Reads the weights from `file`. Raises `Converted` if it had to make the graph first."""
+    if perceptron := perceptrons.recognize(architecture, shapes):
+        return _load_perceptron(cache, perceptron, file)
     versions = [importlib.metadata.version(each) for each in ("keras", "onnxruntime")]
-    # Installing a package again outdates the graphs of its layers.
+    # Reinstalling a package may change its layers, so the graph must then be made again.
     versions += [_installed_at(each) for each in packages.needed_by(architecture)]
-    name, model = name_for(architecture, shapes, madgpu.__version__, versions), None
+    name, model = name_for(architecture, shapes, VERSION, versions), None
     if not (found := cache.graph(name)):
-        # One at a time, since each takes as much memory as dozens of scorers.
+        # Conversions run one at a time, because each takes as much memory as dozens of scorers.
         turn = os.open(cache.directory, os.O_RDONLY)
         fcntl.flock(turn, fcntl.LOCK_EX)
         if not (found := cache.graph(name)):

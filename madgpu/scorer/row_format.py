@@ -1,8 +1,9 @@
-"""What follows `OpenScorer` on a scorer's socket: one row, then its reply, and so on.
+"""The format of the rows and replies that alternate on a scorer's socket after `OpenScorer`.
 
-A row is its words, up to those that are decoded: see `RowLayout`. For each of those columns follow
-a `LENGTH` and a field. A reply is a status, then each label's numbers as float64: its values, or
-`Answer.by_class`. Neither needs a header.
+A row starts with the 4-byte values of its `RowLayout`, up to the columns that the scorer must
+decode. Each of those columns follows as a `LENGTH` and that many bytes. A reply is a status byte,
+and then each label's numbers as float64. The numbers are the label's values, or for classes the
+result of `Answer.by_class`. Neither rows nor replies have a header.
 """
 
 from __future__ import annotations
@@ -23,5 +24,5 @@ class Status(enum.IntEnum):
     FAILED = 4
 
 
-# These may be added to a status: a value could not be decoded, or was too long.
+# These flags may be added to a status. They say that a value could not be decoded, or was too long.
 UNREADABLE, CUT = 64, 128

@@ -1,4 +1,7 @@
-"""A process that has one model, and scores the rows of the connections that it is handed."""
+"""A scorer is a process that holds one model, and scores rows for database processes.
+
+The scoring service hands it their connections.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,21 @@ import time
 import numpy as np
 
 from madgpu import protocol
-from madgpu.host.model_cache import ModelCache
 from madgpu.model.description import Model
 from madgpu.model.encoders import raw
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.imported_sequences import take_sequences
-from madgpu.protocol import Message, replies, requests, scoring
-from madgpu.protocol.row_buffer import RowLayout
-from madgpu.protocol.scoring import Status
+from madgpu.model.exchange.imported_sequences import take_sequences
+from madgpu.model.row_layout import RowLayout
+from madgpu.protocol import Message
 from madgpu.protocol.typed import parse
-from madgpu.scorer import networks
+from madgpu.scorer import networks, row_format
+from madgpu.scorer.messages import OpenScorer, ScorerOpened
+from madgpu.scorer.model_cache import ModelCache
+from madgpu.scorer.row_format import Status
 from madgpu.worker import failures
-from madgpu.worker.answers import answers_for
-from madgpu.worker.data.batches import Batcher
-from madgpu.worker.data.decoders import decoder_class
-from madgpu.worker.predictor import Predictor
+from madgpu.worker.workloads.keras.data.answers import answers_for
+from madgpu.worker.workloads.keras.data.batches import Batcher
+from madgpu.worker.workloads.keras.data.decoders import decoder_class
+from madgpu.worker.workloads.keras.predictor import Predictor
 
 # A database process that stops in the middle of a row must not hold up the others for long.
 _PATIENCE = struct.pack("ll", 2, 0)
@@ -42,14 +45,14 @@ def _received(connection: socket.socket, size: int) -> bytearray:
 
 
 class Activity:
-    """In memory that a scorer shares with its service."""
+    """A scorer's activity, kept in memory that the scorer shares with the scoring service."""
 
     def __init__(self) -> None:
         self._values = memoryview(mmap.mmap(-1, 16)).cast("d")
 
     @property
     def last_used(self) -> float:
-        """Infinite during a row."""
+        """When the scorer was last busy, by the monotonic clock. It is infinite during a row."""
         return self._values[0]
 
     @last_used.setter
@@ -58,7 +61,7 @@ class Activity:
 
     @property
     def closed(self) -> float:
-        """How many of its connections have ended."""
+        """How many of the scorer's connections have ended."""
         return self._values[1]
 
     @closed.setter
@@ -67,7 +70,7 @@ class Activity:
 
 
 class Scorer:
-    def __init__(self, cache: ModelCache, request: requests.OpenScorer) -> None:
+    def __init__(self, cache: ModelCache, request: OpenScorer) -> None:
         with cache.open_model(request.digest) as file:
             model = Model.from_json(json.loads(file.readline()))
             encoding, architecture = model.encoding, model.architecture
@@ -77,7 +80,8 @@ class Scorer:
                 feature.shape = shape
             shapes = encoding.shapes_for(architecture)
             network = networks.load(cache, architecture, shapes, file)
-        # This also takes the memory that a row needs, before the service measures it.
+        # A first run on a dummy row gives the outputs' shapes. It also allocates the memory that a
+        # row needs, before the service measures this process.
         zeros = [np.zeros([1, math.prod(shape)], np.float32) for shape in shapes]
         for values, ids in zip(zeros, network.ids):
             values[0, ids.positions] = np.clip(0, ids.low, ids.high)
@@ -85,36 +89,34 @@ class Scorer:
         output_shapes = [list(each.shape[1:]) for each in outputs]
         self._answers = answers_for(encoding, architecture, model.compile, output_shapes)
         batcher = Batcher(encoding, architecture, network.ids, self._answers)
-        self._decoders = {
-            e.name: decoder_class(e)(e) for e in encoding.features if isinstance(e, raw.Raw)
-        }
+        self._decoders = {e.name: decoder_class(e)(e) for e in raw.decoded_among(encoding.features)}
         self._predictor = Predictor(network.forward, batcher)
         answer_shapes = [
-            [len(each.label.values)] if isinstance(each.label, Categories) else each.value_shape
+            [len(each.label.classes)] if each.label.has_classes else each.value_shape
             for each in self._answers
         ]
-        self.greeting = replies.Scorer(answer_shapes, network.runtime, network.refusal).to_message()
-        self._are_classes = [isinstance(each.label, Categories) for each in self._answers]
+        self.greeting = ScorerOpened(answer_shapes, network.runtime, network.refusal).to_message()
+        self._are_classes = [each.label.has_classes for each in self._answers]
         self._no_numbers = bytes(8 * sum(map(math.prod, answer_shapes)))
 
     def _decoded(self, row: bytearray, layout: RowLayout, fields: list[bytes]) -> int:
-        """Completes the row, and returns what that adds to its status."""
-        words, remarks = np.frombuffer(row, np.float32), 0
+        """Decodes the raw fields into their places in the row, and returns flags for its status."""
+        slots, flags = np.frombuffer(row, np.float32), 0
         for name, field in zip(layout.names("raw"), fields):
-            own = words[layout.slices[name]]
-            remarks |= scoring.UNREADABLE if self._decoders[name].decode(field, own) else 0
-            remarks |= scoring.CUT if own[0] == raw.CUT else 0
-        return remarks
+            own = slots[layout.slices[name]]
+            flags |= row_format.UNREADABLE if self._decoders[name].decode(field, own) else 0
+            flags |= row_format.CUT if own[0] == raw.CUT else 0
+        return flags
 
     def _reply(self, row: bytearray, layout: RowLayout, fields: list[bytes]) -> bytes:
-        predictor, remarks = self._predictor, self._decoded(row, layout, fields) if fields else 0
+        predictor, flags = self._predictor, self._decoded(row, layout, fields) if fields else 0
         outputs, answered = predictor.outputs(np.frombuffer(row, np.float32)[None], layout)
         if not answered[0]:
             status = Status.NOT_FINITE if predictor.not_finite else Status.INCOMPLETE
             status = Status.BAD_ID if predictor.bad_ids else status
             predictor.bad_ids, predictor.not_finite = {}, 0
-            return bytes([status | remarks]) + self._no_numbers
-        reply = bytes([Status.ANSWERED | remarks])
+            return bytes([status | flags]) + self._no_numbers
+        reply = bytes([Status.ANSWERED | flags])
         for answer, is_class, output in zip(self._answers, self._are_classes, outputs):
             numbers = answer.by_class(output) if is_class else answer.values(output)
             reply += numbers.astype(np.float64).tobytes()
@@ -125,7 +127,8 @@ class Scorer:
         fields = [
             bytes(
                 _received(
-                    connection, *scoring.LENGTH.unpack(_received(connection, scoring.LENGTH.size))
+                    connection,
+                    *row_format.LENGTH.unpack(_received(connection, row_format.LENGTH.size)),
                 )
             )
             for _ in self._decoders
@@ -138,7 +141,7 @@ class Scorer:
         connection.sendall(reply)
 
     def serve(self, service: socket.socket, activity: Activity) -> None:
-        """Raises OSError when the service has gone."""
+        """Answers rows until the scoring service has gone, and then raises OSError."""
         clients: dict[int, tuple[socket.socket, RowLayout]] = {}
         poller = select.epoll()
         poller.register(service, select.EPOLLIN)
@@ -152,7 +155,7 @@ class Scorer:
                     connection = socket.socket(fileno=message.descriptors[0])
                     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                         connection.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
-                    layout = RowLayout(parse(message, requests.OpenScorer).layout)
+                    layout = RowLayout(parse(message, OpenScorer).layout)
                     clients[connection.fileno()] = connection, layout
                     poller.register(connection, select.EPOLLIN)
                     with contextlib.suppress(OSError):

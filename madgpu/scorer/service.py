@@ -1,6 +1,7 @@
-"""A host's scoring service: forks a scorer for each model, and ends the ones that must go.
+"""A host's scoring service. It forks a scorer for each model, and stops idle or surplus ones.
 
-It sees no row. A connection is greeted, names its model, and is handed to a scorer that has it.
+The service never sees a row. It accepts a connection, reads which model is wanted, and hands the
+connection to a scorer that has that model.
 """
 
 from __future__ import annotations
@@ -19,25 +20,26 @@ from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
 from madgpu import protocol
-from madgpu.errors import OUT_OF_MEMORY, WORKER_FAILED, MadgpuError
-from madgpu.host.fork_servers import how_it_ended, new_log
-from madgpu.host.model_cache import ModelCache
-from madgpu.protocol import Message, replies, requests
+from madgpu.common.errors import OUT_OF_MEMORY, WORKER_FAILED, MadgpuError
+from madgpu.devices.host.fork_servers import how_it_ended, new_log
+from madgpu.protocol import Message, replies
 from madgpu.protocol.typed import Reply, parse
+from madgpu.scorer.messages import OpenScorer, ScorerOpened
+from madgpu.scorer.model_cache import ModelCache
 from madgpu.scorer.networks import Converted
 from madgpu.scorer.scorer import Activity, Scorer
-from madgpu.worker import failures, life
+from madgpu.worker import failures, lifetime
 
-# How long it waits without a scorer.
+# The service exits when it has had no scorer for this long.
 _LINGER_SECONDS = 15
 _MOST_COPIES = 8
-# Memory grows while a model loads, and hardly at all afterwards.
+# A scorer's memory grows while it loads its model, so it is checked more often then.
 _TICK_MS, _TICK_WHILE_LOADING_MS = 500, 20
 
 
 class _Client(NamedTuple):
     connection: socket.socket
-    request: requests.OpenScorer
+    request: OpenScorer
 
     def refuse(self, error: MadgpuError) -> None:
         with self.connection, contextlib.suppress(OSError):
@@ -51,9 +53,9 @@ class _Child:
     control: socket.socket
     log: IO[bytes]
     activity: Activity
-    # They stay here until it has loaded, so that they can be told why it did not.
+    # Clients wait here until the scorer has loaded its model, so that they can be told if it fails.
     waiting: list[_Client] = field(default_factory=list)
-    # None until it has loaded.
+    # This is None until the scorer has loaded its model.
     runtime: str | None = None
     handed: int = 0
 
@@ -63,7 +65,7 @@ class _Child:
 
 
 def _private_mb(pid: int) -> float:
-    """Without the libraries' code, which all processes share."""
+    """The process's resident memory without the libraries' code, which all processes share."""
     resident, shared = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
@@ -85,7 +87,7 @@ class Service:
             for descriptor in sockets:
                 poller.register(descriptor, select.POLLIN)
             loading = any(child.runtime is None for child in self._children)
-            # One at a time, since each may close another.
+            # Only one socket is handled in each pass, because handling it may close another.
             for descriptor, _ in poller.poll(_TICK_WHILE_LOADING_MS if loading else _TICK_MS)[:1]:
                 ready = sockets[descriptor]
                 if ready is self._listener:
@@ -110,7 +112,7 @@ class Service:
     def _admit(self, connection: socket.socket) -> None:
         self._greeted.remove(connection)
         try:
-            request = parse(protocol.receive(connection), requests.OpenScorer)
+            request = parse(protocol.receive(connection), OpenScorer)
         except (OSError, MadgpuError):
             return connection.close()
         self._most_mb, self._idle_seconds = request.scoring_mb, request.idle_seconds
@@ -140,11 +142,21 @@ class Service:
             protocol.send(chosen.control, message)
 
     def _may_copy(self, copies: list[_Child]) -> bool:
-        """A scorer uses one core. A further one must be cheap, and leave room for other models."""
+        """Whether to start another scorer for a model, since each scorer uses only one core.
+
+        The copy must run on ONNX Runtime, which needs little memory, and leave room for other
+        models.
+        """
         if copies[0].runtime != "onnx":
             return False
         size = _private_mb(copies[0].pid)
-        used = sum(max(_private_mb(c.pid), size * (c.runtime is None)) for c in self._children)
+        used = 0.0
+        for child in self._children:
+            if child.runtime is None:
+                # A scorer that is still loading is expected to grow as large as this one.
+                used += max(_private_mb(child.pid), size)
+            else:
+                used += _private_mb(child.pid)
         cores = min(_MOST_COPIES, len(os.sched_getaffinity(0)))
         return len(copies) < cores and used + size <= self._most_mb / 2
 
@@ -164,16 +176,16 @@ class Service:
     def _become_scorer(
         self,
         service: int,
-        request: requests.OpenScorer,
+        request: OpenScorer,
         control: socket.socket,
         log: IO[bytes],
         activity: Activity,
     ) -> NoReturn:
         try:
-            life.exit_with_parent(service)
+            lifetime.exit_with_parent(service)
             for output in (1, 2):
                 os.dup2(log.fileno(), output)
-            # A copy of another's connection would keep it open.
+            # An inherited copy of another scorer's connection would keep that connection open.
             os.closerange(3, control.fileno())
             os.closerange(control.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
             try:
@@ -189,14 +201,14 @@ class Service:
             os._exit(0)
 
     def _hear(self, child: _Child) -> None:
-        """It has loaded its model, or converted it, or failed."""
+        """Handles a scorer's report that it has loaded its model, made its graph, or failed."""
         try:
             reply = parse(protocol.receive(child.control), Reply)
         except MadgpuError as error:
             return self._end(child, error)
         except OSError:
             return self._end(child)
-        if isinstance(reply, replies.Scorer):
+        if isinstance(reply, ScorerOpened):
             self._make_room()
             child.runtime, child.activity.last_used = reply.runtime, time.monotonic()
         waiting, child.waiting = child.waiting, []
@@ -220,7 +232,11 @@ class Service:
                 self._end(child)
 
     def _make_room(self) -> None:
-        """The least lately used go first, and last those that are loading, the newest first."""
+        """Stops scorers until the rest fit in scoring_mb.
+
+        A loading scorer that is too large by itself is stopped first. The least recently used
+        scorers are next, and then the other loading scorers, from the newest to the oldest.
+        """
         sizes = {child: _private_mb(child.pid) for child in self._children}
         room = self._most_mb - _private_mb(os.getpid())
         loaded = sorted((c for c in sizes if c.runtime), key=lambda c: c.activity.last_used)
@@ -240,10 +256,10 @@ class Service:
 
 def main(version: str, orders_json: str) -> None:
     orders = json.loads(orders_json)
-    life.spare_the_server()
+    lifetime.spare_the_server()
     if orders["private"]:
-        life.exit_with_parent(orders["owner"])
-    life.require_version(version)
+        lifetime.exit_with_parent(orders["owner"])
+    lifetime.require_version(version)
     Service(socket.socket(fileno=orders["listener"]), orders["owner"], orders["cache_dir"]).serve()
     os._exit(0)
 

@@ -8,20 +8,24 @@ import sys
 from typing import NoReturn
 
 from madgpu.protocol import Launch
-from madgpu.worker import life
+from madgpu.worker import lifetime
+from madgpu.worker.runtime import runtime_of
+from madgpu.worker.server import Server
 
 
 def main(version: str, backend_pid: str, orders_json: str) -> NoReturn:
-    """The process id is there for `ps` to show."""
+    """`backend_pid` is not used. It is on the command line so that `ps` shows it."""
     orders = json.loads(orders_json)
-    life.spare_the_server()
-    life.exit_with_peer(orders["backend"])
-    life.require_version(version)
-    # Imported last: NumPy takes a while, and the backend may die meanwhile.
-    from madgpu.worker.server import Server
-
+    lifetime.spare_the_server()
+    lifetime.exit_with_peer(orders["backend"])
+    lifetime.require_version(version)
+    launch = Launch(**orders["launch"])
+    try:
+        runtime_of(launch.workload)
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error.name} is missing, so install madgpu on this host with its dependencies")
     listener = socket.socket(fileno=orders["listener"])
-    Server(Launch(**orders["launch"]), orders["lease"]).serve(listener)
+    Server(launch, orders["lease"]).serve(listener)
 
 
 if __name__ == "__main__":

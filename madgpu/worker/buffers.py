@@ -8,13 +8,14 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-from madgpu import memory_file
-from madgpu.errors import WORKER_FAILED, MadgpuError
+from madgpu.common import memory_file
+from madgpu.common.errors import WORKER_FAILED, MadgpuError
 from madgpu.protocol import PIECE_BYTES, replies, requests
-from madgpu.protocol.replies import Done, Parcel, Piece
+from madgpu.protocol.replies import Done, Packet, Piece
 
-# Greenplum's motions are as fast with these as with larger ones, and need less memory.
-_PARCEL_BYTES = 2**20
+# Greenplum's motions are as fast with packets of this size as with larger ones, and need less
+# memory.
+_PACKET_BYTES = 2**20
 
 
 class _File:
@@ -43,7 +44,7 @@ class _File:
 
 
 class Buffers:
-    """A complete buffer is replaced, never changed, because another worker may be reading it."""
+    """A worker's buffers. A complete one is never changed, as another worker may be reading it."""
 
     def __init__(self) -> None:
         self._named: dict[str, _File] = {}
@@ -59,7 +60,7 @@ class Buffers:
         return file
 
     def create(self, name: str, size: int) -> memoryview:
-        """For the caller to fill."""
+        """Makes a buffer for the caller to fill."""
         file = self._named[name] = _File()
         os.ftruncate(file.descriptor, size)
         return file.view(mmap.PROT_READ | mmap.PROT_WRITE)
@@ -120,7 +121,7 @@ class Buffers:
 
     def send(self, request: requests.SendBuffer) -> replies.Outbox:
         size = self._complete(request.buffer).size
-        whole = (Parcel(to, request.buffer, 0, size, request.into, 0, size) for to in request.to)
+        whole = (Packet(to, request.buffer, 0, size, request.into, 0, size) for to in request.to)
         return outbox(list(whole))
 
     def deliver(self, request: requests.Deliver) -> Done:
@@ -128,7 +129,7 @@ class Buffers:
         return Done()
 
     def fill(self, name: str, size: int, offset: int, part: bytes | memoryview) -> None:
-        """Parts come in any order. One that follows a buffer's last starts a new buffer."""
+        """Writes a part of a buffer. Parts come in any order, and a complete buffer is replaced."""
         with self._delivering:
             if name not in self._named or not self._named[name].missing:
                 self._named[name] = _File(missing=size)
@@ -136,14 +137,14 @@ class Buffers:
             self._named[name].missing -= len(part)
 
 
-def outbox(ranges: list[Parcel]) -> replies.Outbox:
-    """Cuts the ranges into parcels. Their receivers take turns, so that all of them have work."""
+def outbox(ranges: list[Packet]) -> replies.Outbox:
+    """Cuts the ranges into packets, and interleaves them so that all receivers are kept busy."""
 
-    def parcels() -> Iterator[Parcel]:
-        for skip in range(0, max((each.length for each in ranges), default=0), _PARCEL_BYTES):
+    def packets() -> Iterator[Packet]:
+        for skip in range(0, max((each.length for each in ranges), default=0), _PACKET_BYTES):
             for each in ranges:
                 if skip < each.length:
-                    length = min(_PARCEL_BYTES, each.length - skip)
+                    length = min(_PACKET_BYTES, each.length - skip)
                     yield each._replace(start=each.start + skip, length=length, at=each.at + skip)
 
-    return replies.Outbox(list(parcels()))
+    return replies.Outbox(list(packets()))

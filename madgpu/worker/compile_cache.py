@@ -8,16 +8,19 @@ import os
 import shutil
 from pathlib import Path
 
-from madgpu import private_directory
+from madgpu.common import private_directory
 
-# For the driver, and as much again for the frameworks.
+# This bounds the driver's cache. The frameworks' cache may be as large again.
 LARGEST_BYTES = 2 * 2**30
-# TensorFlow fails a step whose code it cannot write.
+# A framework may fail a step whose code it cannot write.
 _LEAST_FREE_BYTES = 2**30
 
 
 def prepare(cache_dir: str) -> Path | None:
-    """Call before CUDA starts. None if there is no safe place: workers run what they find there."""
+    """Sets the cache up. Call it before CUDA starts.
+
+    It returns None if there is no private place, because workers run the code that they find there.
+    """
     root = Path(cache_dir, f"madgpu-compiled-{os.geteuid()}")
     try:
         if not cache_dir or private_directory.make(str(root)):
@@ -33,17 +36,17 @@ def prepare(cache_dir: str) -> Path | None:
 
 
 def for_framework(root: Path, *identity: str) -> str:
-    """TensorFlow would take code that was compiled by another version, or for another GPU."""
+    """A directory for one version and one GPU, since a framework may not tell their code apart."""
     directory = root / "frameworks" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     directory.mkdir(parents=True, exist_ok=True)
     return str(directory)
 
 
 def _prune(directory: Path) -> None:
-    """The driver prunes its own."""
+    """Removes the frameworks' oldest files. The driver prunes its own cache."""
     files = []
     for path in directory.rglob("*"):
-        # Another worker may be at it too.
+        # Another worker may be pruning too.
         with contextlib.suppress(FileNotFoundError):
             if path.is_file():
                 status = path.stat()

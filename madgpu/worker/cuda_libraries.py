@@ -9,7 +9,7 @@ from importlib import metadata
 
 
 def installed_clash() -> str | None:
-    """NVIDIA's packages for CUDA 12 and 13 have the same files, and pip does not mind."""
+    """Finds NVIDIA's packages for CUDA 12 and 13 that pip has installed over each other."""
     owners = defaultdict(set)
     for package in metadata.distributions():
         if (package.name or "").lower().startswith("nvidia"):
@@ -26,7 +26,9 @@ def installed_clash() -> str | None:
 
 
 def loaded_clash(maps: str) -> str | None:
-    """cuDNN loads its parts by name, and may find another version's. `maps` is as in /proc."""
+    """Finds parts of cuDNN that come from different versions. `maps` is the text of
+    /proc/self/maps.
+    """
     paths = re.findall(r" (/.*/libcudnn\w*\.so[.\d]*)$", maps, re.MULTILINE)
     directories = sorted(set(map(os.path.dirname, paths)))
     if len(directories) < 2:

@@ -1,65 +1,30 @@
-"""Loads the framework on the assigned device, and finds out what it really got."""
+"""Has the workload open the assigned device, and finds out what it really got."""
 
 from __future__ import annotations
 
 import ctypes
-import importlib.util
-import platform
-import sys
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
-from madgpu.errors import NOT_READY, MadgpuError
 from madgpu.protocol import Launch
 from madgpu.protocol.replies import OpenedDevice, Tested
-from madgpu.worker import compile_cache, cuda_libraries, failures
-from madgpu.worker.keras import imports
-from madgpu.worker.keras.backends import BACKENDS
+from madgpu.worker import compile_cache, cuda_libraries
+from madgpu.worker.runtime import runtime_of
 
 
 def open_device(launch: Launch) -> OpenedDevice:
-    """`problem` says why an assigned GPU is not used.
+    """Opens the worker's device. The reply's `problem` says why an assigned GPU is not used.
 
     Such a worker cannot compute at all, because a framework chooses its device only once.
     """
-    if launch.backend is None:
-        return _opened(None, None, f"Python {platform.python_version()} at {sys.executable}")
-    if importlib.util.find_spec(launch.backend) is None:
-        raise MadgpuError(
-            f"the {launch.backend} backend is not installed for the workers; pip install "
-            f"{launch.backend} on every host, or choose another backend",
-            NOT_READY,
-        )
-    root = compile_cache.prepare(launch.cache_dir) if launch.gpu_uuid else None
+    cache_root = compile_cache.prepare(launch.cache_dir) if launch.gpu_uuid else None
     use_gpu = bool(launch.gpu_uuid) and not launch.simulated
-    problem = _driver_problem(launch.gpu_uuid) if use_gpu else None
-    with imports.only(launch.backend):
-        version = importlib.import_module(launch.backend).__version__
-        identity = launch.backend, version, launch.gpu_uuid
-        cache = compile_cache.for_framework(root, *identity) if root else None
-        if use_gpu:
-            problem = problem or _framework_problem(launch.backend, launch, cache)
-        else:
-            BACKENDS[launch.backend].open_framework(launch, False, cache)
-        if problem:
-            return _opened(None, problem, f"{launch.backend} {version}")
-        versions = (
-            f"keras {importlib.import_module('keras').__version__}, {launch.backend} {version}"
-        )
-    return _opened(launch.gpu_uuid or None, None, versions)
-
-
-def _framework_problem(backend: str, launch: Launch, cache: str | None) -> str | None:
-    try:
-        if BACKENDS[backend].open_framework(launch, True, cache):
-            return None
-        why = ""
-    except Exception as error:  # Each framework has its own classes.
-        why = f" ({type(error).__name__}: {failures.summary(error)})"
-    return (
-        f"the driver lists it, but {backend} cannot open it{why}; install the framework's CUDA "
-        "libraries: madgpu's cuda extra for TensorFlow, or its jax-cuda extra for JAX"
-    )
+    versions, problem = "", _driver_problem(launch.gpu_uuid) if use_gpu else None
+    if not problem:
+        versions, problem = runtime_of(launch.workload).open_device(launch, use_gpu, cache_root)
+    gpu_uuid = None if problem else launch.gpu_uuid or None
+    return OpenedDevice(gpu_uuid, problem, versions, "gpu" if gpu_uuid else "cpu")
 
 
 def inherited_driver_fails(launch: Launch) -> bool:
@@ -77,23 +42,11 @@ def inherited_driver_fails(launch: Launch) -> bool:
 
 
 def self_test(launch: Launch, opened: OpenedDevice) -> Tested:
-    problem = opened.problem
-    if launch.backend is None:
-        problem = cuda_libraries.installed_clash()
-    elif opened.gpu_uuid:
-        from madgpu.worker.keras.self_test import first_problem
-
-        problem = first_problem()
-        problem = cuda_libraries.loaded_clash(Path("/proc/self/maps").read_text()) or problem
-    elif not problem:
-        from madgpu.worker.keras import custom
-
-        return Tested(opened.versions, problem, custom.problems())
-    return Tested(opened.versions, problem)
-
-
-def _opened(gpu_uuid: str | None, problem: str | None, versions: str) -> OpenedDevice:
-    return OpenedDevice(gpu_uuid, problem, versions, "gpu" if gpu_uuid else "cpu")
+    if opened.problem:
+        return Tested(opened.versions, opened.problem)
+    tested = runtime_of(launch.workload).self_test(opened)
+    clash = opened.gpu_uuid and cuda_libraries.loaded_clash(Path("/proc/self/maps").read_text())
+    return replace(tested, problem=clash) if clash else tested
 
 
 def _driver_problem(gpu_uuid: str) -> str | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 import re
 
-from madgpu import errors
-from madgpu.errors import MadgpuError
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 
 _OUT_OF_MEMORY = re.compile(
     "MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|OutOfMemory|OUT_OF_MEMORY|_ALLOC_FAILED"

@@ -1,4 +1,4 @@
-"""Imports a framework once, and forks a host's workers from itself.
+"""Imports a workload's libraries once, and forks a host's workers from itself.
 
 It never sees a row or a model, and opens no device. So a fork is as clean as a new process, and may
 serve any role. Each connection is greeted, may send one `Fork`, and learns how that worker ended.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import importlib
 import json
 import os
 import select
@@ -20,31 +19,27 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-import madgpu
 from madgpu import protocol
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
+from madgpu.common.version import VERSION
 from madgpu.protocol import replies, requests
 from madgpu.protocol.typed import Reply, parse
 from madgpu.worker import __main__ as worker
-from madgpu.worker import life
+from madgpu.worker import device, lifetime
+from madgpu.worker.runtime import runtime_of
 
 # A job that waits for a GPU connects more often than this.
 _GREETED_SECONDS = 15
 
 
-def _import(backend: str | None) -> None:
-    # A worker meets the same failure again, and reports it.
+def _preload(program: protocol.Program) -> None:
+    # A failure is ignored here, because each worker meets it again and reports it.
     with contextlib.suppress(Exception):
-        importlib.import_module("madgpu.worker.server")
-        if backend:
-            from madgpu.worker.keras import imports
-
-            with imports.only(backend):
-                importlib.import_module("madgpu.worker.keras.learner")
+        runtime_of(program.workload).preload(program.backend)
 
 
 def _can_be_copied() -> bool:
-    """Threads do not survive a fork, and an import may have started some."""
+    """Whether forking is safe. An import may have started threads, which would not survive."""
     return len(os.listdir("/proc/self/task")) == 1
 
 
@@ -70,13 +65,11 @@ def _become_worker(request: requests.Fork, backend: socket.socket, fresh: bool) 
         "lease": lease[0] if lease else None,
     }
     kept = [descriptor for descriptor in orders.values() if isinstance(descriptor, int)]
-    arguments = [madgpu.__version__, str(request.pid), json.dumps(orders)]
+    arguments = [VERSION, str(request.pid), json.dumps(orders)]
     command = [sys.executable, "-I", "-m", "madgpu.worker", *arguments]
     if not fresh:
-        from madgpu.worker import device
-
-        # The driver may hang, and the lease must not outlast the backend.
-        life.exit_with_peer(peer)
+        # The check of the driver may hang, and the lease must not outlast the database process.
+        lifetime.exit_with_peer(peer)
         fresh = device.inherited_driver_fails(protocol.Launch(**request.launch))
     for descriptor in kept:
         os.set_inheritable(descriptor, fresh)
@@ -91,7 +84,8 @@ class ForkServer:
         self._listener, self._owner = listener, owner
         self._fresh = not _can_be_copied()
         self._greeted: list[socket.socket] = []
-        # By process id: the connection of the worker's backend, and its `idle_seconds`.
+        # For each worker's process id: the connection to its database process, and its
+        # `idle_seconds`.
         self._workers: dict[int, tuple[socket.socket, float]] = {}
         self._idle_until = time.monotonic() + _GREETED_SECONDS
         self._woken, self._waker = socket.socketpair()
@@ -175,11 +169,11 @@ def _tell(connection: socket.socket, reply: Reply) -> None:
 
 def main(version: str, orders_json: str) -> None:
     orders = json.loads(orders_json)
-    life.spare_the_server()
+    lifetime.spare_the_server()
     if orders["private"]:
-        life.exit_with_parent(orders["owner"])
-    life.require_version(version)
-    _import(orders["backend"])
+        lifetime.exit_with_parent(orders["owner"])
+    lifetime.require_version(version)
+    _preload(protocol.Program(*orders["program"]))
     ForkServer(socket.socket(fileno=orders["listener"]), orders["owner"]).serve()
     # Unloading a framework takes a second, and may crash.
     os._exit(0)

@@ -11,15 +11,15 @@ import select
 import signal
 import sys
 
-import madgpu
+from madgpu.common.version import VERSION
 
 _PR_SET_PDEATHSIG = 1
 
 
 def require_version(version: str) -> None:
-    if version != madgpu.__version__:
+    if version != VERSION:
         sys.exit(
-            f"the worker has madgpu {madgpu.__version__} but the database process has {version}; "
+            f"the worker has madgpu {VERSION} but the database process has {version}; "
             "run madgpu install on this host and reconnect"
         )
 
@@ -30,8 +30,9 @@ def spare_the_server() -> None:
     # When the host runs out of memory the kernel should pick this process, not a backend.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
-    # The handler is C's _exit, so it needs no interpreter lock, and the status is SIGHUP's
-    # number, 1. A postmaster that is process 1 takes any higher status of an orphan for a crash.
+    # SIGHUP's handler is C's _exit, which needs no interpreter lock and exits with the signal's
+    # number, 1. That matters where the postmaster is process 1: it takes any higher status of an
+    # orphan for a crash of the server.
     libc = ctypes.CDLL(None)
     libc.signal(int(signal.SIGHUP), libc._exit)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -44,7 +45,7 @@ def exit_with_parent(parent_pid: int) -> None:
 
 
 def exit_with_peer(connection: int) -> None:
-    """The kernel sends SIGHUP when the other end, which never writes, is closed."""
+    """Exits when the connection's other end is closed, by having the kernel send SIGHUP."""
     fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGHUP)
     fcntl.fcntl(connection, fcntl.F_SETFL, fcntl.fcntl(connection, fcntl.F_GETFL) | os.O_ASYNC)

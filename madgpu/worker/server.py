@@ -19,13 +19,14 @@ from dataclasses import asdict
 from typing import Any, NoReturn
 
 from madgpu import protocol
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.protocol import Launch, Message, replies, requests
 from madgpu.protocol.replies import Done, Verdict
 from madgpu.protocol.typed import Reply, Request, parse
 from madgpu.worker import device, failures
-from madgpu.worker.handlers import HANDLERS
+from madgpu.worker.handlers import Handler, at_once, in_turn
 from madgpu.worker.job import Job
+from madgpu.worker.runtime import runtime_of
 
 # Frameworks do not give all memory back; a worker that has grown this much is not kept.
 _LARGEST_IDLE_BYTES = 2 * 2**30
@@ -37,21 +38,37 @@ def _resident_bytes() -> int:
 
 
 class Server:
-    """Rows and weights are taken in at once, in threads; computing waits for the main thread.
+    """Takes in rows and buffers in threads of their own, and computes in the main thread.
 
-    That is what lets a table's scan overlap the framework's import.
+    That lets a table's scan overlap the import of the framework.
     """
 
     def __init__(self, launch: Launch, lease: int | None) -> None:
         self._launch = launch
         self._lease = lease
-        self.job: Job = Job(launch)
+        self._new_job()
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._posted: Future[Reply] | None = None
         self._claim: requests.Claim | None = None
         self._idle_until = math.inf
         self._claim_lock = threading.Lock()
         self._device: Future[replies.OpenedDevice] = self._in_turn(self._open_device)
+
+    def _new_job(self) -> None:
+        self.job = job = Job(self._launch)
+        handlers = [
+            at_once(requests.Claim, self.claim),
+            at_once(requests.Release, self.release),
+            at_once(requests.Quit, self.quit),
+            at_once(requests.Device, self.device),
+            at_once(requests.Post, self.post),
+            at_once(requests.Collect, self.collect),
+            at_once(requests.Drain, self.drain),
+            in_turn(requests.SelfTest, self.self_test),
+            *job.handlers(),
+            *runtime_of(self._launch.workload)(job).handlers(),
+        ]
+        self._handlers = {each.kind: each for each in handlers}
 
     def serve(self, listener: socket.socket) -> NoReturn:
         sys.setswitchinterval(0.0005)
@@ -100,18 +117,20 @@ class Server:
                 reply = Message.of_error(failures.explain(error))
             protocol.send(connection, reply)
 
+    def _handler(self, request: Request[Reply]) -> Handler:
+        if type(request) not in self._handlers:
+            raise MadgpuError(f"this worker has no operation {request.op}")
+        return self._handlers[type(request)]
+
     def _answer(self, request: Request[Reply]) -> Reply:
-        handler = HANDLERS.get(type(request))
-        if handler is None:
-            raise MadgpuError(f"a worker has no operation {request.op}")
-        if handler.in_turn:
+        if self._handler(request).in_turn:
             return self._compute(request).result()
-        return handler.method(self)(request)
+        return self._handler(request).answer(request)
 
     def _compute(self, request: Request[Reply]) -> Future[Reply]:
         def task() -> Reply:
             self._device.result()
-            return HANDLERS[type(request)].method(self)(request)
+            return self._handler(request).answer(request)
 
         return self._in_turn(task)
 
@@ -136,9 +155,11 @@ class Server:
 
     def drain(self, request: requests.Drain) -> Done:
         if self._posted and self._posted.done():
-            # A model that does not build stops the scan at once.
+            # If the posted request has failed, as when a model does not build, the scan stops at
+            # once.
             self._posted.result()
-        return self.job.datasets.drain(request)
+        self.job.input.drain(request.payload)
+        return Done()
 
     def claim(self, request: requests.Claim) -> Verdict:
         with self._claim_lock:
@@ -177,7 +198,8 @@ class Server:
 
     def _clear(self) -> None:
         self.job.close()
-        self.job, self._posted = Job(self._launch), None
+        self._new_job()
+        self._posted = None
         gc.collect()
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

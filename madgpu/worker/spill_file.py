@@ -11,8 +11,8 @@ import shutil
 import tempfile
 from typing import IO
 
-from madgpu import memory_file
-from madgpu.errors import DISK_FULL, MadgpuError
+from madgpu.common import memory_file
+from madgpu.common.errors import DISK_FULL, MadgpuError
 
 
 class Cache:
@@ -61,7 +61,7 @@ class SpillFile:
                 shutil.copyfileobj(memory, self.file)
             self._cache.room += self.size
             self.spilled = True
-        # Written, not mapped: a full disk is then an error and not a SIGBUS.
+        # The file is written and not mapped, so that a full disk gives an error and not a SIGBUS.
         self.file.write(data)
         self.file.flush()
         self.size += len(data)

@@ -15,7 +15,7 @@ import madgpu
 from madgpu import MadgpuError
 from madgpu.cli.demo import run_demo
 from madgpu.devserver.account import Account
-from tests.database import eventually
+from tests.helpers.database import eventually
 
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(PGBOUNCER is None, reason="needs pgbouncer")

@@ -82,3 +82,13 @@ def test_a_stage_counts_to_the_end_of_the_fit(shown):
 )
 def test_any_other_notice_is_a_note(shown, column):
     assert shown(EPOCH_TEXT, column) == f"note: {EPOCH_TEXT}\n"
+
+
+def test_a_note_is_printed_once_in_a_call_and_again_in_the_next(client, capsys):
+    twice = "DO $$BEGIN RAISE NOTICE 'mind'; RAISE NOTICE 'mind'; END$$"
+    with client.reporting():
+        client.query(twice)
+        client.query(twice)
+    assert capsys.readouterr().err == "note: mind\n"
+    client.query(twice)
+    assert capsys.readouterr().err == "note: mind\n"

@@ -1,11 +1,11 @@
 import re
-from pathlib import Path
 
 from matplotlib.image import imread
 
-from tests.doc_examples import run_page
+from tests.helpers import paths
+from tests.helpers.doc_examples import run_page
 
-TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
+TUTORIAL = paths.DOCS / "tutorial.md"
 TABLES = "flights_train, flights_test, late_model, late_guesses, late_small, late_best"
 
 

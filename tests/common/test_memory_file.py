@@ -1,6 +1,6 @@
 import os
 
-from madgpu import memory_file
+from madgpu.common import memory_file
 
 
 def test_a_python_without_memfd_create(monkeypatch):

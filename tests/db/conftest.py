@@ -7,9 +7,9 @@ from psycopg.conninfo import make_conninfo
 
 from madgpu.cli.demo import load_digits
 from madgpu.devserver import server
-from tests.database import Database, eventually
-from tests.pictures import as_file, insert, shuffled_digits
-from tests.sql.messy import messy_rows
+from tests.helpers.database import Database, eventually
+from tests.helpers.messy import messy_rows
+from tests.helpers.pictures import as_file, insert, shuffled_digits
 
 SPECIES = ["setosa", "versicolor", "virginica"]
 
@@ -68,7 +68,8 @@ def messy_model(shared_db):
     eventually(shared_db.recovered)
     shared_db.run(f"CREATE TABLE messy AS {messy_rows(1, 2000)}")
     shared_db.run(f"CREATE TABLE messy_test AS {messy_rows(2001, 2400)}")
-    shared_db.autofit("messy_model", "messy", "y")
+    # The table has dates, so autofit would otherwise end with a second pass over all its rows.
+    shared_db.autofit("messy_model", "messy", "y", validation_by="random")
     return "messy_model"
 
 
@@ -180,7 +181,7 @@ def hold_gpus(connect):
             holder.run_on(
                 host["min"] if holder.greenplum else -1,
                 "place = installation()\n"
-                "from madgpu.host import leases, ledger\n"
+                "from madgpu.devices.host import leases, ledger\n"
                 "take = leases.Leases(ledger.run_directory(place)).take\n"
                 f"GD['held'] = [take(uuid, 1, 0) for uuid in {own}]",
             )

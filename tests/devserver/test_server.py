@@ -11,22 +11,22 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 import madgpu
+from madgpu.common.errors import MadgpuError
+from madgpu.devices.host.installation import Installation
 from madgpu.devserver import obtain
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import Layout
 from madgpu.devserver.mirror import mirror
 from madgpu.devserver.server import bin_directory, down, up
 from madgpu.devserver.staging import readable_installation
-from madgpu.errors import MadgpuError
-from madgpu.host.installation import Installation
-from tests.background import Submitted, statement
-from tests.database import Database, eventually
+from tests.helpers.background import Submitted, statement
+from tests.helpers.database import Database, eventually
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root's servers run as another user")
 
 
 def reachable_directory():
-    """Unlike pytest's own directories, one that the account of root's server can enter."""
+    """A directory that the server's account can enter. Under root, it cannot enter pytest's."""
     with tempfile.TemporaryDirectory(prefix="madgpu-test-") as name:
         os.chmod(name, 0o711)
         yield Path(name)

@@ -2,7 +2,9 @@ import os
 import subprocess
 import sys
 
-from tests.host import nvml_stand_in
+import pytest
+
+from tests.helpers import nvml_stand_in
 
 
 def gpu_check(directory, *arguments, **environment):
@@ -20,6 +22,7 @@ def test_a_gpu_that_only_nvml_knows_fails_the_check(tmp_path):
     assert "ok   discovery: Tesla T4 (GPU-phantom" in done.stdout and "FAIL pinning" in done.stdout
 
 
+@pytest.mark.long
 def test_a_rehearsal_trains_through_a_worker(tmp_path):
     done = gpu_check(tmp_path, "--simulated", "--time", "perceptron")
     assert done.returncode == 0, done.stdout + done.stderr

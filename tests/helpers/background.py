@@ -7,8 +7,8 @@ import sys
 
 from psycopg import sql
 
-from madgpu.model.submissions import FINAL_STATES, RUNNERS
-from tests.database import eventually
+from madgpu.common.submissions import FINAL_STATES, RUNNERS
+from tests.helpers.database import eventually
 
 FOR_EVER = {"epochs": 10**6, "hidden_units": []}
 BRIEF = {"epochs": 1, "hidden_units": []}

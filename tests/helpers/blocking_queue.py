@@ -1,9 +1,9 @@
-"""The queue for callers whose callbacks block, where the coordinator's await a statement."""
+"""Runs the queue with ordinary blocking callbacks, in place of the coordinator's async ones."""
 
 import asyncio
 
-from madgpu.host import queue
-from madgpu.placement.admission import Demand
+from madgpu.devices.host import queue
+from madgpu.devices.placement.admission import Demand
 
 
 def admit(job, segments, placement, idle, hosts_now, start, pause, notify):

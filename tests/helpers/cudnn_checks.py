@@ -11,8 +11,8 @@ from keras import layers
 
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.worker.data.batches import Examples
-from madgpu.worker.keras.network import Network
+from madgpu.worker.workloads.keras.data.batches import Examples
+from madgpu.worker.workloads.keras.framework.network import Network
 
 # A full row, an empty one, padding on the right, padding on the left, and a hole.
 IDS = np.array([[1, 2, 3], [0, 0, 0], [4, 5, 0], [0, 6, 7], [8, 0, 9]], "float32")

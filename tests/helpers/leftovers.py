@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tests.database import Database, eventually
+from tests.helpers.database import Database, eventually
 
 # A statement that drops it, for each schema, relation, function and type of the tests' own.
 _OBJECTS = """

@@ -12,14 +12,17 @@ import pytest
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.description import Model
 from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.protocol import Launch, requests
+from madgpu.model.encoding import Encoding
+from madgpu.protocol import Launch
 from madgpu.protocol.row_buffer import new_marker
-from madgpu.worker.data import batches
 from madgpu.worker.job import Job
-from madgpu.worker.keras import network, state
-from madgpu.worker.keras.backends import jax as jax_backend
+from madgpu.worker.workloads.keras.data import batches
+from madgpu.worker.workloads.keras.framework import network, state
+from madgpu.worker.workloads.keras.framework.backends import jax as jax_backend
+from madgpu.worker.workloads.keras.messages.datasets import Open, Seal
+from madgpu.worker.workloads.keras.messages.training import Build, Evaluate, Train
+from madgpu.worker.workloads.keras.runtime import KerasRuntime
 
 ROWS, WIDTH, BATCH = 150, 4, 16
 ENCODING = Encoding([Numbers("x", [WIDTH])], [Categories("y", [], values=["0", "1", "2"])])
@@ -46,24 +49,22 @@ NETWORK = architecture(layer("Dense", units=8, activation="tanh"), layer("BatchN
 
 class Worker:
     def __init__(self, on_gpu, cache_mb=16, architecture=NETWORK):
-        launch = Launch(None, shares_memory=True, memory_limit_mb=64, cache_mb=16)
-        self.job = job = Job(launch)
-        job.on_gpu = on_gpu
+        launch = Launch(shares_memory=True, memory_limit_mb=64, cache_mb=16)
+        self.runtime = runtime = KerasRuntime(Job(launch))
+        runtime.job.on_gpu = on_gpu
         layout, shapes = [("x", "singles", WIDTH), ("y", "codes", 1)], {"singles": [WIDTH]}
-        job.datasets.open(
-            requests.Open(
-                "train", "train", "error", ENCODING.to_json(), layout, MARKER.hex(), shapes
-            )
+        runtime.datasets.open(
+            Open("train", "train", "error", ENCODING.to_json(), layout, MARKER.hex(), shapes)
         )
         header = struct.pack("5i", 1, 0, 700, WIDTH, 1)
         fields = [field for x, y in zip(X, Y) for field in (header + x.tobytes(), b"%d" % y)]
-        job.datasets.drain(requests.Drain(MARKER.join([b"", *fields])))
-        job.datasets.seal(requests.Seal(shuffle=False))
-        job._cache.room = cache_mb * 2**20
+        runtime.job.input.drain(MARKER.join([b"", *fields]))
+        runtime.datasets.seal(Seal(shuffle=False))
+        runtime.job.cache.room = cache_mb * 2**20
         compiled = parse_compile_params("loss='sparse_categorical_crossentropy'")
         network._kept.clear()
-        job.learner.build(requests.Build(Model(ENCODING, architecture, compiled).recipe()))
-        self.network, self.staged_bytes = job.learner.network, 0
+        runtime.learner.build(Build(Model(ENCODING, architecture, compiled).recipe()))
+        self.network, self.staged_bytes = runtime.learner.network, 0
         self.steps, stage = self.network.steps, self.network.steps.stage
 
         def counted(array):
@@ -74,7 +75,7 @@ class Worker:
 
     def train(self, epochs=2):
         for epoch in range(epochs):
-            passed = self.job.learner.train(requests.Train(epoch, 0, BATCH, earlier=[]))
+            passed = self.runtime.learner.train(Train(epoch, 0, BATCH, earlier=[]))
         return passed.loss, np.frombuffer(state.read(self.network.weights), "f4")
 
 
@@ -171,7 +172,7 @@ def only_training_may_use_tf32():
     hidden.activation = lambda x: allowed.append(_allows_tf32()) or activation(x)
     for work, expected in (
         (lambda: worker.steps.predict([X], BATCH), False),
-        (lambda: worker.job.learner.evaluate(requests.Evaluate("train")), False),
+        (lambda: worker.runtime.learner.evaluate(Evaluate("train")), False),
         (worker.train, True),
     ):
         allowed.clear()

@@ -1,11 +1,11 @@
 """A table with every supported type, and NULLs in each column."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 
-from tests.doc_examples import examples
+from tests.helpers import paths
+from tests.helpers.doc_examples import examples
 
 # Each is an expression of the row's number i and of r(n), a hash from 0 to 999.
 COLUMNS = {
@@ -76,16 +76,12 @@ def keras_answers(db, model, source, directory):
     import keras
 
     manual = {}
-    (example,) = [
-        each
-        for each in examples(Path(__file__).parents[2] / "docs" / "tables.md")
-        if each.language == "python"
-    ]
+    (example,) = [each for each in examples(paths.DOCS / "tables.md") if each.language == "python"]
     exec(example.code, manual)
     path = directory / "model.keras"
     path.write_bytes(db.export(model))
     names = db.value("SELECT features FROM madgpu.models WHERE model = %s", f"public.{model}")
-    listed = ", ".join(f"{_AS_NUMBERS.get(name, name)} AS {name}" for name in names)
+    listed = ", ".join(f"{_AS_NUMBERS[n]} AS {n}" if n in _AS_NUMBERS else f'"{n}"' for n in names)
     rows = db.column(
         f"SELECT to_json(t)::text FROM (SELECT id, {listed} FROM {source}) t ORDER BY id"
     )

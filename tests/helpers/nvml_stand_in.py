@@ -18,16 +18,16 @@ class Device:
     memory_mb: int = 16000
     used_mb: int = 0
     reserved_mb: int = 0
-    # Negative: not supported.
+    # A negative value means that the query is not supported.
     utilization: int = 0
     mode: str = "default"
-    # lost, denied, unknown, hang, crash or chatter; with "late-" before it, after the UUID is
-    # read. Or old-driver, which lacks the second version of the memory call. Or wsl, whose
-    # utilization query fails.
+    # The fault is lost, denied, unknown, hang, crash or chatter. With the prefix "late-", it
+    # happens after the UUID is read. The fault old-driver lacks version 2 of the memory call,
+    # and the fault wsl makes the utilization query fail.
     fault: str = "none"
-    # MIG instances by slot. None: MIG is off.
+    # MIG instances by slot. None means that MIG is off.
     mig: dict[int, Device] | None = None
-    # 0: the driver does not tell.
+    # 0 means that the driver does not report it.
     capability: int = 7
 
     def line(self, slot=-1):

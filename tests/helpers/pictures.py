@@ -23,3 +23,19 @@ def insert(db, name, rows):
     with db.connection.cursor().copy(f"COPY {name} FROM STDIN") as copy:
         for row in rows:
             copy.write_row(row)
+
+
+def bars(count):
+    """Masks of 16 x 16 pixels. The bar stands in the even ones, and lies in the others."""
+    masks = np.zeros((count, 16, 16), int)
+    for mask, at in zip(masks, np.random.default_rng(0).integers(2, 12, count)):
+        mask[at : at + 2, 2:14] = 1
+    return [mask if n % 2 else mask.T for n, mask in enumerate(masks)]
+
+
+def on_clear(mask, colour, alpha=255):
+    return as_file(np.dstack([*(0 * mask + value for value in colour), alpha * mask]))
+
+
+def deep_file(values, dtype="u2", kind="PNG", **settings):
+    return as_file(Image.fromarray(np.ascontiguousarray(values, dtype)), kind, **settings)

@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
+from tests.helpers import paths
+
 BACKENDS = ["tensorflow", "jax", "torch"]
+# For checks in which JAX compiles for a long time.
+BACKENDS_WITH_LONG_JAX = ["tensorflow", pytest.param("jax", marks=pytest.mark.long), "torch"]
 
 
 def run_on(backend, code, **variables):
@@ -20,7 +23,7 @@ def run_on(backend, code, **variables):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env=environment,
-        cwd=Path(__file__).parents[2],
+        cwd=paths.ROOT,
         capture_output=True,
         text=True,
     )

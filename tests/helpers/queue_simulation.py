@@ -1,14 +1,14 @@
-"""A day on 16 GPUs, on a simulated clock. `python -m tests.placement.simulation` prints it."""
+"""A day on 16 GPUs, on a simulated clock. `python -m tests.helpers.queue_simulation` prints it."""
 
 import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from madgpu.placement.admission import Admission, Demand
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.placement.fairness import QUEUED, Balance, Claim, Entry, Line, Phase
-from madgpu.placement.options import Placement
+from madgpu.devices.placement.admission import Admission, Demand
+from madgpu.devices.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.fairness import QUEUED, Balance, Claim, Entry, Line, Phase
+from madgpu.devices.placement.options import Placement
 
 HOSTS = {
     name: Host(32, tuple(Gpu(index, f"{name}{index}", "T4", 16000) for index in range(4)))

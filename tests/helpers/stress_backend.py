@@ -17,14 +17,14 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
-from madgpu.host import queue
-from madgpu.host.jobs import Jobs
-from madgpu.host.leases import Leases
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.placement.options import Placement
+from madgpu.devices.host import queue
+from madgpu.devices.host.jobs import Jobs
+from madgpu.devices.host.leases import Leases
+from madgpu.devices.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.options import Placement
 
 # It runs as a script in isolated mode, which leaves the tests off the path.
-blocking = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("blocking.py"))))
+blocking = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("blocking_queue.py"))))
 
 
 HOSTS = {

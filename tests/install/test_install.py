@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import madgpu
-from madgpu.errors import MadgpuError
-from madgpu.host.installation import Installation
+from madgpu.common.errors import MadgpuError
+from madgpu.devices.host.installation import Installation
 from madgpu.install.extension import install, install_into
 
 PACKAGE = Path(madgpu.__file__).resolve().parent
@@ -115,7 +115,7 @@ def test_explains_a_missing_or_wrong_pg_config(tmp_path, monkeypatch):
 
 
 def test_explains_a_directory_that_cannot_be_written(tmp_path):
-    # A file in its place stops root too.
+    # A file in place of the directory makes the write fail even for root.
     (tmp_path / "extension").touch()
     with pytest.raises(MadgpuError, match=r"cannot write to .*extension.*madgpu up"):
         install_into(tmp_path / "extension", Installation("python", "package"))

@@ -1,13 +1,12 @@
 import copy
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.model import limits
+from madgpu.common import limits
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
 from madgpu.model.architecture.heads import output_heads
 from madgpu.model.architecture.network import (
     check_architecture,
@@ -15,12 +14,11 @@ from madgpu.model.architecture.network import (
     parse_architecture,
 )
 from madgpu.model.architecture.perceptron import Head, default_architecture
+from tests.helpers import paths
 
 KERAS2 = {
     name: case["architecture"]
-    for name, case in json.loads(
-        (Path(__file__).parents[1] / "cases" / "keras2_models.json").read_text()
-    ).items()
+    for name, case in json.loads((paths.CASES / "keras2_models.json").read_text()).items()
 }
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

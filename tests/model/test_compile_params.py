@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.compile import allowed_compile as allowed
 from madgpu.model.compile.params import (
     check_compile_params,

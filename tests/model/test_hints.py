@@ -1,6 +1,6 @@
 import pytest
 
-from madgpu.errors import MadgpuError, suggestion
+from madgpu.common.errors import MadgpuError, suggestion
 from madgpu.model.architecture.network import check_architecture
 from madgpu.model.compile.params import parse_compile_params
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from madgpu.errors import MadgpuError
-from madgpu.model.options import boolean, choice, integer, load_json, number, parse_options
+from madgpu.common.errors import MadgpuError
+from madgpu.common.options import boolean, choice, integer, load_json, number, parse_options
 
 RULES = {
     "count": integer(1, 10),

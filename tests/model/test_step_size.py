@@ -2,7 +2,7 @@ import pytest
 
 from madgpu.model.architecture.network import check_architecture
 from madgpu.model.architecture.step_size import is_small_step, training_threads
-from tests.networks import dense, layer, sequential
+from tests.helpers.networks import dense, layer, sequential
 
 
 @pytest.mark.parametrize(

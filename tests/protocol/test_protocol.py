@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from madgpu import protocol
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.protocol import Message
 
 SEEDED = settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -4,8 +4,8 @@ import resource
 
 import pytest
 
-from madgpu.errors import DISK_FULL, MadgpuError
-from madgpu.host.model_cache import ModelCache
+from madgpu.common.errors import DISK_FULL, MadgpuError
+from madgpu.scorer.model_cache import ModelCache
 
 
 @pytest.fixture

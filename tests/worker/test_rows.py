@@ -1,5 +1,5 @@
 from madgpu.protocol import PIECE_BYTES
-from madgpu.worker.literals import pieces
+from madgpu.worker.rows import pieces
 
 
 def test_pieces_keep_their_bound_with_many_classes():

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 
 from madgpu.cli.commands import (
     background,
+    inference,
     loading,
     model_files,
     reports,
-    scoring,
+    roles,
     server,
-    shares,
     status,
     training,
 )
@@ -35,10 +35,10 @@ COMMANDS: Mapping[str, Command] = {
         training.autofit,
         training.fit,
         training.tune,
-        scoring.predict,
-        scoring.embed,
-        scoring.score,
-        scoring.evaluate,
+        inference.predict,
+        inference.embed,
+        inference.score,
+        inference.evaluate,
         reports.features,
         reports.confusion_matrix,
         reports.class_report,
@@ -53,8 +53,8 @@ COMMANDS: Mapping[str, Command] = {
         background.wait,
         background.cancel,
         background.runner,
-        shares.usage,
-        shares.configure_role,
-        shares.configure_host,
+        roles.usage,
+        roles.configure_role,
+        roles.configure_host,
     )
 }

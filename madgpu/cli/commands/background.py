@@ -13,9 +13,9 @@ from madgpu.cli.flags import ANY_OPTION, CONNECTION, DSN, SUBMISSION, connect, o
 from madgpu.cli.output import narrowed, show, show_submitted
 from madgpu.cli.values import as_count, as_path, as_seconds
 from madgpu.client.terminal import row_table, rows_table
-from madgpu.errors import NOT_READY, MadgpuError
+from madgpu.common.errors import NOT_READY, MadgpuError
 
-_ID = flag("id", type=int, metavar="ID", help="the submission's")
+_ID = flag("id", type=int, metavar="ID", help="the submission's id")
 _COLUMNS = ("id", "username", "state", "attempts", "epoch", "epochs", "submitted_at", "error")
 
 
@@ -42,7 +42,11 @@ def submissions(arguments: Namespace) -> None:
     "wait",
     "follow a background job to its end",
     example="7",
-    flags=[_ID, flag("--seconds", type=as_seconds, help="the longest wait"), CONNECTION],
+    flags=[
+        _ID,
+        flag("--seconds", type=as_seconds, help="stop waiting after this many seconds"),
+        CONNECTION,
+    ],
 )
 def wait(arguments: Namespace) -> None:
     with connect(arguments) as client:
@@ -70,7 +74,13 @@ def cancel(arguments: Namespace) -> None:
     "run a database's submissions, until stopped",
     example="--dsn dbname=sales",
     flags=[
-        flag("--max-jobs", type=as_count, default=16, metavar="N", help="connections at once (16)"),
+        flag(
+            "--max-jobs",
+            type=as_count,
+            default=16,
+            metavar="N",
+            help="how many submissions may run at once (16)",
+        ),
         flag("--while-exists", type=as_path, metavar="FILE", help="stop once this file is gone"),
         DSN,
     ],

@@ -23,7 +23,7 @@ from madgpu.cli.output import json_line, show, show_submitted
 from madgpu.cli.values import as_names
 from madgpu.client import exact_json
 from madgpu.client.terminal import output_console, printable, row_table, rows_table
-from madgpu.errors import WRONG_OBJECT, MadgpuError
+from madgpu.common.errors import WRONG_OBJECT, MadgpuError
 
 _PRINTED_PREDICTIONS = 100
 
@@ -36,7 +36,11 @@ _PRINTED_PREDICTIONS = 100
         MODEL,
         SOURCE,
         flag("--output", metavar="TABLE", help="create this table (default: print)"),
-        flag("--keep", metavar="A,B", help="default: all columns but the features"),
+        flag(
+            "--keep",
+            metavar="A,B",
+            help="the columns to copy to the result (default: all but the features)",
+        ),
         switch("--replace", "replace the output table's rows"),
         switch("--append", "add to the output table"),
         PLACEMENT,
@@ -71,9 +75,18 @@ def predict(arguments: Namespace) -> None:
         MODEL,
         SOURCE,
         flag("--output", required=True, metavar="TABLE", help="create this table"),
-        flag("--keep", metavar="A,B", help="default: all columns but the features"),
-        option("--layer", str, "NAME", "default: the last hidden one"),
-        option("--type", str, "real[]|vector", "the column's; vector is pgvector's"),
+        flag(
+            "--keep",
+            metavar="A,B",
+            help="the columns to copy to the result (default: all but the features)",
+        ),
+        option("--layer", str, "NAME", "the layer to read (default: the last hidden layer)"),
+        option(
+            "--type",
+            str,
+            "real[]|vector",
+            "the type of the embedding column; vector needs pgvector",
+        ),
         switch("--replace", "replace the output table's rows"),
         switch("--append", "add to the output table"),
         PLACEMENT,
@@ -99,9 +112,17 @@ def embed(arguments: Namespace) -> None:
     flags=[
         MODEL,
         flag("row", metavar="JSON", help="an object with the model's features"),
-        flag("--probability", metavar="CLASS", help="print this class's, and not the prediction"),
-        flag("--vector", action="store_true", help="print all probabilities, or all numbers"),
-        flag("--label", metavar="COLUMN", help="which one, if the model has several"),
+        flag(
+            "--probability",
+            metavar="CLASS",
+            help="print the probability of this class instead of the prediction",
+        ),
+        flag(
+            "--vector",
+            action="store_true",
+            help="print all probabilities, or all predicted numbers",
+        ),
+        flag("--label", metavar="COLUMN", help="the label to predict, if the model has several"),
         CONNECTION,
     ],
 )
@@ -136,7 +157,9 @@ def score(arguments: Namespace) -> None:
     flags=[
         MODEL,
         SOURCE,
-        option("--metrics", as_names, "A,B", "default: those of training"),
+        option(
+            "--metrics", as_names, "A,B", "the metrics to compute (default: those of the training)"
+        ),
         PLACEMENT,
         ANY_OPTION,
         CONNECTION,

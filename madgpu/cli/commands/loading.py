@@ -13,22 +13,37 @@ from madgpu.client.terminal import printable, rows_table
 
 _CSV = section(
     "CSV",
-    flag("--encoding", metavar="NAME", help="such as cp1250 or cp932"),
+    flag("--encoding", metavar="NAME", help="the file's encoding, such as cp1250 or cp932"),
     flag("--delimiter", metavar="CHARACTER", help='one character, or "tab"'),
-    flag("--decimal", choices=CHOICES["decimal"], metavar="MARK", help="a point or a comma"),
+    flag(
+        "--decimal",
+        choices=CHOICES["decimal"],
+        metavar="MARK",
+        help="the decimal mark: a point or a comma",
+    ),
     flag("--date-order", choices=CHOICES["date_order"], help="how to read 01/02/2024"),
-    flag("--earliest-year", type=int, metavar="YEAR", help="the first that two digits can mean"),
+    flag(
+        "--earliest-year",
+        type=int,
+        metavar="YEAR",
+        help="the earliest year that a two-digit year can mean",
+    ),
     flag("--header-line", type=int, metavar="N", help="the line that has the column names"),
     flag("--no-header", action="store_true", help="name the columns column_1, column_2, ..."),
     flag("--totals", choices=CHOICES["totals"], help="what to do with rows of totals"),
     flag(
         "--skip-line", type=int, action="append", metavar="N", help="leave a line out; repeatable"
     ),
-    flag("--null", action="append", metavar="VALUE", help="read it as NULL; repeatable"),
-    flag("--unit", action="append", help="drop it from beside numbers, such as kg; repeatable"),
-    flag("--text", action="append", metavar="COLUMN", help="load it as text; repeatable"),
-    flag("--number", action="append", metavar="COLUMN", help="it holds no codes; repeatable"),
-    description="Needed only when a message asks for one.",
+    flag("--null", action="append", metavar="VALUE", help="read this value as NULL; repeatable"),
+    flag("--unit", action="append", help="remove this unit, such as kg, from numbers; repeatable"),
+    flag("--text", action="append", metavar="COLUMN", help="load this column as text; repeatable"),
+    flag(
+        "--number",
+        action="append",
+        metavar="COLUMN",
+        help="load this column as numbers, even if they look like codes; repeatable",
+    ),
+    description="You need these flags only when a message asks for one.",
 )
 
 
@@ -44,9 +59,11 @@ _CSV = section(
             flag("--append", action="store_true", help="add to the table if it exists"),
         ),
         flag(
-            "--key", metavar="COLUMN", help="make it the primary key, which fit does not train on"
+            "--key",
+            metavar="COLUMN",
+            help="make this column the primary key, which fit does not train on",
         ),
-        flag("--columns", type=as_names, metavar="A,B", help="load only these"),
+        flag("--columns", type=as_names, metavar="A,B", help="load only these columns"),
         _CSV,
         CONNECTION,
     ],

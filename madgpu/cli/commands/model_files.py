@@ -1,4 +1,4 @@
-"""Commands between a model and a file: plot, tensorboard, export and import."""
+"""Commands that write or read a model's files: plot, tensorboard, export and import."""
 
 from __future__ import annotations
 
@@ -33,6 +33,11 @@ from madgpu.client.terminal import printable
             "--output", type=as_path, metavar="FILE", help=".png, .svg or .pdf (default: MODEL.png)"
         ),
         flag("--source", type=as_table, metavar="TABLE", help="labelled rows to draw reports on"),
+        flag(
+            "--time",
+            metavar="COLUMN",
+            help="the column to draw residuals against (default: the model's date or timestamp)",
+        ),
         ANY_OPTION,
         CONNECTION,
     ],
@@ -45,6 +50,7 @@ def plot(arguments: Namespace) -> None:
             arguments.model,
             path,
             source=arguments.source,
+            time=arguments.time,
             **options_for(arguments, madgpu.Client.plot),
         )
     show(arguments, {"file": str(path)}, printable(f"Wrote {path}."))
@@ -56,7 +62,13 @@ def plot(arguments: Namespace) -> None:
     example="wine_model --output logs/wine",
     flags=[
         MODEL,
-        flag("--output", type=as_path, required=True, metavar="DIR", help="one for each model"),
+        flag(
+            "--output",
+            type=as_path,
+            required=True,
+            metavar="DIR",
+            help="the directory to write; use a separate one for each model",
+        ),
         CONNECTION,
     ],
 )
@@ -74,7 +86,11 @@ def tensorboard(arguments: Namespace) -> None:
     flags=[
         MODEL,
         flag("file", type=as_path, metavar="FILE", help="the file to write"),
-        flag("--onnx", action="store_true", help="ONNX, as for a name that ends in .onnx"),
+        flag(
+            "--onnx",
+            action="store_true",
+            help="write ONNX, which is the default if FILE ends in .onnx",
+        ),
         CONNECTION,
     ],
 )
@@ -97,9 +113,9 @@ def export_model(arguments: Namespace) -> None:
         MODEL,
         flag("file", type=as_path, metavar="FILE", help="the .keras file to read"),
         flag(
-            "--features", required=True, metavar="A,B", help="the columns that it takes, in order"
+            "--features", required=True, metavar="A,B", help="the model's input columns, in order"
         ),
-        flag("--label", required=True, metavar="COLUMN", help="the column that it predicts"),
+        flag("--label", required=True, metavar="COLUMN", help="the column that the model predicts"),
         flag(
             "--classes",
             type=as_names,

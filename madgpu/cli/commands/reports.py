@@ -45,16 +45,18 @@ def confusion_matrix(arguments: Namespace) -> None:
     _report(arguments, madgpu.Client.confusion_matrix)
 
 
-@command("class-report", "precision, recall, F1 and AUC by class", example=_EXAMPLE, flags=_ON_ROWS)
+@command(
+    "class-report", "show precision, recall, F1 and AUC by class", example=_EXAMPLE, flags=_ON_ROWS
+)
 def class_report(arguments: Namespace) -> None:
     _report(arguments, madgpu.Client.class_report)
 
 
 @command(
     "thresholds",
-    "precision and recall at each probability",
+    "show precision and recall at each threshold",
     example=f"{_EXAMPLE} --positive yes",
-    flags=[option("--positive", str, "CLASS", "the class to flag"), *_ON_ROWS],
+    flags=[option("--positive", str, "CLASS", "the class that counts as positive"), *_ON_ROWS],
 )
 def thresholds(arguments: Namespace) -> None:
     _report(arguments, madgpu.Client.thresholds)
@@ -62,9 +64,9 @@ def thresholds(arguments: Namespace) -> None:
 
 @command(
     "feature-importance",
-    "the rise in loss when each column is shuffled",
+    "show how the loss rises when each column is shuffled",
     example=_EXAMPLE,
-    flags=[option("--repeats", int, "N", "shuffles of each column (5)"), *_ON_ROWS],
+    flags=[option("--repeats", int, "N", "how often to shuffle each column (5)"), *_ON_ROWS],
 )
 def feature_importance(arguments: Namespace) -> None:
     _report(arguments, madgpu.Client.feature_importance)

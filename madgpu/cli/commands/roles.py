@@ -1,11 +1,11 @@
-"""Commands for those who share out a cluster: usage, configure-role and configure-host."""
+"""Commands for a cluster's administrators: usage, configure-role and configure-host."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 
 import madgpu
-from madgpu.cli.declaration import command, flag
+from madgpu.cli.declaration import command, flag, section
 from madgpu.cli.flags import ANY_OPTION, CONNECTION, connect, option, options_for
 from madgpu.cli.output import show
 from madgpu.cli.values import as_count
@@ -19,12 +19,28 @@ FROM madgpu.usage WHERE coalesce(finished_at > now() - %s::float8 * interval '1 
 GROUP BY 1 ORDER BY 4 DESC, 5 DESC, 1
 """
 
+_HOST_SETTINGS = """\
+Give each as -o KEY=VALUE. One that is left out comes from the host "*", or else has its default.
+
+gpus                  the GPUs that madgpu may use, as indexes or UUIDs, such as [0,1] (all)
+reserve_cores         the cores that are left to the database (0)
+max_cpu_workers       the most workers without a GPU, over all jobs (as many as fit in memory)
+cache_mb              memory for each worker's rows (a 64th of the memory, up to 4096)
+idle_seconds          how long an idle worker without a GPU is kept (60)
+orphan_seconds        how long a worker keeps its GPU after losing the coordinator (120)
+scoring_mb            memory for all scoring processes together (up to 2048)
+scoring_idle_seconds  how long an idle scoring process is kept (300)
+simulated_gpus        a count or a list of model names; these hide the real GPUs (none)"""
+
 
 @command(
     "usage",
     "sum what each role's jobs have used",
     example="--days 7",
-    flags=[flag("--days", type=as_count, metavar="N", help="only the last N days"), CONNECTION],
+    flags=[
+        flag("--days", type=as_count, metavar="N", help="count only the last N days"),
+        CONNECTION,
+    ],
 )
 def usage(arguments: Namespace) -> None:
     with connect(arguments) as client:
@@ -37,9 +53,9 @@ def usage(arguments: Namespace) -> None:
     "replace a role's settings",
     example="analyst --max-gpus 4",
     flags=[
-        flag("role", metavar="ROLE", help="or * for the default"),
-        option("--max-gpus", int, "N", "over all the role's jobs"),
-        option("--priority", int, "N", "higher goes first (0)"),
+        flag("role", metavar="ROLE", help="a role's name, or * for the default of all roles"),
+        option("--max-gpus", int, "N", "the most GPUs that the role's jobs may use together"),
+        option("--priority", int, "N", "jobs with a higher priority start first (0)"),
         ANY_OPTION,
         CONNECTION,
     ],
@@ -55,7 +71,12 @@ def configure_role(arguments: Namespace) -> None:
     "configure-host",
     "replace a host's settings",
     example="sdw1 -o max_cpu_workers=4",
-    flags=[flag("hostname", metavar="HOST", help="or * for the default"), ANY_OPTION, CONNECTION],
+    flags=[
+        flag("hostname", metavar="HOST", help="a host's name, or * for the default of all hosts"),
+        ANY_OPTION,
+        CONNECTION,
+        section("settings", description=_HOST_SETTINGS),
+    ],
 )
 def configure_host(arguments: Namespace) -> None:
     with connect(arguments) as client:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 import sys
 from argparse import Namespace
@@ -9,6 +10,7 @@ from argparse import Namespace
 from madgpu.cli.declaration import command, flag
 from madgpu.cli.flags import DSN
 from madgpu.cli.values import as_path
+from madgpu.common.errors import NOT_READY, MadgpuError
 
 _DIRECTORY = flag("--dir", type=as_path, required=True, help="the server's directory")
 _PACKAGES = flag(
@@ -18,6 +20,22 @@ _PACKAGES = flag(
     metavar="NAME",
     help="let SQL use the Keras objects that this installed package registers; may be repeated",
 )
+
+
+def _require_server_installation(name: str) -> None:
+    if sys.platform != "linux":
+        raise MadgpuError(
+            f"madgpu {name} manages a server, which runs only on Linux; run it there, and connect "
+            "from this computer with --dsn",
+            NOT_READY,
+        )
+    # Every server has NVIDIA's bindings, whatever its frameworks are. The light client does not.
+    if importlib.util.find_spec("pynvml") is None:
+        raise MadgpuError(
+            f"madgpu {name} needs the server's libraries, and only the client is installed; "
+            'run "pip install ." in the checkout, or connect to a server with --dsn',
+            NOT_READY,
+        )
 
 
 @command(
@@ -35,6 +53,7 @@ _PACKAGES = flag(
     ],
 )
 def install(arguments: Namespace) -> None:
+    _require_server_installation("install")
     from madgpu.install.extension import install
 
     logging.basicConfig(format="warning: %(message)s")
@@ -55,6 +74,7 @@ def install(arguments: Namespace) -> None:
     flags=[_DIRECTORY, _PACKAGES],
 )
 def up(arguments: Namespace) -> None:
+    _require_server_installation("up")
     from madgpu.devserver.server import up
 
     print(
@@ -68,6 +88,7 @@ def up(arguments: Namespace) -> None:
 
 @command("down", "stop the private PostgreSQL", example="--dir ~/madgpu-db", flags=[_DIRECTORY])
 def down(arguments: Namespace) -> None:
+    _require_server_installation("down")
     from madgpu.devserver.server import down
 
     down(arguments.dir)
@@ -75,6 +96,8 @@ def down(arguments: Namespace) -> None:
 
 @command("demo", "train on handwritten digits, on a private server or --dsn", flags=[DSN])
 def demo(arguments: Namespace) -> None:
+    if not arguments.dsn:
+        _require_server_installation("demo")
     from madgpu.cli.demo import run_demo
 
     run_demo(arguments.dsn or None)

@@ -9,8 +9,8 @@ from madgpu.cli.declaration import command, flag
 from madgpu.cli.flags import ANY_OPTION, CONNECTION, PLACEMENT, connect, options_for
 from madgpu.cli.output import json_line, narrowed, show
 from madgpu.cli.values import as_seconds
-from madgpu.client.terminal import rows_table
-from madgpu.errors import NOT_READY, MadgpuError
+from madgpu.client.terminal import output_console, rows_table
+from madgpu.common.errors import NOT_READY, MadgpuError
 
 _DEVICE_COLUMNS = ("segment_id", "hostname", "device", "gpu_index", "cpu_threads", "reason")
 
@@ -31,13 +31,13 @@ def doctor(arguments: Namespace) -> None:
     "show the GPUs and where a job would run",
     example="--watch",
     flags=[
-        flag("--watch", action="store_true", help="live hosts, GPUs and jobs"),
+        flag("--watch", action="store_true", help="keep showing hosts, GPUs and jobs until Ctrl-C"),
         flag(
             "--interval",
             type=as_seconds,
             default=1.0,
             metavar="SECONDS",
-            help="between updates (1)",
+            help="the time between updates (1)",
         ),
         PLACEMENT,
         ANY_OPTION,
@@ -80,6 +80,8 @@ _MODEL_COLUMNS = (
     "created_at",
     "tag",
 )
+# A terminal of this width has room for two more columns.
+_WIDE_TERMINAL, _MORE_MODEL_COLUMNS = 140, ("validation_by", "trained_at")
 
 
 @command("models", "list the models that you may read", flags=[CONNECTION])
@@ -90,10 +92,8 @@ def models(arguments: Namespace) -> None:
         {**model, **{name: len(model[name] or ()) or None for name in ("features", "classes")}}
         for model in models
     ]
-    show(
-        arguments,
-        models,
-        rows_table(
-            narrowed(counted, _MODEL_COLUMNS), when_empty="No models; madgpu fit trains one."
-        ),
-    )
+    columns: tuple[str, ...] = _MODEL_COLUMNS
+    if output_console().width >= _WIDE_TERMINAL:
+        columns += _MORE_MODEL_COLUMNS
+    table = rows_table(narrowed(counted, columns), when_empty="No models; madgpu fit trains one.")
+    show(arguments, models, table)

@@ -21,7 +21,14 @@ from madgpu.cli.flags import (
     switch,
 )
 from madgpu.cli.output import narrowed, show, show_submitted
-from madgpu.cli.values import as_integers, as_json_object, as_json_text, as_names, as_table
+from madgpu.cli.values import (
+    as_integers,
+    as_json_object,
+    as_json_text,
+    as_names,
+    as_table,
+    as_validation_by,
+)
 from madgpu.client.terminal import row_table, rows_table
 
 
@@ -33,19 +40,44 @@ _TABLE = together(
     MODEL,
     SOURCE,
     flag("--label", required=True, metavar="COLUMN", help="the column to predict"),
-    flag("--features", metavar="A,B", help="default: all other columns but the key"),
+    flag(
+        "--features",
+        metavar="A,B",
+        help="the input columns (default: all but the label and the primary key)",
+    ),
     option("--exclude", as_names, "A,B", "columns to leave out of the default features"),
-    option("--encode", as_json_object, "JSON", 'kinds by column, such as {"zip": "category"}'),
     option(
-        "--image-size", as_integers, "H,W", "default: the network's input, or the pictures' own"
+        "--encode", as_json_object, "JSON", 'how to encode columns, such as {"zip": "category"}'
+    ),
+    option(
+        "--image-size",
+        as_integers,
+        "H,W",
+        "resize pictures to this (default: the network's input size, or their own)",
     ),
     option("--weight", str, "COLUMN", "a column of row weights"),
-    option("--task", str, "classification|regression", "default: by the label"),
+    option(
+        "--task",
+        str,
+        "classification|regression",
+        "the kind of model (default: chosen by the label's type)",
+    ),
     option("--nulls", str, "error|skip|impute", "what to do with rows that have NULLs"),
     flag(
         "--validation", type=as_table, metavar="TABLE", help="rows to measure on after each epoch"
     ),
-    option("--validation-split", float, "SHARE", "or hold out this share of SOURCE"),
+    option(
+        "--validation-split",
+        float,
+        "SHARE",
+        "hold out this share of SOURCE instead of using --validation",
+    ),
+    option(
+        "--validation-by",
+        as_validation_by,
+        "HOW",
+        "which rows to hold out: random, time:COLUMN (the latest) or group:COLUMN (whole groups)",
+    ),
     option("--seed", int, "N", "makes the result repeatable"),
     REPLACE_MODEL,
 )
@@ -59,10 +91,14 @@ _TRAINING = together(
     ),
     flag("--compile-params", metavar="TEXT", help="such as \"optimizer='adam', loss='mse'\""),
     flag("--epochs", type=int, default=10, metavar="N", help="passes over the data (10)"),
-    flag("--batch-size", type=int, metavar="N", help="rows a step (32)"),
-    option("--hidden-units", as_integers, "N,N", "widths of the default architecture"),
+    flag("--batch-size", type=int, metavar="N", help="the number of rows in each step (32)"),
+    option(
+        "--hidden-units", as_integers, "N,N", "the widths of the default network's hidden layers"
+    ),
     option("--initial-weights", str, "MODEL", "start from this stored model"),
-    option("--freeze", _as_layers, "A,B", "layers or sub-models to hold fixed; '' frees all"),
+    option(
+        "--freeze", _as_layers, "A,B", "layers or sub-models not to train; '' trains all of them"
+    ),
     option("--patience", int, "N", "stop after N epochs without improvement"),
 )
 _TRAINING_ARGUMENTS = (
@@ -109,7 +145,7 @@ def autofit(arguments: Namespace) -> None:
             "--checkpoint-every",
             type=int,
             metavar="N",
-            help="commit every N epochs; rerun to resume",
+            help="commit every N epochs; after a crash, the same command resumes",
         ),
         PLACEMENT,
         BACKGROUND,
@@ -145,12 +181,12 @@ def fit(arguments: Namespace) -> None:
             type=as_json_object,
             required=True,
             metavar="JSON",
-            help="or a file that holds it",
+            help="the search space, as JSON or as the name of a JSON file",
         ),
         option("--method", str, "NAME", "grid, random, tpe or hyperband"),
         option("--trials", int, "N", "how many configurations to try"),
-        option("--max-concurrent-trials", int, "N", "how many may run at once"),
-        option("--objective", str, "NAME", "what decides the best trial"),
+        option("--max-concurrent-trials", int, "N", "how many trials may run at once"),
+        option("--objective", str, "NAME", "the loss or metric that decides the best trial"),
         PLACEMENT,
         BACKGROUND,
         ANY_OPTION,

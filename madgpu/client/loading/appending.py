@@ -14,13 +14,13 @@ from madgpu.client.loading import table as tables
 from madgpu.client.loading.dataset import Batch, Column, Dataset, bad_data
 from madgpu.client.spelling import option
 from madgpu.client.statements import execute
-from madgpu.errors import UNDEFINED_COLUMN, MadgpuError, suggestion
+from madgpu.common.errors import UNDEFINED_COLUMN, MadgpuError, suggestion
 
 TEXT_TYPES = ("text", "character varying", "bpchar")
 _FLOATS = ("real", "double precision")
 NUMBER_TYPES = ("smallint", "integer", "bigint", "numeric", *_FLOATS)
 _JSON_TYPES = ("json", "jsonb")
-# What is lost in these conversions cannot be found by converting back.
+# These conversions lose a part of the value in a way that converting back would not reveal.
 _LOSSES = {
     ("timestamptz", "timestamp"): "time zone",
     ("timetz", "time"): "time zone",
@@ -34,7 +34,7 @@ _DIGITS = {"real": range(6, 10), "double precision": range(15, 20)}
 class Target(NamedTuple):
     """The type of a column of the table. For a domain, it is the type that the domain limits."""
 
-    # Without a length or a precision, so that a cast to varchar(n) cannot cut a value short.
+    # This has no length or precision, because a cast to varchar(n) would silently cut a value.
     sql_type: str
     declared: str
 
@@ -85,8 +85,8 @@ def _matching_name(name: str, present: Sequence[str]) -> str:
     matches = [name] if name in present else [n for n in present if n.lower() == name.lower()]
     if len(matches) != 1:
         raise MadgpuError(
-            f'the table has no column "{name}"{suggestion(name, present)} '
-            f"Rename it, or name the others with {option('columns')}",
+            f'the table has no column "{name}"{suggestion(name, present)}\n'
+            f"Rename that column, or choose the columns to load with {option('columns')}",
             UNDEFINED_COLUMN,
         )
     return matches[0]
@@ -149,7 +149,7 @@ def _refuse_changes(
     stored = sql.SQL("value::{}").format(sql.SQL(target.declared.removesuffix("[]")))
     if column.sql_type.endswith("[]"):
         if not target.sql_type.endswith("[]"):
-            return  # Such as pgvector's vector, whose own cast decides what it takes.
+            return  # A type such as pgvector's vector checks values in its cast.
         values = sql.SQL("unnest({})").format(values)
     if loss := _LOSSES.get((source, target.element)):
         is_changed, change = sql.SQL("value IS NOT NULL").format(), f"drop the {loss} of"

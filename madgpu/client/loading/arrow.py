@@ -1,4 +1,4 @@
-"""Arrow values as SQL values: the common path of Parquet files, DataFrames and NumPy vectors."""
+"""Converts Arrow values to SQL values, for Parquet files, DataFrames and NumPy vectors alike."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from madgpu.client.loading.dataset import (
 from madgpu.client.loading.json_values import json_values
 from madgpu.client.loading.periods import without_periods
 
-# By Arrow's name for a type, without its parameters.
+# The keys are Arrow's names for its types, without their parameters.
 _SQL_TYPES = {
     arrow_type: sql_type
     for sql_type, arrow_types in {

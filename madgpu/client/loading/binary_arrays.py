@@ -42,7 +42,7 @@ def encode_arrays(name: str, rows: NDArray[Any], element: str) -> list[bytes]:
     shape = rows.shape[1:]
     if len(shape) > MAX_DIMENSIONS:
         raise bad_data(
-            f'column "{name}" has {len(shape)} dimensions a row and the database allows '
+            f'column "{name}" has {len(shape)} dimensions in each row, and the database allows '
             f"{MAX_DIMENSIONS}; flatten it, since rows are reshaped to the model's input anyway"
         )
     if rows.dtype.kind == "u" and rows.size and int(rows.max()) >= 2**63:
@@ -58,7 +58,7 @@ def encode_arrays(name: str, rows: NDArray[Any], element: str) -> list[bytes]:
 
 
 def encode_lists(name: str, rows: Sequence[Any], element: str) -> list[Any]:
-    """The slower way, for arrays of any type that may have NULLs or differ in length."""
+    """Encode arrays of any type, even with NULLs or different lengths. This is slower."""
     transformer = Transformer()
     transformer.set_dumper_types([postgres.types[element].array_oid], Format.BINARY)
     try:

@@ -7,15 +7,15 @@ import unicodedata
 from collections.abc import Iterable
 from itertools import filterfalse
 
-# No program writes a quantity like a postcode, a diagnosis or a telephone number.
+# A leading zero, or a plus before many digits, marks a postcode, a diagnosis or a phone number.
 _CERTAIN = re.compile(r"0[0-9]+(?:\.[0-9]+)*|\+[0-9]{7,}")
 _NAME_OF_CODES = re.compile(
     r"(?<![a-z])(?:ids?|ver|release|build|icd|sku|isbn|zip|tel|mobile|fax|section|chapter)(?![a-z])"
     r"|(?<!en)(?<!de)codes?(?![a-z])|(?<!con)version|phone|diagnos|firmware"
 )
-# A final zero after the point, a plus, spaces, a final dash or an exponent.
+# A number would not keep a trailing zero, a plus, spaces, a final dash or an exponent.
 _LOST_IN_A_NUMBER = re.compile(r"[0-9]+\.[0-9]+0|\+.*|.*[0-9] [0-9].*|[0-9]+-|[0-9.]+[eE].*")
-# Such as the well 3E12. Programs write an exponent with a sign, or after a fraction.
+# 3E12 may be a code. Programs write a real exponent with a sign, or after a fraction.
 _LETTER_BETWEEN_DIGITS = re.compile(r"[0-9]+[eE][0-9]+")
 _DOTTED = re.compile(r"[0-9]+\.[0-9]{1,4}")
 _MOST_REMEMBERED = 2000
@@ -58,7 +58,7 @@ class CodeDoubts:
                 return
 
     def doubt(self) -> str | None:
-        """What is doubtful, as the words that follow the column's name in a message."""
+        """Describe the doubt, if any, in words that can follow the column's name in a message."""
         if self._is_quantity:
             return None
         if self._twins:

@@ -1,4 +1,4 @@
-"""CSV files, in two passes: the first decides the types from every row, the second converts."""
+"""Reads a CSV file twice: first to choose the types from every row, and then to convert."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from chardet import DetectionDict
+
 from madgpu.client.loading.csv_layout import detect_layout
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.csv_rows import TotalsCheck, data_records
 from madgpu.client.loading.csv_survey import ColumnSurvey
-from madgpu.client.loading.csv_text import guess_encoding, read_lines
+from madgpu.client.loading.csv_text import ASSUMED_CODE_PAGE, chosen_encoding, read_lines
 from madgpu.client.loading.csv_types import decide_columns
 from madgpu.client.loading.dataset import (
     Batch,
@@ -28,10 +30,16 @@ from madgpu.client.loading.dataset import (
 _FIRST_BATCH_ROWS = 100
 
 
-def read_csv(path: Path, wanted: Sequence[str] | None, options: CsvOptions, note: Note) -> Dataset:
-    note = _once_each(note)
-    encoding = options.encoding or guess_encoding(path)
-    text = functools.partial(read_lines, path, encoding, not options.encoding, note)
+def read_csv(
+    path: Path,
+    detected: DetectionDict,
+    wanted: Sequence[str] | None,
+    options: CsvOptions,
+    note: Note,
+) -> Dataset:
+    encoding = options.encoding or chosen_encoding(path, detected)
+    is_assumed = not options.encoding and encoding == ASSUMED_CODE_PAGE
+    text = functools.partial(read_lines, path, encoding, note, is_assumed=is_assumed)
     layout = detect_layout(text(), options, note)
     names = _column_names(layout.header, note)
     require_columns([*(wanted or ()), *options.text, *options.number], names)
@@ -72,17 +80,6 @@ def read_csv(path: Path, wanted: Sequence[str] | None, options: CsvOptions, note
             totals.finish()
 
     return Dataset([column.column for column in columns], batches())
-
-
-def _once_each(note: Note) -> Note:
-    said: set[str] = set()
-
-    def say(message: str) -> None:
-        if message not in said:
-            said.add(message)
-            note(message)
-
-    return say
 
 
 def _column_names(header: Sequence[str], note: Note) -> list[str]:

@@ -44,7 +44,7 @@ def require_names(line: int, rows: Rows) -> None:
 def _columns(rows: Rows) -> list[tuple[str, list[str]]]:
     """Each cell of the first row, with the cells below it that hold something."""
     header, *below = rows
-    # Files that were joined repeat their header. In one column that cannot be told from a value.
+    # Files that were joined repeat their header. With one column, a repeat may be a value.
     if sum(map(bool, header)) > 1:
         below = [row for row in below if row != header]
     return [

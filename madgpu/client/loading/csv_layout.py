@@ -1,4 +1,4 @@
-"""Where the table is in a CSV file: its delimiter, its header and what stands above it."""
+"""Finds the table in a CSV file: its delimiter, its header and the lines above it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ _SCORED_CHARACTERS = 2**16
 _LONGEST_FIELD = 2**28
 _EXCEL_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 _CODE_FENCE = re.compile(r"```\w*\s*")
-_NUMBER_LINE = re.compile(r'\s*"?(-?[\d.]+(,\d+)?)?"?\s*')
+_NUMBER = re.compile(r"-?[\d.]+(,\d+)?")
+_JSON_OR_HTML = re.compile(r'[{\[]\s*$|\{\s*"|\[\s*\{|<!DOCTYPE', re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -73,16 +74,29 @@ def read_records(
 def detect_layout(lines: Iterable[str], options: CsvOptions, note: Note) -> Layout:
     start = options.header_line or 1
     sample = list(islice(lines, start + _SAMPLE_LINES))
+    if sample and not options.header_line and _JSON_OR_HTML.match(sample[0]):
+        raise bad_data(
+            "line 1 is JSON or the start of a web page, not column names; save the data as CSV or "
+            f"Parquet, or use {option('header_line', 1)} if these are names"
+        )
     delimiter = options.delimiter
     if sample and (declared := _EXCEL_SEPARATOR.fullmatch(sample[0])):
         delimiter, start = delimiter or declared[1], max(start, 2)
-    is_guessed = delimiter is None
-    delimiter = delimiter or _detect_delimiter(sample, start, options)
-    records = _sample_records(sample, delimiter, start, options)
-    if is_guessed and _may_be_one_column(records, options):
-        unsplit = _sample_records(sample, ",", start, options)
-        _require_one_column(records, unsplit, delimiter, options)
-        delimiter, records = ",", unsplit
+    if delimiter:
+        records = _sample_records(sample, delimiter, start, options)
+    else:
+        numbered = enumerate(sample[start - 1 :], start)
+        delimiter = _detect_delimiter([line for n, line in numbered if n not in options.skip_line])
+        records = _sample_records(sample, delimiter, start, options)
+        _require_one_reading(sample, start, options)
+        if _is_column_of_decimal_commas(records, delimiter):
+            delimiter = ";"
+        elif _may_be_one_column(records, options):
+            _require_one_column(
+                records, _sample_records(sample, ",", start, options), delimiter, options
+            )
+            delimiter = ","
+        records = _sample_records(sample, delimiter, start, options)
     if not records:
         where = f" from line {start} on" if options.header_line else ""
         raise bad_data(f"the file is empty{where}; check the export that made it")
@@ -107,42 +121,51 @@ def _sample_records(
     return [record for record in records if record.filled]
 
 
-def _table_width(records: Sequence[Record]) -> tuple[int, int]:
-    """The number of fields that holds most of the cells, and how many records have it."""
+def _table_width(records: Sequence[Record]) -> int:
+    """Return the number of fields that accounts for most of the cells."""
     widths = Counter(len(record.cells) for record in records)
-    return max(widths.items(), key=lambda pair: (pair[0] * pair[1], pair[0]), default=(1, 0))
+    return max(widths, key=lambda width: (width * widths[width], width), default=1)
 
 
-def _detect_delimiter(sample: Sequence[str], start: int, options: CsvOptions) -> str:
-    lines = [line for n, line in enumerate(sample, 1) if n >= start and n not in options.skip_line]
-    first, *rest = lines or [""]
-    text = "".join(filter(str.strip, lines))
-    text = text[: text.find("\n", _SCORED_CHARACTERS) + 1 or None]
-    if not any(each in first for each in _DELIMITERS) and all(map(_NUMBER_LINE.fullmatch, rest)):
-        return ";" if "," in text else ","  # A single column, perhaps with decimal commas.
-    widths = {
-        d: {len(r.cells) for r in _sample_records(sample, d, start, options)} for d in _DELIMITERS
-    }
-    # The library would go by what the cells look like, which is a guess.
-    even = [
-        repr(d).replace(r"'\t'", "tab") for d, own in widths.items() if len(own) == 1 and own != {1}
-    ]
+def _detect_delimiter(lines: Sequence[str]) -> str:
+    text = "".join(lines)[:_SCORED_CHARACTERS]
     dialect = clevercsv.Detector().detect(text, delimiters=list(_DELIMITERS))
-    if dialect is None or len(even) > 1:
-        listed = " or ".join(even) if len(even) > 1 else "one of several characters"
+    if dialect is None:
         raise bad_data(
-            f"the fields may be separated by {listed}; choose with {option('delimiter')}"
+            f"cannot tell what separates the fields; name the character with {option('delimiter')}"
         )
-    if dialect.delimiter and dialect.delimiter in text:
-        return dialect.delimiter
-    words = _sample_records(sample, " ", start, options)
-    width, agreeing = _table_width(words)
-    if width > 1 and agreeing == len(words) and any(map(looks_like_value, words[-1].cells)):
+    # A file with one column has no delimiter.
+    return dialect.delimiter or ","
+
+
+def _require_one_reading(sample: Sequence[str], start: int, options: CsvOptions) -> None:
+    """Ask if the lines make a regular table in two ways, or only when they are split at spaces."""
+
+    def table(delimiter: str) -> list[Record]:
+        return _sample_records(sample, delimiter, start, options)
+
+    widths = {each: {len(record.cells) for record in table(each)} for each in f"{_DELIMITERS} "}
+    regular = [each for each, own in widths.items() if len(own) == 1 and own != {1}]
+    names = ["tab" if each == "\t" else repr(each) for each in regular if each != " "]
+    if len(names) > 1:
+        raise bad_data(
+            f"the fields may be separated by {' or '.join(names)}; choose with "
+            f"{option('delimiter')}"
+        )
+    is_one_column = all(widths[each] == {1} for each in _DELIMITERS)
+    if is_one_column and " " in regular and any(map(looks_like_value, table(" ")[-1].cells)):
         raise bad_data(
             "the fields seem to be separated by spaces; confirm it with "
             f"{option('delimiter', ' ')}, or load one column with {option('delimiter', ',')}"
         )
-    return ","
+
+
+def _is_column_of_decimal_commas(records: Sequence[Record], delimiter: str) -> bool:
+    """Whether a single name stands above numbers such as 1,5."""
+    if delimiter != "," or not records or len(records[0].cells) > 1:
+        return False
+    values = [",".join(record.cells) for record in records[1:]]
+    return any("," in value for value in values) and all(map(_NUMBER.fullmatch, values))
 
 
 def _may_be_one_column(records: Sequence[Record], options: CsvOptions) -> bool:
@@ -159,7 +182,7 @@ def _may_be_one_column(records: Sequence[Record], options: CsvOptions) -> bool:
 def _require_one_column(
     records: Sequence[Record], unsplit: Sequence[Record], delimiter: str, options: CsvOptions
 ) -> None:
-    """Ask, unless at least a quarter of the other lines lack the delimiter too."""
+    """Ask whether the file has one column, unless a quarter of its rows lack the delimiter."""
     first, *rest = records
     lone = sum(len(record.cells) == 1 for record in rest)
     is_likely = options.header_line or 4 * lone >= len(rest)
@@ -177,8 +200,8 @@ def _require_one_column(
 
 
 def _header_position(records: Sequence[Record]) -> int:
-    """Pass over titles, comments, export details and a row of group names."""
-    width, _ = _table_width(records)
+    """Find the header below any titles, comments, export details or row of group names."""
+    width = _table_width(records)
     if width == 1:
         return 0
     first = 0
@@ -199,7 +222,7 @@ def _header_position(records: Sequence[Record]) -> int:
 
 def _is_title(record: Record, width: int) -> bool:
     is_comment = record.cells[0].startswith("#") and len(record.cells) != width
-    # "name," heads one column and a trailing delimiter rather than a table.
+    # A line such as "name," is no title. It is the header of one column, with a trailing delimiter.
     return is_comment or (
         record.filled == 1 and bool(record.cells[0]) and (width > 2 or len(record.cells) == 1)
     )

@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from madgpu.client.spelling import option
-from madgpu.errors import MadgpuError, suggestion
+from madgpu.common.errors import MadgpuError, suggestion
 
 CHOICES = {
     "decimal": (".", ","),

@@ -1,4 +1,4 @@
-"""The data rows of a CSV file, without what people put between and below them."""
+"""Yields the data rows of a CSV file, without repeated headers, totals and footnotes."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def data_records(
 
 
 def _refuse_row_of_units(first: Record, options: CsvOptions) -> None:
-    """Other units are noticed as words among numbers, but these would pass for missing values."""
+    """Ask about a first row of dashes or the like, which may be units and not missing values."""
     filled = [cell for cell in first.cells if cell]
     if all(cell.lower() in _NO_UNIT for cell in filled) and filled[0] not in options.null:
         raise bad_data(

@@ -26,7 +26,7 @@ MISSING_WORDS = frozenset(
     ("na", "n/a", "n.a.", "<na>", "#n/a", "nan", "-nan", "nat", "null", "none", r"\n")
 ) | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", "?", "."}
 BOOLEANS = {"true": True, "false": False}
-# More different words than this are a column's nature rather than slips in it.
+# If a column has more different words than this, they are its content and not mistakes.
 FEW_WORDS = 5
 
 _INTEGER = r"-?(?:0|[1-9][0-9]{0,17})"
@@ -66,12 +66,17 @@ class ColumnSurvey:
         self.is_number = name in options.number or name.lower() in options.numbers_in_table
         # Cells by kind: number, date, boolean, word or missing.
         self.counts: Counter[str] = Counter()
-        # The first cell of each kind, and the first with each trait. For a decimal mark M, a
-        # number is "only M" if no other mark reads it, "either M" if its M may also group
-        # thousands, "fraction M" if it is not whole, and "formatted M" if float() cannot take it.
-        # A date is "not ORDER" if that order cannot read it, or "ORDER or ORDER" if they differ.
-        # A number is "long M" if a double would lose some of its digits. A year of two digits is
-        # "past ORDER" or "future ORDER" if that order puts it in this century.
+        # The first cell of each kind, and the first cell with each trait. Below, M is a decimal
+        # mark, and ORDER is an order of day, month and year. The traits are:
+        #   "only M"          The number can be read only with this decimal mark.
+        #   "either M"        The M in the number may also separate thousands.
+        #   "fraction M"      Read with this mark, the number is not whole.
+        #   "formatted M"     The number needs cleaning before float() can read it.
+        #   "long M"          A double would lose some of the number's digits.
+        #   "not ORDER"       The date cannot be read in this order.
+        #   "ORDER or ORDER"  The two orders give different dates.
+        #   "past ORDER"      In this order, a two-digit year is between 2000 and this year.
+        #   "future ORDER"    In this order, a two-digit year is after this year.
         self.examples: dict[str, Example] = {}
         self.words: set[str] = set()
         self.units: Counter[str] = Counter()
@@ -94,7 +99,7 @@ class ColumnSurvey:
                     self.codes.add([cell])
 
     def _add_plain_numbers(self, cells: Sequence[str]) -> bool:
-        """Take a whole batch in one match, when it can tell nothing new. Most batches are so."""
+        """Count a batch in one step if it has only numbers, in forms that were already seen."""
         if "number" not in self.examples:
             return False
         proven = [m for m in ".," if {f"only {m}", f"fraction {m}"} <= self.examples.keys()]

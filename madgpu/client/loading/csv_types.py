@@ -1,4 +1,4 @@
-"""From the survey of a CSV column to its SQL type, or to the question that the user must settle."""
+"""Chooses a CSV column's SQL type from its survey, or asks the user where it is ambiguous."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from madgpu.client.loading.csv_numbers import plain_number
 from madgpu.client.loading.csv_survey import BOOLEANS, FEW_WORDS, MISSING_WORDS, ColumnSurvey
 from madgpu.client.loading.dataset import Column, Note, bad_data
 from madgpu.client.spelling import option
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 _OTHER_MARK = {".": ",", ",": "."}
 _DATE_NAME = re.compile(r"date|datum|day", re.IGNORECASE)
@@ -44,7 +44,7 @@ class CsvColumn:
 
 def decide_columns(surveys: Sequence[ColumnSurvey], delimiter: str, note: Note) -> list[CsvColumn]:
     kinds = [_kind(survey, note) for survey in surveys]
-    # One program wrote the file, so a column that leaves no doubt speaks for the others.
+    # One program wrote the file, so a column with a clear decimal mark decides it for the others.
     marks = {
         mark
         for survey, kind in zip(surveys, kinds)
@@ -70,7 +70,7 @@ def decide_columns(surveys: Sequence[ColumnSurvey], delimiter: str, note: Note) 
                 f"no value, use {missing.as_null}"
             )
         elif missing:
-            note(f'column "{survey.name}": read {missing}, and the like, as NULL')
+            note(f'column "{survey.name}": read {missing}, and similar cells, as NULL')
         null_cells = frozenset(("", *survey.options.null))
         has_missing_words = missing is not None and kind != "word"
         columns.append(
@@ -80,7 +80,7 @@ def decide_columns(surveys: Sequence[ColumnSurvey], delimiter: str, note: Note) 
 
 
 def _normalized(cell: str) -> str:
-    """macOS's separate accents and the web's no-break spaces would split a category in two."""
+    """Compose accents and replace no-break spaces, which would split a category in two."""
     return unicodedata.normalize("NFC", cell).replace("\xa0", " ")
 
 
@@ -149,7 +149,7 @@ def _decimal_mark(survey: ColumnSurvey, marks_in_file: set[str], delimiter: str,
     examples, given = survey.examples, survey.options.decimal
     if given:
         if clash := examples.get(f"only {_OTHER_MARK[given]}"):
-            problem = f"has {clash}, which is no number with a decimal {_MARK_NAMES[given]}"
+            problem = f"has {clash}, which is not a number with a decimal {_MARK_NAMES[given]}"
             raise _question(survey, problem, f"correct it or {option('decimal')}")
         return given
     proven = [mark for mark in ".," if f"only {mark}" in examples]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from madgpu.client.spelling import option
-from madgpu.errors import BAD_DATA, UNDEFINED_COLUMN, MadgpuError, suggestion
+from madgpu.common.errors import BAD_DATA, UNDEFINED_COLUMN, MadgpuError, suggestion
 
 # Tells the user of a choice that was made for them.
 Note = Callable[[str], None]
@@ -17,7 +17,7 @@ Note = Callable[[str], None]
 Batch = Sequence[Sequence[Any]]
 
 VALUES_PER_BATCH = 250_000
-# For noticing a file's name where a table's belongs.
+# These suffixes reveal that the user gave a file's name instead of a table's.
 DATA_SUFFIXES = (".csv", ".tsv", ".gz", ".parquet", ".npz")
 
 # The columns that arrays without names become.
@@ -53,7 +53,7 @@ def rows_per_batch(values_per_row: int) -> int:
 
 
 def unused_name(stem: str, number: int, taken: Container[str]) -> str:
-    """The stem with the column's number, or with the next number that is free."""
+    """Add the column's number to the stem, or else the next number that gives an unused name."""
     return next(name for n in itertools.count(number) if (name := f"{stem}_{n}") not in taken)
 
 

@@ -1,4 +1,4 @@
-"""Choosing the reader for a file by its content, since extensions are often wrong."""
+"""Chooses the reader for a file by its content, because extensions are often wrong."""
 
 from __future__ import annotations
 
@@ -7,19 +7,10 @@ from pathlib import Path
 
 from madgpu.client.loading.csv_options import CsvOptions
 from madgpu.client.loading.dataset import Dataset, Note, bad_data
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"\x93NUMPY": "a single .npy array; save it under a column name with numpy.savez",
-    b"ARROW1": "an Arrow file; save it as Parquet",
-    b"SQLite format": "an SQLite database; export the table as CSV",
-    b'{"': "JSON; save it as CSV or Parquet",
-    b"[{": "JSON; save it as CSV or Parquet",
-    b"[\n": "JSON; save it as CSV or Parquet",
-    b"{\n": "JSON; save it as CSV or Parquet",
-    b"<!DOCTYPE": "a web page; download the data file itself",
-}
+# chardet also gives this type to text that has many control characters.
+_UNKNOWN_TYPE = "application/octet-stream"
 
 
 def read_file(
@@ -34,22 +25,27 @@ def read_file(
         raise MadgpuError(f"there is no file {path}; check the path")
     if not path.is_file():
         raise MadgpuError(f"{path} is a directory or a pipe; name one regular file")
-    with path.open("rb") as file:
-        start = file.read(16)
-    for signature, description in _OTHER_FORMATS.items():
-        if start.startswith(signature):
-            raise bad_data(f"{path.name} is {description}")
-    # Imported late, so that each format waits only for its own libraries.
-    if start.startswith(b"PAR1\x15"):
+    if path.suffix == ".npy":
+        raise bad_data(
+            f"{path.name} is a single .npy array; save it under a column name with numpy.savez"
+        )
+    # These imports are late, so that a call waits only for the libraries that it needs.
+    from madgpu.client.loading.file_contents import identify
+
+    detected = identify(path)
+    file_type = detected["mime_type"] or _UNKNOWN_TYPE
+    if file_type == "application/vnd.apache.parquet":
         from madgpu.client.loading.parquet_file import read_parquet
 
         options.require_unused()
         return read_parquet(path, wanted, restore_index=restore_index)
-    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+    if file_type == "application/zip":
         from madgpu.client.loading.npz_file import read_npz
 
         options.require_unused()
         return read_npz(path, wanted)
+    if not (options.encoding or file_type.startswith("text/") or file_type == _UNKNOWN_TYPE):
+        raise bad_data(f"{path.name} is a file of type {file_type}; save it as CSV or Parquet")
     from madgpu.client.loading.csv_file import read_csv
 
-    return read_csv(path, wanted, options, note)
+    return read_csv(path, detected, wanted, options, note)

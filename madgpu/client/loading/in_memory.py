@@ -105,9 +105,11 @@ def _source(name: str, values: Any) -> ColumnSource:
         if is_masked_matrix:
             values = values.tolist()
     if isinstance(values, (Mapping, Set)):
-        raise bad_data(f'column "{name}" is a {type(values).__name__}; give a list, a value a row')
+        raise bad_data(
+            f'column "{name}" is a {type(values).__name__}; give a list with a value for each row'
+        )
     if isinstance(values, (str, bytes)) or not hasattr(values, "__len__"):
-        raise bad_data(f'column "{name}" is the single value {values!r}; give one value a row')
+        raise bad_data(f'column "{name}" is the single value {values!r}; give a value for each row')
     return python_source(name, list(values), nan_is_null=False)
 
 

@@ -1,4 +1,4 @@
-"""One load, from a file or from memory into a table. The caller holds the transaction."""
+"""Loads a file or data from memory into a table. The caller holds the transaction."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from madgpu.client.loading.files import read_file
 from madgpu.client.names import existing_table, table_identifier
 from madgpu.client.spelling import option
 from madgpu.client.statements import execute
-from madgpu.errors import DUPLICATE_TABLE, MadgpuError
+from madgpu.common.errors import DUPLICATE_TABLE, MadgpuError
 
 
 def load(

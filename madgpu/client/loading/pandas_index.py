@@ -1,4 +1,4 @@
-"""Which levels of a pandas index are data, in a DataFrame or saved with an Arrow schema."""
+"""Decides which levels of a pandas index become columns, in a DataFrame or in Arrow data."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from madgpu.client.loading.dataset import bad_data, unused_name
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 # The field in which pandas saves a level that has no name, or has the name of a column.
 SAVED_LEVEL = re.compile(r"__index_level_\d+__")
@@ -40,7 +40,7 @@ def index_columns(frame: Any) -> list[tuple[str, Any]]:
 
 
 def saved_columns(schema: pa.Schema, rows: int, read: Callable[[str], Any]) -> SavedColumns:
-    """`read` gives all values of one field."""
+    """List the columns and index levels that pandas saved. `read` returns one field's values."""
     saved = schema.pandas_metadata or {}
     written = {each.get("field_name"): each["name"] for each in saved.get("columns", ())}
     columns = SavedColumns({}, [])

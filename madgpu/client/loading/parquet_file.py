@@ -21,7 +21,7 @@ from madgpu.client.loading.dataset import (
 )
 from madgpu.client.loading.pandas_index import SAVED_LEVEL, SavedColumns, saved_columns
 from madgpu.client.loading.periods import without_periods
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 
 
 def read_parquet(path: Path, wanted: Sequence[str] | None, *, restore_index: bool) -> Dataset:

@@ -1,4 +1,4 @@
-"""pandas's periods, which Arrow stores as counts since 1970, as the times when they start."""
+"""Converts pandas's periods, which Arrow stores as counts since 1970, to their start times."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _SHORTER_THAN_A_DAY = re.compile(r"\d*(h|min|s|ms|us|ns|[HTSLUN])")
 def without_periods(
     name: str, values: pa.Array, metadata: Mapping[bytes, bytes] | None = None
 ) -> pa.Array:
-    """Other values stay as they are. `metadata` is that of the column's field in a schema."""
-    # Arrow knows pandas's types only after pandas has used them, and until then keeps metadata.
+    """Convert periods, and leave other values alone. `metadata` comes from the column's field."""
+    # Until pandas has registered its types with Arrow, only the field's metadata names the type.
     extension = (metadata or {}).get(b"ARROW:extension:name", b"").decode()
     if getattr(values.type, "extension_name", extension) != "pandas.period":
         if extension.startswith("pandas."):

@@ -57,7 +57,7 @@ def _is_one_kind_of_number(types: set[type]) -> bool:
 
 
 def _arrays(name: str, cells: list[Any]) -> ColumnSource | None:
-    """None if the lists are ragged, or hold what only JSON can."""
+    """Read the lists as SQL arrays. Return None if they are ragged, or only JSON can hold them."""
     present = [cell for cell in cells if cell is not None]
     types: set[type] = set()
     shapes = {_shape(cell, types) for cell in present}
@@ -90,7 +90,7 @@ def _arrays(name: str, cells: list[Any]) -> ColumnSource | None:
 
 
 def _shape(cell: Any, types: set[type]) -> tuple[int, ...] | None:
-    """None if it is no rectangle. The types of its elements are added to `types`."""
+    """Return a nested list's shape, or None if it is ragged. Add its elements' types to `types`."""
     if isinstance(cell, np.ndarray) and cell.dtype != object:
         types.add(cell.dtype.type)
         return cell.shape or None
@@ -111,7 +111,7 @@ def _share_a_type(types: set[type]) -> bool:
 
 
 def _matrices(name: str, cells: list[Any], element: str, shape: Sequence[int]) -> ColumnSource:
-    """Matrices or images, which Arrow does not convert."""
+    """Read a column of matrices or images, which Arrow does not convert."""
 
     def values(_column: Column, rows: Sequence[Any]) -> Sequence[Any]:
         return [None if row is None else encode_arrays(name, row[None], element)[0] for row in rows]

@@ -1,6 +1,6 @@
-"""Single Python values: the one SQL type that holds all of a column's, and their conversion.
+"""Finds the SQL type that holds all the Python values of a column, and converts them to it.
 
-Arrow would go by the first value, and cut the others to fit it.
+Arrow would choose the type by the first value, and cut the others to fit it.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def with_nulls(cells: Sequence[Any], *, nan_is_null: bool) -> list[Any]:
 
 
 def plain_value(name: str, value: Any) -> Any:
-    """A value of NumPy or pandas as Python's own."""
+    """Convert a value of NumPy or pandas to the corresponding built-in type."""
     if isinstance(value, (np.datetime64, np.timedelta64)):
         if np.isnat(value):
             return None
@@ -81,7 +81,7 @@ def plain_value(name: str, value: Any) -> Any:
 
 
 def common_type(name: str, values: Sequence[Any]) -> tuple[str, Convert]:
-    """The SQL type of some plain values, none of them None, and what makes each of that type."""
+    """Return the SQL type that holds all the values, and their converter. No value may be None."""
     examples = _example_of_each_type(name, values)
     types = set(examples)
     if types and types <= _NUMBERS:

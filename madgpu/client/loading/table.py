@@ -19,7 +19,7 @@ from madgpu.client.loading.dataset import (
     unused_name,
 )
 from madgpu.client.statements import execute
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
 
 _MAX_COLUMNS = 1600
 _MAX_NAME_BYTES = 63

@@ -1,4 +1,4 @@
-"""The public SQL functions, a module for each family."""
+"""The public SQL functions. Each module holds one family of them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 from madgpu.db.api import (
     background,
     exchange,
@@ -14,58 +15,61 @@ from madgpu.db.api import (
     fit,
     hosts,
     inference,
-    reports,
-    shares,
+    model_info,
+    model_reports,
+    roles,
     tune,
-    understanding,
 )
 from madgpu.db.api.results import as_row
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
 
 # Python writes and reads arrays, bytes and names in the server's default forms.
 _DEFAULT_FORMS = {"array_nulls": "on", "bytea_output": "hex", "quote_all_identifiers": "off"}
-# By the name of the SQL function, whose arguments each takes by name.
+# The Python function behind each SQL function. It receives the SQL arguments as keyword arguments.
 _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
     "autofit": fit.autofit,
     "cancel": background.cancel,
-    "class_report": understanding.class_report,
+    "class_report": model_reports.class_report,
     "configure_host": hosts.configure_host,
-    "configure_role": shares.configure_role,
-    "confusion_matrix": understanding.confusion_matrix,
+    "configure_role": roles.configure_role,
+    "confusion_matrix": model_reports.confusion_matrix,
     "device_map": hosts.device_map,
-    "devices_used": reports.devices_used,
+    "devices_used": model_info.devices_used,
     "doctor": hosts.doctor,
     "evaluate": inference.evaluate,
     "export_model": exchange.export_model,
     "export_onnx": exchange.export_onnx,
-    "feature_importance": understanding.feature_importance,
-    "features": reports.features,
+    "feature_importance": model_reports.feature_importance,
+    "features": model_info.features,
     "fit": fit.fit,
-    "history": reports.history,
-    "trial_history": reports.trial_history,
+    "history": model_info.history,
+    "trial_history": model_info.trial_history,
     "import_madlib_model": exchange.import_madlib_model,
     "import_model": exchange.import_model,
     "predict": inference.predict,
     "embed": inference.embed,
     "submit": background.submit,
-    "thresholds": understanding.thresholds,
-    "trials": reports.trials,
+    "thresholds": model_reports.thresholds,
+    "trials": model_info.trials,
     "tune": tune.tune,
     "wait": background.wait,
     "_begin_attempt": background.begin_attempt,
     "_gpus": hosts.gpus,
     "_hosts": hosts.hosts,
     "_jobs": hosts.jobs,
-    "_models": reports.models,
+    "_models": model_info.models,
     "_predict_rows": few_rows.predict_rows,
     "_sweep": background.sweep,
-    "_usage": shares.usage,
+    "_usage": roles.usage,
 }
 
 
 async def _require_privilege(session: Session, name: str) -> None:
-    """Whoever may call one function may call the driver, so that must heed a REVOKE as well."""
+    """Raises an error unless the caller has EXECUTE on the SQL function of this name.
+
+    A role that may call any of the functions may also call the driver directly, which would
+    otherwise be a way around a REVOKE.
+    """
     allowed = await session.value(
         "SELECT bool_and(has_function_privilege(p.oid, 'EXECUTE')) FROM pg_proc p"
         " JOIN pg_namespace n ON n.oid = pronamespace"
@@ -77,11 +81,12 @@ async def _require_privilege(session: Session, name: str) -> None:
 
 
 async def call(session: Session, name: str, arguments_json: str, data: bytes | None) -> Any:
-    """`data` is the function's argument of type bytea, if it has one."""
+    """Runs the SQL function `name`. `data` is its argument of type bytea, if it has one."""
     if name == "plan_devices":
         return hosts.plan_devices(**json.loads(arguments_json))
     if session.greenplum and not session.process.dispatches:
-        # There its own queries would see one instance, and give wrong rows with no error.
+        # In such a process the function's queries would see only one instance of the cluster, and
+        # would give wrong rows with no error.
         raise MadgpuError(
             f"Greenplum has planned {name.lstrip('_')} away from the coordinator's session; call "
             "it in a statement of its own",

@@ -1,4 +1,4 @@
-"""Submissions, which `madgpu runner` runs."""
+"""The SQL functions for submissions: statements that `madgpu runner` runs in the background."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import json
 import math
 import time
 
-from madgpu import errors
-from madgpu.db.coordinator import checkpoints, submitting
-from madgpu.db.coordinator.roles import Caller, charge_to, require_superuser
+from madgpu.common import errors, submissions
+from madgpu.common.errors import MadgpuError
+from madgpu.common.options import parse_options
+from madgpu.db.coordinator.jobs import submitting
+from madgpu.db.coordinator.jobs.roles import Caller, charge_to, require_superuser
+from madgpu.db.coordinator.training import checkpoints
 from madgpu.db.runtime import process
 from madgpu.db.runtime.session import Row, Session
-from madgpu.errors import MadgpuError
-from madgpu.model import submissions
-from madgpu.model.options import parse_options
 
 _POLL_SECONDS = 0.02, 0.5
 _NO_RUNNER = "no runner serves this database, so submissions stay queued"
@@ -85,7 +85,8 @@ async def wait(session: Session, number: int | None, seconds: str | None) -> str
         if waited >= patience:
             break
         if session.greenplum:
-            # Or this wait could hold up the cancel that would end it.
+            # If this wait kept its slot in the resource queue, it could hold up the cancel that
+            # would end it.
             process.free_resource_queue_slot()
         time.sleep(min(patience - waited, longest, max(shortest, waited / 10)))
         found = await _look_at(session, number)
@@ -126,7 +127,11 @@ async def cancel(session: Session, number: int | None) -> bool:
 
 
 async def begin_attempt(session: Session, number: int) -> None:
-    """Only a runner can name a connection as a submission's."""
+    """Prepares this connection to run a submission.
+
+    It is refused unless the connection is recorded as that submission's, which only a runner can
+    do.
+    """
     login = await session.value(
         "SELECT login_id::int8 FROM madgpu.submission_details"
         f" WHERE id = {int(number)} AND pid = pg_backend_pid() AND role_id = {process.login_id()}"
@@ -137,7 +142,8 @@ async def begin_attempt(session: Session, number: int) -> None:
         )
     charge_to(int(login))
     if session.greenplum:
-        # With a slot, it could keep its role's cancel in the queue, or be kept there by a wait.
+        # If the attempt needed a slot of the resource queue, it could keep its own role's cancel
+        # waiting in that queue, or could itself be kept waiting by a call of `wait`.
         process.leave_resource_queue()
 
 
@@ -147,7 +153,7 @@ async def sweep(session: Session, unfinished: list[int]) -> None:
 
 
 async def runner_check(session: Session) -> Row:
-    """For doctor(). A database that has no submissions needs no runner."""
+    """Returns doctor()'s row about runners. A runner is needed only if submissions are queued."""
     if alive := await _runners(session):
         return {"check_name": "runner", "ok": True, "detail": f"{alive} alive", "hint": None}
     waiting = await session.value("SELECT count(*) FROM madgpu.submissions WHERE state = 'queued'")

@@ -4,35 +4,45 @@ from __future__ import annotations
 
 import math
 
-from madgpu import errors
-from madgpu.db.coordinator.cpu_worker import cpu_worker
-from madgpu.db.coordinator.madlib import Summary
-from madgpu.db.coordinator.source import Source
-from madgpu.db.coordinator.store import Slot, Stored, display_name
-from madgpu.db.coordinator.transfers import in_pieces
-from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.common import errors, limits, sql_names
+from madgpu.common.columns import Column, Type
+from madgpu.common.errors import MadgpuError
+from madgpu.common.options import parse_options
+from madgpu.db.coordinator.jobs.transfers import in_pieces
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.db.coordinator.keras_jobs import cpu_worker
+from madgpu.db.coordinator.sources.madlib import Summary
+from madgpu.db.coordinator.sources.source import Source
+from madgpu.db.coordinator.store.model_table import Slot, Stored, display_name
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Session
 from madgpu.db.runtime.statements import DatabaseError
-from madgpu.errors import MadgpuError
-from madgpu.model import assembly, importing, limits, names, pairing
 from madgpu.model.architecture.network import input_shapes, parse_architecture
-from madgpu.model.columns import Column, Type
+from madgpu.model.assembly import assembler, pairing
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoders.categories import Categories, categories_among
+from madgpu.model.encoders.conventions import OF_MADLIB
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.model.notes import noted_features, notes_for
-from madgpu.model.options import parse_options
-from madgpu.model.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
-from madgpu.protocol import requests
-from madgpu.protocol.replies import Imported
+from madgpu.model.encoding import Encoding
+from madgpu.model.exchange import importing
+from madgpu.model.exchange.file_metadata import noted_features, notes_for
+from madgpu.model.training.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
+from madgpu.worker.workloads.keras.messages.exchange import (
+    Export,
+    ExportOnnx,
+    Imported,
+    ImportKeras,
+    ImportMadlib,
+)
+from madgpu.worker.workloads.keras.messages.training import Build
 
-# Beyond this ratio of mean to deviation, float32 misplaces a value by a thousandth of a deviation.
+# If a column's mean is more than this many standard deviations from zero, rounding to float32 moves
+# a value by about a thousandth of a standard deviation or more.
 _LARGEST_OFFSET = 2**14
-# It stands for an open axis of an input while a file is written, and has room for convolutions.
+# An input's axis of unspecified length is given this length while a file is written. It is long
+# enough for convolutions.
 _SOME_LENGTH = 32
 
 
@@ -45,9 +55,7 @@ def _check_file_size(size: int) -> None:
         )
 
 
-async def _export(
-    session: Session, model: str | None, kind: type[requests.Export | requests.ExportOnnx]
-) -> bytes:
+async def _export(session: Session, model: str | None, kind: type[Export | ExportOnnx]) -> bytes:
     stored = await Stored.named(session, model)
     _check_file_size(stored.model.weights_bytes)
     notes = notes_for(stored.model.encoding)
@@ -56,7 +64,7 @@ async def _export(
     request = kind(notes, stored.model.architecture if has_met_no_table else None)
     _stand_in_for_unknown_features(stored.model)
     async with cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
-        build = requests.Build(stored.model.recipe())
+        build = Build(stored.model.recipe())
         built = await group.ask_one(worker, build, stored.state(weights_only=True))
         stored.require_weights_for(built)
         first = await group.ask_one(worker, request)
@@ -64,15 +72,15 @@ async def _export(
 
 
 async def export_model(session: Session, model: str | None) -> bytes:
-    return await _export(session, model, requests.Export)
+    return await _export(session, model, Export)
 
 
 async def export_onnx(session: Session, model: str | None) -> bytes:
-    return await _export(session, model, requests.ExportOnnx)
+    return await _export(session, model, ExportOnnx)
 
 
 def _explain_differences(session: Session, model: Model) -> None:
-    """Says where the file will not give what predict gives."""
+    """Tells the user how the exported file's inputs and answers will differ from predict's."""
     labels = model.encoding.labels
     for each in model.encoding.columns(labelled=True):
         offsets = zip(*each.scaling) if each.scaling and not each.rounded else ()
@@ -86,8 +94,8 @@ def _explain_differences(session: Session, model: Model) -> None:
         each.name for each in model.encoding.features if each.learns and each.choice != "image"
     ]:
         session.notice(
-            f"the file takes {names.some_of(encoded)} encoded, as its member madgpu.json "
-            "describes; see the manual's page on raw tables"
+            f"the file takes {sql_names.some_of(encoded)} encoded, as its member madgpu.json "
+            "describes; see docs/tables.md"
         )
     heads = pairing.heads_of(model.architecture, len(labels))
     for label, head, loss in zip(labels, heads, model.compile["loss"]):
@@ -99,28 +107,36 @@ def _explain_differences(session: Session, model: Model) -> None:
 
 
 def _stand_in_for_unknown_features(model: Model) -> None:
-    """An imported model's features get their shapes from a table, and here there is none."""
+    """Gives a placeholder shape to features whose shape is not known yet.
+
+    An imported model's features get their shapes from a table, and an export reads no table.
+    """
     encoding = model.encoding
     groups = encoding.features_by_input(model.architecture)
     for group, declared in zip(groups, input_shapes(model.architecture) or []):
         if unknown := next((each for each in group if each.shape is None), None):
-            # One feature stands for all that share the input.
+            # One feature takes the place of all the features that share this input.
             unknown.shape = [axis or _SOME_LENGTH for axis in declared]
             others = {each.name for each in group} - {unknown.name}
             encoding.features = [each for each in encoding.features if each.name not in others]
 
 
 def _listed(text: str | None, what: str) -> list[str]:
-    listed = [names.parse_name(part) or part.strip() for part in names.split(text or "", ",")]
+    listed = [
+        sql_names.parse_name(part) or part.strip() for part in sql_names.split(text or "", ",")
+    ]
     if not all(listed) or len(set(listed)) < len(listed):
         raise MadgpuError(f"{what} must list distinct column names, with commas between them")
     return listed
 
 
 async def _as_the_type_writes(session: Session, label: Categories, kind: Type) -> None:
-    """A class must read as the label's type, and is then spelled as a column of it would be."""
+    """Respells each class as a column of the label's type would give it.
+
+    It is an error if a class cannot be cast to that type.
+    """
     text = label.sql(Column("class", kind, ""))
-    cast = f"given::{names.quote(kind.schema, kind.name)}"
+    cast = f"given::{sql_names.quote(kind.schema, kind.name)}"
     try:
         rows = await session.rows(
             f"SELECT {text} AS class FROM (SELECT {cast}, n FROM unnest($1::text[])"
@@ -164,13 +180,13 @@ async def import_model(
         kind = await catalog.type_called(session, chosen["label_type"])
     slot = await Slot.claim(session, model, chosen.get("replace", False))
     async with cpu_worker(session, slot.name) as (group, worker):
-        reply = await group.ask_one(worker, requests.ImportKeras(), in_pieces(keras_file))
+        reply = await group.ask_one(worker, ImportKeras(), in_pieces(keras_file))
         architecture = reply.architecture
-        for text in assembly.explain_ends(architecture, feature_names, label_names):
+        for text in assembler.explain_ends(architecture, feature_names, label_names):
             session.notice(text)
         for text in reply.dropped:
             session.notice(f"not kept from the file: {text}")
-        label_names = [label_names[i] for i in assembly.label_order(architecture, label_names)]
+        label_names = [label_names[i] for i in assembler.label_order(architecture, label_names)]
         compiled = importing.compile_params(reply.compile, architecture, label_names)
         noted = importing.noted(reply.notes, "labels", "classes", len(label_names))
         labels = importing.labels_for(
@@ -181,8 +197,8 @@ async def import_model(
             compiled,
             reply.output_shapes,
         )
-        for each in labels:
-            if kind and isinstance(each, Categories):
+        if kind:
+            for each in categories_among(labels):
                 await _as_the_type_writes(session, each, kind)
         divisor = [chosen["scale"]] if "scale" in chosen else None
         categories = importing.noted(reply.notes, "features", "categories", len(feature_names))
@@ -228,14 +244,13 @@ async def import_madlib_model(
         raise MadgpuError(f"the summary of {table.sql} has no loss, or no normalizing constant")
     slot = await Slot.claim(session, model, chosen.get("replace", False))
     async with cpu_worker(session, slot.name) as (group, worker):
-        reply = await group.ask_one(worker, requests.ImportMadlib(architecture), in_pieces(weights))
+        reply = await group.ask_one(worker, ImportMadlib(architecture), in_pieces(weights))
         described = summary.labels, summary.classes, summary.label_types, reply.output_shapes
         divisor = [summary.normalizing_constant]
         encoding = Encoding(
             [Numbers(each, divisor=divisor) for each in summary.features],
             list(map(importing.label_for, *described, compiled["loss"])),
-            # MADlib, too, gives a model its columns by position.
-            first_format=1,
+            OF_MADLIB,
         )
         imported = Model(encoding, architecture, compiled, tag=chosen.get("tag"))
         imported.fixed = {"scale": summary.normalizing_constant}

@@ -1,59 +1,68 @@
-"""madgpu.fit and madgpu.autofit: one model, trained where its rows are."""
+"""madgpu.fit and madgpu.autofit, which each train one model where its rows are stored."""
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any
 
-from madgpu.db.coordinator.automatic import AutoPreparation, AutoTraining
-from madgpu.db.coordinator.checkpoints import Checkpoints
-from madgpu.db.coordinator.cluster import cluster_for
-from madgpu.db.coordinator.hosts import preload_early
-from madgpu.db.coordinator.phases import Phases
-from madgpu.db.coordinator.preparation import Arguments, Preparation
-from madgpu.db.coordinator.store import Slot, Stored
-from madgpu.db.coordinator.training import Training
-from madgpu.db.coordinator.worker_group import running_job
+from madgpu.common.options import parse_options
+from madgpu.db.coordinator.jobs.cluster import cluster_for
+from madgpu.db.coordinator.keras_jobs import keras_job, preload_early
+from madgpu.db.coordinator.store.model_table import Slot, Stored
+from madgpu.db.coordinator.training.arguments import Arguments
+from madgpu.db.coordinator.training.autofit import AutoPreparation, AutoTraining
+from madgpu.db.coordinator.training.checkpoints import Checkpoints
+from madgpu.db.coordinator.training.phases import Phases
+from madgpu.db.coordinator.training.preparation import Preparation
+from madgpu.db.coordinator.training.retraining import RenewedTraining, Retraining
+from madgpu.db.coordinator.training.single_model import Training
 from madgpu.db.runtime.session import Row, Session
+from madgpu.devices.placement.options import Placement
 from madgpu.model.architecture.step_size import training_threads
+from madgpu.model.autofit import growth
 from madgpu.model.description import Model
-from madgpu.model.options import parse_options
-from madgpu.model.training_options import AUTOFIT_RULES, DEFAULT_BATCH_SIZE, FIT_RULES
-from madgpu.placement.options import PLACEMENT_RULES, Placement
+from madgpu.model.training.training_options import AUTOFIT_RULES, DEFAULT_BATCH_SIZE, FIT_RULES
+from madgpu.worker.workloads.keras import JOB_RULES
 
 
 async def fit(
     session: Session, model: str | None, options: str | None, **arguments: Any
 ) -> list[Row]:
     phases = Phases()
-    given = parse_options(options, {**PLACEMENT_RULES, **FIT_RULES})
+    given = parse_options(options, {**JOB_RULES, **FIT_RULES})
     placement = Placement.from_options(given)
     cluster = await cluster_for(session, placement.workers)
     warm_start = given.get("warm_start", False)
     slot = await Slot.claim(session, model, given.get("replace", False), warm_start)
     stored = await Stored.read(session, slot.table) if warm_start else None
-    await preload_early(cluster, placement)
+    await preload_early(cluster, given)
     checkpoints = Checkpoints(session, model, given, arguments, stored and stored.checksum)
 
     async def prepare() -> tuple[Preparation, Model]:
-        previous = copy.deepcopy(stored.model) if stored else None
-        preparation = Preparation(Arguments(**arguments), given, checkpoints, previous)
+        if stored and growth.can_grow(stored.model):
+            preparation: Preparation = Retraining(
+                Arguments(**arguments), given, checkpoints, stored
+            )
+        else:
+            previous = stored.model if stored else None
+            preparation = Preparation(Arguments(**arguments), given, checkpoints, previous)
         cluster.prepare_scans()
         await preparation.examine(cluster)
         return preparation, preparation.model()
 
     async def train(prepared: tuple[Preparation, Model]) -> Row:
-        training = Training(group, prepared[0], phases)
+        kind = RenewedTraining if isinstance(prepared[0], Retraining) else Training
+        training = kind(group, prepared[0], phases)
         await training.start(prepared[1], stored)
-        return await training.run(slot)
+        return await training.run(slot, stored)
 
     preparation, draft = await prepare()
     last_epoch = len(draft.history) + preparation.epochs
-    # Never "either": the number of threads affects rounding, and a seed must give one result.
+    # Training asks for an exact number of threads, and never for "either" (see `Threads`). That
+    # number affects rounding, and a seed must always give the same result.
     step = draft.architecture, draft.encoding.input_size, preparation.batch_size
     threads = functools.partial(training_threads, *step)
-    async with running_job(cluster, placement, slot.name, last_epoch, threads) as group:
+    async with keras_job(cluster, given, slot.name, last_epoch, threads) as group:
         summary = await checkpoints.run(group, (preparation, draft), prepare, train)
     return _result(session, model, summary, phases)
 
@@ -62,12 +71,12 @@ async def autofit(
     session: Session, model: str | None, options: str | None, **given_arguments: Any
 ) -> list[Row]:
     phases = Phases()
-    given = parse_options(options, {**PLACEMENT_RULES, **AUTOFIT_RULES})
+    given = parse_options(options, {**JOB_RULES, **AUTOFIT_RULES})
     placement = Placement.from_options(given)
     cluster = await cluster_for(session, placement.workers)
     slot = await Slot.claim(session, model, given.get("replace", False))
-    await preload_early(cluster, placement)
-    # The rows decide these.
+    await preload_early(cluster, given)
+    # These are placeholders. autofit chooses the real values after it has examined the rows.
     open_choices: dict[str, Any] = {"architecture": None, "compile_params": None, "epochs": 1}
     arguments = Arguments(**given_arguments, **open_choices, batch_size=DEFAULT_BATCH_SIZE)
     checkpoints = Checkpoints(session, model, given, given_arguments)
@@ -84,7 +93,7 @@ async def autofit(
         return await training.run(slot)
 
     prepared = await prepare()
-    async with running_job(cluster, placement, slot.name) as group:
+    async with keras_job(cluster, given, slot.name) as group:
         summary = await checkpoints.run(group, prepared, prepare, train)
     return _result(session, model, summary, phases)
 

@@ -6,24 +6,25 @@ import json
 from collections import Counter
 from dataclasses import asdict
 
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.common.options import parse_options
 from madgpu.db.api.background import runner_check
-from madgpu.db.api.reports import models
-from madgpu.db.coordinator.cluster import cluster_for
-from madgpu.db.coordinator.hosts import ask_hosts, inventory
-from madgpu.db.coordinator.jobs import visible
-from madgpu.db.coordinator.roles import require_superuser, within_cap
+from madgpu.db.api.model_info import models
+from madgpu.db.coordinator.jobs.cluster import cluster_for
+from madgpu.db.coordinator.jobs.hosts import ask_hosts, inventory
+from madgpu.db.coordinator.jobs.registry import visible
+from madgpu.db.coordinator.jobs.roles import require_superuser, within_cap
 from madgpu.db.runtime import process
 from madgpu.db.runtime.configuration import HOSTS
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.segment.addresses import HELPER
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.host.settings import HostSettings
-from madgpu.model.options import parse_options
-from madgpu.placement.cluster import Host
-from madgpu.placement.described import describe
-from madgpu.placement.options import PLACEMENT_RULES, Placement
-from madgpu.placement.planner import plan
+from madgpu.devices.host.settings import HostSettings
+from madgpu.devices.placement.cluster import Host
+from madgpu.devices.placement.described import describe
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.planner import plan
 from madgpu.protocol import requests
+from madgpu.worker.workloads.keras import BACKEND_RULE, JOB_RULES, program_for
 
 _UNGUARDED_CANCELS = {
     "check_name": "cancels",
@@ -37,7 +38,7 @@ _LEASE_KEYS = ("job_id", "username", "pid", "worker_pid", "fraction")
 
 
 async def device_map(session: Session, options: str | None) -> list[Row]:
-    placement = Placement.from_options(parse_options(options, PLACEMENT_RULES))
+    placement = Placement.from_options(parse_options(options, JOB_RULES))
     cluster = await cluster_for(session, placement.workers)
     hosts = await inventory(cluster, placement, probe=True)
     placement = await within_cap(session, placement)
@@ -45,8 +46,11 @@ async def device_map(session: Session, options: str | None) -> list[Row]:
 
 
 def plan_devices(cluster: str | None, options: str | None) -> list[Row]:
-    """It runs no query, so it may run on any segment."""
-    placement = Placement.from_options(parse_options(options, PLACEMENT_RULES))
+    """Plans devices for a cluster that is described in JSON.
+
+    This function runs no query, so it may run on any segment.
+    """
+    placement = Placement.from_options(parse_options(options, JOB_RULES))
     return [assignment.row() for assignment in plan(*describe(cluster or "null"), placement)]
 
 
@@ -92,16 +96,15 @@ async def jobs(session: Session) -> list[Row]:
 
 
 async def doctor(session: Session, options: str | None) -> list[Row]:
-    rules = {"backend": PLACEMENT_RULES["backend"]}
-    backend = Placement.from_options(parse_options(options, rules)).backend
+    program = program_for(parse_options(options, BACKEND_RULE))
     cluster = await cluster_for(session)
     await cluster.lock_own_tables()
     needed = {
         name: row["model"] for row in await models(session) for name in row.get("packages", ())
     }
-    reports = await ask_hosts(cluster, lambda name: requests.Examine(backend, name, needed))
+    reports = await ask_hosts(cluster, lambda name: requests.Examine(*program, name, needed))
     if cluster.coordinator not in reports:
-        own = await cluster.call({HELPER: requests.Examine(backend, None, needed)})
+        own = await cluster.call({HELPER: requests.Examine(*program, None, needed)})
         reports[cluster.coordinator] = own[HELPER]
     checks = [(hostname, check) for hostname, report in reports.items() for check in report.checks]
     checks.append((cluster.coordinator, await runner_check(session)))

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from madgpu.db.coordinator import output as output_table
-from madgpu.db.coordinator import store
-from madgpu.db.coordinator.cpu_worker import cpu_worker
-from madgpu.db.coordinator.evaluation import evaluated_exactly
-from madgpu.db.coordinator.output import Columns, Output
-from madgpu.db.coordinator.row_loader import RowLoader
-from madgpu.db.coordinator.scoring import Scoring
+from madgpu.common import limits
+from madgpu.common.columns import Column
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.common.options import parse_options
+from madgpu.db.coordinator.features.row_loader import RowLoader
+from madgpu.db.coordinator.inference import output as output_table
+from madgpu.db.coordinator.inference.evaluation import evaluated_exactly
+from madgpu.db.coordinator.inference.model_job import ModelJob
+from madgpu.db.coordinator.jobs.result_table import Columns, ResultTable, distinct
+from madgpu.db.coordinator.keras_jobs import cpu_worker
+from madgpu.db.coordinator.store import model_table
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Row, Session
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.model import assembly, limits
 from madgpu.model.architecture.last_layers import last_layer
 from madgpu.model.architecture.naming import require_layer, with_names
-from madgpu.model.columns import Column
+from madgpu.model.assembly import assembler
 from madgpu.model.compile import metric_rules
 from madgpu.model.compile.outputs import by_position, metrics_for
 from madgpu.model.description import Model
-from madgpu.model.options import parse_options
-from madgpu.model.training_options import EMBED_RULES, EVALUATE_RULES, PREDICT_RULES
-from madgpu.placement.options import PLACEMENT_RULES
-from madgpu.protocol import requests
+from madgpu.model.training.training_options import EMBED_RULES, EVALUATE_RULES, PREDICT_RULES
+from madgpu.worker.workloads.keras import JOB_RULES
+from madgpu.worker.workloads.keras.messages.inference import Embed, Predict
+from madgpu.worker.workloads.keras.messages.training import Build
 
 
 def _measure_by(model: Model, metrics: object) -> None:
     labels = model.encoding.labels
-    names = assembly.output_names(model.architecture, [label.name for label in labels])
+    names = assembler.output_names(model.architecture, [label.name for label in labels])
     model.compile = by_position({**model.compile, "metrics": metrics}, names)
     for index, (label, loss) in enumerate(zip(labels, model.compile["loss"])):
         for metric in metrics_for(model.compile, index):
@@ -39,15 +41,15 @@ def _measure_by(model: Model, metrics: object) -> None:
 async def evaluate(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    given = parse_options(options, {**PLACEMENT_RULES, **EVALUATE_RULES})
-    scoring = await Scoring.open(session, model, source, given)
+    given = parse_options(options, {**JOB_RULES, **EVALUATE_RULES})
+    job = await ModelJob.open(session, model, source, given)
     if "positive" in given:
-        assembly.choose_positive(scoring.stored.model.encoding, given["positive"])
+        assembler.choose_positive(job.stored.model.encoding, given["positive"])
     if "metrics" in given:
-        _measure_by(scoring.stored.model, given["metrics"])
-    for text in assembly.explain_metrics(scoring.stored.model):
+        _measure_by(job.stored.model, given["metrics"])
+    for text in assembler.explain_metrics(job.stored.model):
         session.notice(text)
-    async with scoring.loaded(await scoring.loader("evaluate")) as group:
+    async with job.loaded(await job.loader("evaluate")) as group:
         rows, scores = await evaluated_exactly(group)
     return [{"rows": rows, "loss": scores.loss, "metrics": scores.metrics}]
 
@@ -60,40 +62,45 @@ async def predict(
     keep: str | None,
     options: str | None,
 ) -> int:
-    given = parse_options(options, {**PLACEMENT_RULES, **PREDICT_RULES})
-    scoring = await Scoring.open(session, model, source, given)
-    encoding = scoring.stored.model.encoding
-    kept = output_table.kept_columns(scoring.source, encoding, keep)
-    loader = await scoring.loader("predict")
+    given = parse_options(options, {**JOB_RULES, **PREDICT_RULES})
+    job = await ModelJob.open(session, model, source, given)
+    encoding = job.stored.model.encoding
+    kept = output_table.kept_columns(job.source, encoding, keep)
+    loader = await job.loader("predict")
     columns = await output_table.columns_for(session, kept, encoding)
-    return await _write(scoring, loader, output, kept, columns)
+    return await _write(job, loader, output, kept, columns)
 
 
 async def _write(
-    scoring: Scoring,
+    job: ModelJob,
     loader: RowLoader,
     output: str | None,
     kept: Sequence[Column],
     columns: Columns,
-    embedding: requests.Embed | None = None,
+    embedding: Embed | None = None,
 ) -> int:
-    table = await Output.claim(
-        scoring.cluster, output, columns, scoring.options, scoring.source.table
-    )
-    if loader.survey.empty:
+    table = await ResultTable.claim(job.cluster, output, columns, job.options, job.source.table)
+    if loader.feed.is_empty:
         await table.clear()
         return 0
-    async with scoring.job(loader) as group:
+    async with job.running(loader) as group:
         await loader.run(group, "predict", keep=[column.name for column in kept])
-        await scoring.load_model(group)
+        await job.load_model(group)
         if embedding:
             await group.ask(embedding)
+        await group.ask(Predict(keeps=bool(kept)))
         await table.clear()
-        return await table.fill(group, bool(kept))
+        rows = await table.fill(group)
+        await output_table.report_unanswered(group)
+        return rows
 
 
-async def _vector_type(session: Session, scoring: Scoring, request: requests.Embed) -> str:
-    """With its dimensions, which an index needs and only the built network knows."""
+async def _vector_type(session: Session, job: ModelJob, request: Embed) -> str:
+    """Returns the embedding's type as pgvector's `vector(n)`.
+
+    An index needs the number of dimensions. Only the built network knows that number, so a worker
+    builds the network here.
+    """
     schema = await session.value(
         "SELECT nspname FROM pg_extension AS e JOIN pg_namespace AS n ON n.oid = e.extnamespace"
         " WHERE extname = 'vector'"
@@ -103,9 +110,12 @@ async def _vector_type(session: Session, scoring: Scoring, request: requests.Emb
             'the type "vector" is pgvector\'s, which this database lacks; have a superuser run '
             'CREATE EXTENSION vector, or leave "type" out'
         )
-    stored = scoring.stored
-    async with cpu_worker(session, await store.display_name(session, stored.table)) as (group, one):
-        await group.ask_one(one, requests.Build(stored.model.recipe()))
+    stored = job.stored
+    async with cpu_worker(session, await model_table.display_name(session, stored.table)) as (
+        group,
+        one,
+    ):
+        await group.ask_one(one, Build(stored.model.recipe()))
         size = (await group.ask_one(one, request)).size
     if size > limits.VECTOR_DIMENSIONS:
         raise MadgpuError(
@@ -124,10 +134,10 @@ async def embed(
     keep: str | None,
     options: str | None,
 ) -> int:
-    given = parse_options(options, {**PLACEMENT_RULES, **EMBED_RULES})
-    scoring = await Scoring.open(session, model, source, given)
-    request = requests.Embed(given.get("layer"), given.get("type") == "vector")
-    stored = scoring.stored.model
+    given = parse_options(options, {**JOB_RULES, **EMBED_RULES})
+    job = await ModelJob.open(session, model, source, given)
+    request = Embed(given.get("layer"), given.get("type") == "vector")
+    stored = job.stored.model
     named = with_names(stored.architecture)
     if request.layer is not None:
         require_layer(named, request.layer, "layer")
@@ -135,10 +145,8 @@ async def embed(
         stored.weights_bytes and stored.encoding.labels[0].shape == [] and not last_layer(named, 0)
     ):
         raise MadgpuError('the network does not end in a Dense layer; choose one with "layer"')
-    kept = output_table.kept_columns(scoring.source, stored.encoding, keep)
-    loader = await scoring.loader("predict")
-    declared = await _vector_type(session, scoring, request) if request.as_vector else "real[]"
-    columns = output_table.distinct(
-        [*((c.name, c.declared) for c in kept), ("embedding", declared)]
-    )
-    return await _write(scoring, loader, output, kept, columns, request)
+    kept = output_table.kept_columns(job.source, stored.encoding, keep)
+    loader = await job.loader("predict")
+    declared = await _vector_type(session, job, request) if request.as_vector else "real[]"
+    columns = distinct([*((c.name, c.declared) for c in kept), ("embedding", declared)])
+    return await _write(job, loader, output, kept, columns, request)

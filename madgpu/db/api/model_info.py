@@ -1,4 +1,4 @@
-"""What the stored models say about themselves."""
+"""The SQL functions and views that show the descriptions of stored models."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ import json
 import math
 from typing import Any
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import parse_name, quote
 from madgpu.db.api.results import timestamp
-from madgpu.db.coordinator import store
-from madgpu.db.coordinator.store import Stored
+from madgpu.db.coordinator.store import model_table
+from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.runtime.call import storable
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError
-from madgpu.errors import MadgpuError
 from madgpu.model.description import Model
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.names import parse_name, quote
 
 
 async def history(session: Session, model: str | None) -> list[Row]:
@@ -41,11 +40,13 @@ async def trial_history(session: Session, model: str | None) -> list[Row]:
 
 
 def _explained(encoder: Encoder, leaks: list[str]) -> str:
-    text = encoder.describe() + "; a flag marks a missing value" * encoder.flag
-    text += "; it gives the label away" * (encoder.name in leaks)
-    return (
-        text if encoder.key is None else f"{json.dumps(encoder.key, ensure_ascii=False)} ({text})"
-    )
+    text = encoder.describe() + ("; a flag marks a missing value" if encoder.flag else "")
+    if encoder.notation:
+        text += f"; written like {encoder.notation}"
+    if encoder.name in leaks:
+        text += "; it gives the label away"
+    path = json.dumps(".".join(encoder.path), ensure_ascii=False)
+    return f"{path} ({text})" if encoder.path else text
 
 
 async def features(session: Session, model: str | None) -> list[Row]:
@@ -63,7 +64,10 @@ async def features(session: Session, model: str | None) -> list[Row]:
 
 
 def _kept_epoch(model: Model) -> Row:
-    """Nothing for a model that was imported, or stored by release 0.1.0."""
+    """Returns the number and the validation scores of the epoch whose weights were kept.
+
+    The result is empty for a model that was imported, or stored by release 0.1.0.
+    """
     epoch = model.best_epoch
     if type(epoch) is not int or not 0 < epoch <= len(model.history):
         return {}
@@ -83,15 +87,26 @@ def _kept_epoch(model: Model) -> Row:
 
 
 def _text(value: object) -> str | None:
-    """Anyone can offer a table to all, so no value in one may break the view for its readers."""
+    """Turns any value into text that the database can store.
+
+    Anyone can make a model's table readable by all, so no value in such a table may break the view
+    of models for other users.
+    """
     return None if value is None else storable(str(value))
+
+
+def _validation_by(model: Model) -> str | None:
+    by = model.validation_by if isinstance(model.holdout, dict) else None
+    if isinstance(by, dict):
+        return json.dumps({_text(k): _text(name) for k, name in by.items()}, ensure_ascii=False)
+    return '"random"' if by else None
 
 
 def _summary(stored: Stored) -> Row:
     model = stored.model
     labels = [label.name for label in model.encoding.labels]
     first = model.encoding.labels[0]
-    classes = first.values if len(labels) == 1 and isinstance(first, Categories) else None
+    classes = first.classes if len(labels) == 1 and first.has_classes else None
     return {
         "task": model.task,
         "label": _text(", ".join(n if parse_name(n) == n else quote(n) for n in labels))
@@ -104,14 +119,16 @@ def _summary(stored: Stored) -> Row:
         "tag": _text(model.tag),
         "source": _text(model.source),
         "packages": model.packages,
+        "validation_by": _validation_by(model),
+        "trained_at": None if model.trained_at is None else timestamp(model.trained_at),
         **_kept_epoch(model),
     }
 
 
 async def models(session: Session) -> list[Row]:
     rows = []
-    for table in await store.model_tables(session):
-        row: Row = {"model": await store.display_name(session, table)}
+    for table in await model_table.model_tables(session):
+        row: Row = {"model": await model_table.display_name(session, table)}
         try:
             # A damaged model, or one in a newer format, is listed by its name alone.
             with contextlib.suppress(MadgpuError, ArithmeticError, OSError, TypeError, ValueError):

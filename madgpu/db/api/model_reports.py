@@ -1,4 +1,4 @@
-"""Reports on how a model does on a source's rows. Each is exact over all segments."""
+"""Reports on how well a model does on a source's rows. Each is exact over all segments."""
 
 from __future__ import annotations
 
@@ -8,24 +8,27 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from typing import Optional
 
-from madgpu.db.coordinator.evaluation import evaluated
-from madgpu.db.coordinator.scoring import Scoring
-from madgpu.db.coordinator.transfers import State
-from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.common.errors import BAD_DATA, MadgpuError, suggestion
+from madgpu.common.options import Rule, parse_options
+from madgpu.common.sql_names import quote, some_of
+from madgpu.db.coordinator.inference.evaluation import evaluated
+from madgpu.db.coordinator.inference.model_job import ModelJob
+from madgpu.db.coordinator.jobs.transfers import State
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.runtime.session import Row, Session
-from madgpu.errors import BAD_DATA, MadgpuError, suggestion
-from madgpu.model import assembly, training_options
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.names import quote, some_of
-from madgpu.model.options import Rule, parse_options
-from madgpu.placement.options import PLACEMENT_RULES
-from madgpu.protocol import requests
+from madgpu.model.assembly import assembler
+from madgpu.model.encoders.categories import Categories, as_classes
+from madgpu.model.training import training_options
+from madgpu.worker.workloads.keras import JOB_RULES
+from madgpu.worker.workloads.keras.messages.inference import Classify, CountFlagged, Rank
+from madgpu.worker.workloads.keras.messages.training import Evaluate
 
-# Finer near the ends, where the probabilities of a rare class and of a usual one lie.
+# The default thresholds are closer together near 0 and 1, because the probabilities of a rare class
+# and of a very common one lie there.
 _THRESHOLDS = sorted([*(n / 100 for n in range(101)), 0.001, 0.002, 0.005, 0.995, 0.998, 0.999])
 _REPEATS = 5
 
-# Rows, by their actual and their predicted class.
+# The cells of a confusion matrix: the number of rows for each actual and predicted class.
 _Cells = Counter[tuple[Optional[str], Optional[str]]]
 
 
@@ -35,28 +38,28 @@ async def _open(
     source: str | None,
     options: str | None,
     rules: Mapping[str, Rule],
-) -> Scoring:
-    return await Scoring.open(
-        session, model, source, parse_options(options, {**PLACEMENT_RULES, **rules})
+) -> ModelJob:
+    return await ModelJob.open(
+        session, model, source, parse_options(options, {**JOB_RULES, **rules})
     )
 
 
-def _class_label(scoring: Scoring) -> tuple[int, Categories]:
-    """With the position of its output."""
-    labels = enumerate(scoring.stored.model.encoding.labels)
-    found = {label.name: (n, label) for n, label in labels if isinstance(label, Categories)}
+def _class_label(job: ModelJob) -> tuple[int, Categories]:
+    """Returns the output position and the encoder of the class label that the report is about."""
+    labels = enumerate(map(as_classes, job.stored.model.encoding.labels))
+    found = {label.name: (n, label) for n, label in labels if label}
     if not found:
         raise MadgpuError(
-            f"model {scoring.stored.table.sql} predicts no class; for its errors, "
+            f"model {job.stored.table.sql} predicts no class; for its errors, "
             "use evaluate with "
             'the option "metrics"'
         )
-    name = scoring.options.get("label")
+    name = job.options.get("label")
     if name is None and len(found) > 1:
         raise MadgpuError(f'the model has the labels {some_of(list(found))}; choose with "label"')
     if name is not None and name not in found:
         raise MadgpuError(
-            f"the model has no label {quote(name)} of classes{suggestion(name, found)}"
+            f"the model has no classification label {quote(name)}{suggestion(name, found)}"
         )
     return found[name or next(iter(found))]
 
@@ -64,17 +67,22 @@ def _class_label(scoring: Scoring) -> tuple[int, Categories]:
 async def _confusion(
     group: WorkerGroup, output: int, label: Categories
 ) -> tuple[_Cells, list[int]]:
-    """With the workers that have a row of one of the model's classes."""
+    """Returns the confusion matrix, and the workers that have a row of a class the model knows."""
     cells: _Cells = Counter()
     known, having = set(label.values), []
-    for worker, reply in (await group.ask(requests.Classify(output))).items():
+    for worker, reply in (await group.ask(Classify(output))).items():
         cells.update({(actual, label.values[best]): rows for actual, best, rows in reply.cells})
-        having += [worker] * any(actual in known for actual, _, _ in reply.cells)
+        if any(actual in known for actual, _, _ in reply.cells):
+            having.append(worker)
     return cells, having
 
 
 def _places(cells: _Cells, label: Categories) -> dict[str | None, int]:
-    """The model's classes in their order, and then any others."""
+    """Gives each class its position in a report.
+
+    The model's classes come first, in their own order, and then the classes that only the rows
+    have.
+    """
     others = sorted({actual for actual, _ in cells} - set(label.values), key=str)
     return {name: place for place, name in enumerate(dict.fromkeys([*label.values, *others]))}
 
@@ -82,10 +90,10 @@ def _places(cells: _Cells, label: Categories) -> dict[str | None, int]:
 async def confusion_matrix(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    scoring = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
-    (output, label), loader = _class_label(scoring), await scoring.loader("evaluate")
+    job = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
+    (output, label), loader = _class_label(job), await job.loader("evaluate")
     loader.names_unseen = label.name
-    async with scoring.loaded(loader) as group:
+    async with job.loaded(loader) as group:
         cells, _ = await _confusion(group, output, label)
     place = _places(cells, label)
     ordered = sorted(cells, key=lambda cell: (place[cell[0]], place[cell[1]]))
@@ -95,10 +103,10 @@ async def confusion_matrix(
 async def class_report(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    scoring = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
-    (output, label), loader = _class_label(scoring), await scoring.loader("evaluate")
+    job = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
+    (output, label), loader = _class_label(job), await job.loader("evaluate")
     loader.names_unseen = label.name
-    async with scoring.loaded(loader) as group:
+    async with job.loaded(loader) as group:
         cells, having = await _confusion(group, output, label)
 
         async def probabilities() -> AsyncIterator[bytes]:
@@ -106,7 +114,7 @@ async def class_report(
                 async for piece in group.fetch(State([worker])):
                     yield piece
 
-        ranks = (await group.ask(requests.Rank(output), payload=probabilities())).values()
+        ranks = (await group.ask(Rank(output), payload=probabilities())).values()
     wins = dict(zip(label.values, map(sum, zip(*(each.doubled for each in ranks)))))
     actual: Counter[str | None] = Counter()
     predicted: Counter[str | None] = Counter()
@@ -137,11 +145,11 @@ def _share(part: int, whole: int) -> float | None:
 async def thresholds(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    scoring = await _open(session, model, source, options, training_options.THRESHOLDS_RULES)
-    (output, label), given = _class_label(scoring), scoring.options
+    job = await _open(session, model, source, options, training_options.THRESHOLDS_RULES)
+    (output, label), given = _class_label(job), job.options
     if "positive" in given:
-        assembly.choose_positive(
-            replace(scoring.stored.model.encoding, labels=[label]), given["positive"]
+        assembler.choose_positive(
+            replace(job.stored.model.encoding, labels=[label]), given["positive"]
         )
     if label.positive is None and len(label.values) != 2:
         raise MadgpuError(
@@ -154,8 +162,8 @@ async def thresholds(
         )
     positive = 1 if label.positive is None else label.values.index(label.positive)
     cuts = given.get("thresholds", _THRESHOLDS)
-    async with scoring.loaded(await scoring.loader("evaluate")) as group:
-        counted = (await group.ask(requests.CountFlagged(output, positive, cuts))).values()
+    async with job.loaded(await job.loader("evaluate")) as group:
+        counted = (await group.ask(CountFlagged(output, positive, cuts))).values()
     positives, *hits = map(sum, zip(*(each.positives for each in counted)))
     negatives, *alarms = map(sum, zip(*(each.negatives for each in counted)))
     return [
@@ -171,7 +179,7 @@ async def thresholds(
     ]
 
 
-async def _loss(group: WorkerGroup, request: requests.Evaluate) -> float:
+async def _loss(group: WorkerGroup, request: Evaluate) -> float:
     loss = (await evaluated(group, request)).loss
     if loss is None:
         raise MadgpuError(
@@ -185,18 +193,19 @@ async def _loss(group: WorkerGroup, request: requests.Evaluate) -> float:
 async def feature_importance(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    scoring = await _open(session, model, source, options, training_options.IMPORTANCE_RULES)
-    seed, repeats = scoring.options.get("seed", 0), scoring.options.get("repeats", _REPEATS)
-    scoring.stored.model.compile["metrics"] = []
-    loader = await scoring.loader("evaluate")
-    # Within a segment, a column that the table is distributed by might hardly vary.
-    loader.mixes = True
-    columns = scoring.stored.model.encoding.by_column()
+    job = await _open(session, model, source, options, training_options.IMPORTANCE_RULES)
+    seed, repeats = job.options.get("seed", 0), job.options.get("repeats", _REPEATS)
+    job.stored.model.compile["metrics"] = []
+    loader = await job.loader("evaluate")
+    # A column is shuffled only within a segment, where a distribution key might hardly vary. So the
+    # rows are mixed across the segments first.
+    loader.feed.mixes = True
+    columns = job.stored.model.encoding.by_column()
     report: list[Row] = []
-    async with scoring.loaded(loader) as group:
-        usual = await _loss(group, requests.Evaluate("evaluate"))
+    async with job.loaded(loader) as group:
+        usual = await _loss(group, Evaluate("evaluate"))
         for name, encoders in columns.items():
-            request = requests.Evaluate("evaluate", shuffled=[each.name for each in encoders])
+            request = Evaluate("evaluate", shuffled=[each.name for each in encoders])
             rises = [
                 await _loss(group, replace(request, seed=[seed, n])) - usual for n in range(repeats)
             ]

@@ -1,4 +1,4 @@
-"""A function's rows, as the JSON that its wrapper takes apart."""
+"""Prepares a function's result rows as the JSON that its SQL wrapper turns into columns."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from madgpu.db.runtime.session import Row, array_literal
 
-# PostgreSQL 9.4 takes an array from JSON only as a literal.
+# PostgreSQL 9.4 reads an array column from JSON only if it is written as an array literal.
 _ARRAY_COLUMNS = ("gpu_uuids", "features", "classes", "packages")
 
 

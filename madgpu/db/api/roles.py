@@ -1,15 +1,15 @@
-"""What each role may have, and what it has used."""
+"""The SQL functions that set each role's limits and report what it has used."""
 
 from __future__ import annotations
 
 import json
 
-from madgpu.db.coordinator import jobs
-from madgpu.db.coordinator.roles import require_superuser
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.db.coordinator.jobs import registry
+from madgpu.db.coordinator.jobs.roles import require_superuser
 from madgpu.db.runtime.configuration import ROLES
 from madgpu.db.runtime.session import Row, Session
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.placement.roles import RoleSettings
+from madgpu.devices.placement.roles import RoleSettings
 
 
 async def configure_role(session: Session, role: str | None, settings: str | None) -> None:
@@ -23,4 +23,4 @@ async def configure_role(session: Session, role: str | None, settings: str | Non
 
 
 async def usage(session: Session) -> list[Row]:
-    return await jobs.ended(session)
+    return await registry.ended(session)

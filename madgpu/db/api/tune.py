@@ -1,32 +1,33 @@
-"""madgpu.tune: many trials over one load of the data."""
+"""madgpu.tune, which loads the data once and runs many trials on it."""
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 from typing import Any
 
-from madgpu import errors
-from madgpu.db.coordinator.checkpoints import Checkpoints
-from madgpu.db.coordinator.cluster import cluster_for
-from madgpu.db.coordinator.hosts import inventory
-from madgpu.db.coordinator.preparation import Arguments, Preparation
-from madgpu.db.coordinator.roles import within_cap
-from madgpu.db.coordinator.search import Search
-from madgpu.db.coordinator.store import Slot
-from madgpu.db.coordinator.trial import Objective, Setting, model_for
-from madgpu.db.coordinator.worker_group import running_job
+from madgpu.common import errors, limits
+from madgpu.common.errors import MadgpuError
+from madgpu.common.options import parse_options
+from madgpu.db.coordinator.jobs.cluster import cluster_for
+from madgpu.db.coordinator.jobs.hosts import inventory
+from madgpu.db.coordinator.jobs.roles import within_cap
+from madgpu.db.coordinator.keras_jobs import keras_job
+from madgpu.db.coordinator.store.model_table import Slot
+from madgpu.db.coordinator.training.arguments import HELD_OUT, Arguments
+from madgpu.db.coordinator.training.checkpoints import Checkpoints
+from madgpu.db.coordinator.training.preparation import Preparation
+from madgpu.db.coordinator.training.search import Search
+from madgpu.db.coordinator.training.trial import Objective, SearchContext, model_for
 from madgpu.db.runtime.session import Row, Session
-from madgpu.errors import MadgpuError
-from madgpu.model import limits
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.planner import plan
 from madgpu.model.description import Json
-from madgpu.model.options import parse_options
-from madgpu.model.space import Choices, Space
-from madgpu.model.training_options import TUNE_RULES
-from madgpu.placement.options import PLACEMENT_RULES, Placement
-from madgpu.placement.planner import plan
+from madgpu.model.training.search_space import Choices, Space
+from madgpu.model.training.training_options import TUNE_RULES
+from madgpu.worker.workloads.keras import JOB_RULES
 
 _DEFAULT_TRIALS = 20
-_HELD_OUT = 0.2
 _STORED_EPOCHS = 20_000
 
 
@@ -48,7 +49,10 @@ def _method_and_trials(space: Space, options: Json) -> tuple[str, int]:
 
 
 async def _local_slots(session: Session, placement: Placement, wanted: int) -> int:
-    """PostgreSQL: a worker for each share of a GPU or, with no GPU, for each core."""
+    """Returns how many workers a search uses on PostgreSQL, up to `wanted`.
+
+    There is one for each share of a GPU or, if there is no GPU, one for each core.
+    """
     most = await cluster_for(session, min(wanted, limits.WORKERS))
     hosts, placement = await inventory(most, placement), await within_cap(session, placement)
     on_gpus = sum(bool(each.gpu) for each in plan(most.segments, hosts, placement))
@@ -60,7 +64,7 @@ async def _local_slots(session: Session, placement: Placement, wanted: int) -> i
 async def tune(
     session: Session, model: str | None, space: str, options: str | None, **arguments: Any
 ) -> list[Row]:
-    given = parse_options(options, {**PLACEMENT_RULES, **TUNE_RULES})
+    given = parse_options(options, {**JOB_RULES, **TUNE_RULES})
     searched = Space(space)
     method, trials = _method_and_trials(searched, given)
     placement = Placement.from_options(given)
@@ -71,13 +75,13 @@ async def tune(
     slot = await Slot.claim(session, model, given.get("replace", False))
     holds_out = arguments["validation"] is None and not given.get("validation_split")
     if holds_out:
-        given["validation_split"] = _HELD_OUT
+        given["validation_split"] = HELD_OUT
     checkpoints = Checkpoints(session, model, space, given, arguments)
 
     async def prepare() -> tuple[Preparation, Objective]:
         preparation = Preparation(Arguments(**arguments), given, checkpoints)
         cluster.prepare_scans()
-        first = Choices.of(next(searched.probes()), preparation.compile)
+        first = Choices.of(next(searched.probes()), preparation.request.compile)
         await preparation.examine(cluster, first.architecture)
         for point in searched.probes():
             draft = model_for(preparation, point)[0]
@@ -87,26 +91,27 @@ async def tune(
     async def run_search(prepared: tuple[Preparation, Objective]) -> list[Row]:
         preparation, objective = prepared
         shared, prunes = not session.greenplum, method == "hyperband"
-        setting = Setting(group, preparation, searched, objective, shared, prunes)
-        search = Search(setting, method, trials)
+        context = SearchContext(group, preparation, searched, objective, shared, prunes)
+        search = Search(context, method, trials)
         await search.start()
         if holds_out:
-            session.notice(f"no validation was given, so {_HELD_OUT:.0%} of the rows are held out")
+            session.notice(f"no validation was given, so {HELD_OUT:.0%} of the rows are held out")
         await search.load()
         best = await search.run()
         rows = [trial.row(trial is best) for trial in search.trials]
         devices = [best.devices[worker] for worker in sorted(best.devices)]
         chosen = replace(best.model, history=best.loop.history, devices=devices)
-        # Each with its curve, of which a large search keeps every n-th epoch and the last.
+        # Each trial is stored with its history. A large search keeps only every n-th epoch, counted
+        # back from the last.
         step = 1 + sum(row["epochs"] for row in rows) // _STORED_EPOCHS
         chosen.trials = [
             {**row, "history": trial.loop.history[::-step][::-1]}
             for row, trial in zip(rows, search.trials)
         ]
-        chosen.best_epoch = best.loop.kept["epoch"]
+        chosen.best_epoch, chosen.trained_at = best.loop.kept["epoch"], time.time()
         await slot.write(chosen, group.fetch(best.final_state))
         return rows
 
     first = await prepare()
-    async with running_job(cluster, placement, slot.name, trials * first[0].epochs) as group:
+    async with keras_job(cluster, given, slot.name, trials * first[0].epochs) as group:
         return await checkpoints.run(group, first, prepare, run_search)

@@ -1,1 +1,1 @@
-"""predict_class and its kin: runs in whichever database process evaluates the expression."""
+"""predict_class and the other row functions. They run in whichever process evaluates them."""

@@ -8,41 +8,27 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from madgpu.common.columns import BYTES, DOUBLES, Column
+from madgpu.common.sql_names import quote
 from madgpu.db.expressions import input_types, outputs, row_reader
 from madgpu.db.expressions.memo import Memo
+from madgpu.db.expressions.notices import Scored
 from madgpu.db.expressions.row_reader import Document, RowReader
 from madgpu.db.expressions.sequence_steps import SequenceSteps
 from madgpu.db.runtime.session import Session
-from madgpu.db.segment.receipts import receipt_name
-from madgpu.host.model_cache import ModelCache
-from madgpu.host.scorers import Scorer
-from madgpu.model import packages
-from madgpu.model.columns import BYTES, DOUBLES, Column
+from madgpu.db.segment.model_permits import permit_name
+from madgpu.model.allow_lists import packages
 from madgpu.model.description import Model
 from madgpu.model.encoders import changes
-from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.pictures import Pictures
-from madgpu.model.imported_sequences import take_sequences
-from madgpu.model.names import quote
-from madgpu.protocol import requests
-from madgpu.protocol.scoring import CUT, UNREADABLE, Status
+from madgpu.model.exchange.imported_sequences import take_sequences
+from madgpu.scorer.connection import Scorer
+from madgpu.scorer.messages import OpenScorer
+from madgpu.scorer.model_cache import ModelCache
+from madgpu.scorer.row_format import CUT, UNREADABLE, Status
 
-# Each has a socket.
+# Each channel keeps a socket to a scorer open, so their number is limited.
 _MOST_CHANNELS = 3
-REMARKS = {
-    UNREADABLE: "an unreadable picture or a misshapen array, which counts as NULL",
-    CUT: "a text or an array that is longer than the model takes, and is cut",
-}
-
-
-class Scored(NamedTuple):
-    status: int
-    # Empty unless the row is answered.
-    outputs: list[outputs.Output]
-    # The features that have a category which the model lacks.
-    unseen: list[Encoder]
-    # Those of `REMARKS` that hold.
-    remarks: int = 0
 
 
 class _Channel(NamedTuple):
@@ -56,21 +42,25 @@ def _is_binary(value: object) -> bool:
 
 class OpenModel:
     def __init__(self, cache: ModelCache, ticket: str, digest: str) -> None:
-        self._cache, self._receipt, self._digest = cache, receipt_name(ticket), digest
+        self._cache, self._permit, self._digest = cache, permit_name(ticket), digest
         with cache.open_model(digest) as file:
             self.model = Model.from_json(json.loads(file.readline()))
         packages.require(self.model.architecture)
         self._shapeless = [each for each in self.model.encoding.features if each.shape is None]
         self._sequences = SequenceSteps(self.model)
-        # By row type, and whether they are the input's own.
+        # For each row type, its columns, and whether their types are the input's own rather than
+        # those used in training.
         self._columns: dict[str, tuple[Mapping[str, Column], bool]] = {}
+        # For each row type, the notices about columns whose type has changed since training.
+        self._changes: dict[str, list[str]] = {}
         self._channels: dict[object, _Channel] = {}
         self.writer = functools.lru_cache(
             functools.partial(outputs.writer, self.model.encoding.labels)
         )
 
-    def declare(self, session: Session, row_type: str, columns: Mapping[str, Column]) -> None:
-        """The columns of the rows that will come with this type."""
+    def declare(self, row_type: str, columns: Mapping[str, Column]) -> None:
+        """Checks and records the columns that rows of this type will have."""
+        notices = []
         for name, (first, *_) in self.model.encoding.by_column().items():
             if name not in columns:
                 raise row_reader.missing(name, list(columns))
@@ -78,14 +68,15 @@ class OpenModel:
                 continue
             first.read(columns[name])
             if change := changes.of_type(first, columns[name]):
-                session.notice(f"column {quote(name)} of the input {change}")
-        self._columns[row_type] = columns, True
+                notices.append(f"column {quote(name)} of the input {change}")
+        self._columns[row_type], self._changes[row_type] = (columns, True), notices
 
     async def _columns_of(self, session: Session, row_type: str) -> None:
-        if row_type:
-            self.declare(session, row_type, await input_types.of_row(session, row_type))
+        if row_type in (input_types.OF_JSON, input_types.OF_SUBQUERY):
+            columns = await input_types.of_training(session, self.model.encoding)
+            self._columns[row_type] = columns, False
         else:
-            self._columns[""] = await input_types.of_training(session, self.model.encoding), False
+            self.declare(row_type, await input_types.of_row(session, row_type))
 
     def _open(
         self,
@@ -107,17 +98,17 @@ class OpenModel:
         columns = {**columns, **{name: replace(columns[name], type=BYTES) for name in pictures}}
         for name in (each.column_name for each in features if each.name in steps):
             columns[name] = replace(columns[name], type=DOUBLES)
-        reader = RowReader(features, columns, trusted)
+        reader = RowReader(features, columns, trusted, row_type == input_types.OF_SUBQUERY)
 
-        def opening() -> requests.OpenScorer:
-            if not (receipt := self._cache.receipt(self._receipt)):
+        def opening() -> OpenScorer:
+            if not (permit := self._cache.permit(self._permit)):
                 raise self._cache.lost()
-            return requests.OpenScorer(
+            return OpenScorer(
                 self._digest,
                 [each.shape or [] for each in features],
                 reader.layout.columns,
-                receipt.scoring_mb,
-                receipt.idle_seconds,
+                permit.scoring_mb,
+                permit.idle_seconds,
                 pictures,
                 steps,
             )
@@ -126,9 +117,16 @@ class OpenModel:
             self._channels.pop(next(iter(self._channels))).scorer.close()
         return _Channel(reader, Scorer(session.installation, opening))
 
-    async def score(self, session: Session, memo: Memo, row_type: str, row: Document) -> Scored:
+    async def score(
+        self, session: Session, memo: Memo, row_type: str, row: Document, zone: str
+    ) -> Scored:
+        """`zone` is the caller's time zone."""
+        row_reader.require_unambiguous(row, self.model.encoding.features)
         if row_type not in self._columns:
             await self._columns_of(session, row_type)
+        for change in self._changes.get(row_type, ()):
+            if memo.is_new((self, change)):
+                session.notice(change)
         key: object = row_type
         shapes: dict[str, list[int] | None] = {}
         pictures = []
@@ -149,16 +147,16 @@ class OpenModel:
         if key not in self._channels:
             self._channels[key] = self._open(session, row_type, shapes, pictures, steps)
         reader, scorer = self._channels[key]
-        words, unseen = await reader.read(session, memo, row)
-        status, numbers = await scorer.score(words, session.pause)
+        packed, oddities = await reader.read(session, memo, row, zone)
+        status, numbers = await scorer.score(packed, session.pause)
         if scorer.refusal:
             session.notice(
                 f"Keras scores this model, which is slower and takes more memory: {scorer.refusal}"
             )
             scorer.refusal = None
-        remarks, status = status & (CUT | UNREADABLE), status & ~(CUT | UNREADABLE)
+        decoding, status = status & (CUT | UNREADABLE), status & ~(CUT | UNREADABLE)
         labels = self.model.encoding.labels if status == Status.ANSWERED else []
-        return Scored(status, outputs.split(labels, scorer.shapes, numbers), unseen, remarks)
+        return Scored(status, outputs.split(labels, scorer.shapes, numbers), oddities, decoding)
 
     def close(self) -> None:
         while self._channels:

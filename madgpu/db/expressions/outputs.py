@@ -1,4 +1,4 @@
-"""From a scorer's numbers to the text of what a function returns."""
+"""Turns a scorer's numbers into the text of the value that a SQL function returns."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from madgpu import errors
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.model import names
+from madgpu.common import errors, sql_names
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.common.sql_names import some_of
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
 
 _LARGEST_REAL, _SMALLEST_REAL = 3.4e38, 1.2e-38
 
 
 class Output(NamedTuple):
-    """One label's part of a reply: see `protocol/scoring.py`."""
+    """One label's part of a reply: see `scorer/row_format.py`."""
 
     label: Encoder
     shape: list[int]
@@ -24,14 +23,13 @@ class Output(NamedTuple):
 
     @property
     def values(self) -> Sequence[float]:
-        if isinstance(self.label, Categories):
+        if self.label.has_classes:
             return list(map(_probability, self.numbers))
         return self.numbers
 
     @property
     def predicted_class(self) -> str | None:
-        assert isinstance(self.label, Categories)
-        return self.label.values[self.numbers.index(max(self.numbers))]
+        return self.label.classes[self.numbers.index(max(self.numbers))]
 
 
 def _probability(number: float) -> float:
@@ -56,13 +54,18 @@ def _literal(texts: list[str], shape: Sequence[int]) -> str:
 
 
 def _reals(values: Sequence[float], shape: Sequence[int] = ()) -> str:
-    held = (max(-_LARGEST_REAL, min(x, _LARGEST_REAL)) * (abs(x) >= _SMALLEST_REAL) for x in values)
+    held = (
+        max(-_LARGEST_REAL, min(x, _LARGEST_REAL))
+        if abs(x) >= _SMALLEST_REAL
+        else math.copysign(0, x)
+        for x in values
+    )
     return _literal([f"{x:.9g}" for x in held], shape or [len(values)])
 
 
 def predicted_fields(output: Output) -> list[str | None]:
     """The columns that predict writes for the label."""
-    if isinstance(output.label, Categories):
+    if output.label.has_classes:
         return [output.predicted_class, repr(max(output.values)), _reals(output.values)]
     is_integer = output.label.type_name.lstrip("_").startswith("int")
     return [_literal([repr(int(x) if is_integer else x) for x in output.values], output.shape)]
@@ -70,35 +73,35 @@ def predicted_fields(output: Output) -> list[str | None]:
 
 def _named(labels: Sequence[Encoder], name: str) -> int:
     known = [label.name for label in labels]
-    for each in (name, names.parse_name(name)):
+    for each in (name, sql_names.parse_name(name)):
         if each in known:
             return known.index(each)
     raise MadgpuError(
-        f"the model has no label {names.quote(name)}{suggestion(name, known)}",
+        f"the model has no label {sql_names.quote(name)}{suggestion(name, known)}",
         errors.UNDEFINED_COLUMN,
     )
 
 
 def _only(labels: Sequence[Encoder], among: list[int], wanted: str, class_name: str | None) -> int:
     of_classes = wanted != "value"
-    suited = [n for n in among if isinstance(labels[n], Categories) == of_classes]
+    suited = [n for n in among if labels[n].has_classes == of_classes]
     if not suited:
         has, remedy = "classes", "predict_class, predict_probability"
         if of_classes:
             has, remedy = "numbers", "predict_value"
         raise MadgpuError(
-            f"the model predicts {has} for {names.some_of([labels[n].name for n in among])}; use "
+            f"the model predicts {has} for {some_of([labels[n].name for n in among])}; use "
             f"{remedy} or predict_vector",
             errors.WRONG_OBJECT,
         )
     if class_name is not None:
-        classes = {n: each.codes for n in suited if isinstance(each := labels[n], Categories)}
+        classes = {n: labels[n].codes for n in suited}
         if not (suited := [n for n in suited if class_name in classes[n]]):
             near = suggestion(class_name, [text for own in classes.values() for text in own])
             raise MadgpuError(f"the model has no class {class_name[:80]!r}{near}")
     if len(suited) > 1:
         raise MadgpuError(
-            f"the model has the labels {names.some_of([labels[n].name for n in suited])}; name one "
+            f"the model has the labels {some_of([labels[n].name for n in suited])}; name one "
             "in the last argument, label"
         )
     return suited[0]
@@ -108,14 +111,14 @@ def _one_value(output: Output) -> str:
     if len(output.numbers) > 1:
         raise MadgpuError(
             f"the model predicts {len(output.numbers)} numbers for "
-            f"{names.quote(output.label.name)}; use predict_vector",
+            f"{sql_names.quote(output.label.name)}; use predict_vector",
             errors.WRONG_OBJECT,
         )
     return repr(output.numbers[0])
 
 
 def _vector(outputs: Sequence[Output]) -> str:
-    if len(outputs) == 1 and not isinstance(outputs[0].label, Categories):
+    if len(outputs) == 1 and not outputs[0].label.has_classes:
         return _reals(outputs[0].values, outputs[0].shape)
     return _reals([x for output in outputs for x in output.values])
 
@@ -123,7 +126,11 @@ def _vector(outputs: Sequence[Output]) -> str:
 def writer(
     labels: Sequence[Encoder], wanted: str, class_name: str | None, label: str | None
 ) -> Callable[[list[Output]], str | None]:
-    """It checks the arguments, so that wrong ones are refused also for a row without an answer."""
+    """Returns a function that turns a row's outputs into the text of the wanted result.
+
+    The arguments are checked here, so that wrong ones are refused even for a row that gets no
+    prediction.
+    """
     among = list(range(len(labels))) if label is None else [_named(labels, label)]
     if wanted == "vector":
         return lambda outputs: _vector([outputs[n] for n in among])
@@ -132,7 +139,7 @@ def writer(
     chosen = _only(labels, among, wanted, class_name)
     if wanted == "value":
         return lambda outputs: _one_value(outputs[chosen])
-    if class_name is not None and isinstance(own := labels[chosen], Categories):
-        code = own.codes[class_name]
+    if class_name is not None:
+        code = labels[chosen].codes[class_name]
         return lambda outputs: repr(_probability(outputs[chosen].numbers[code]))
     return lambda outputs: outputs[chosen].predicted_class

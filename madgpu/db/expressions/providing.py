@@ -6,19 +6,19 @@ import socket
 from collections.abc import AsyncIterator
 from typing import NoReturn
 
-from madgpu import errors
-from madgpu.db.coordinator import store
-from madgpu.db.coordinator.cluster import Cluster, cluster_for
-from madgpu.db.coordinator.hosts import ask_hosts
-from madgpu.db.coordinator.store import Stored
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import parse_table_name
+from madgpu.db.coordinator.jobs.cluster import Cluster, cluster_for
+from madgpu.db.coordinator.jobs.hosts import ask_hosts
+from madgpu.db.coordinator.store import model_table
+from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
-from madgpu.db.segment import receipts
-from madgpu.errors import MadgpuError
-from madgpu.host.model_cache import ModelCache, header_line
-from madgpu.model.names import parse_table_name
+from madgpu.db.segment import model_permits
 from madgpu.protocol import PIECE_BYTES, requests
+from madgpu.scorer.model_cache import ModelCache, header_line
 
 
 def _unseen(table: Table) -> MadgpuError:
@@ -30,9 +30,9 @@ def _unseen(table: Table) -> MadgpuError:
 
 
 async def refuse(session: Session, name: str) -> NoReturn:
-    """Says why a name got no ticket."""
+    """Raises the error that explains why a model's name got no ticket."""
     table = await catalog.existing(session, name, "model")
-    await store.require_model(session, table)
+    await model_table.require_model(session, table)
     if session.greenplum and not session.process.dispatches:
         raise MadgpuError(
             f"a segment cannot read model {table.sql}, as it must in a trigger or a function, or "
@@ -44,11 +44,11 @@ async def refuse(session: Session, name: str) -> NoReturn:
 
 async def _read(session: Session, ticket: str) -> Stored:
     oid = int(ticket.partition("/")[0])
-    # The table's present name, which the snapshot's catalog may not have.
+    # This finds the table's current name, which the catalog may not show under this snapshot.
     name = await session.value("SELECT $1::oid::regclass::text", str(oid))
     schema, own = parse_table_name(name, "model")
     table = Table(schema or "pg_temp", own, oid, "r")
-    await store.require_model(session, table)
+    await model_table.require_model(session, table)
     if await session.value("SELECT madgpu._version($1::oid)", str(oid)) != ticket:
         raise _unseen(table)
     return await Stored.read(session, table)
@@ -56,28 +56,28 @@ async def _read(session: Session, ticket: str) -> Stored:
 
 async def _file(stored: Stored) -> AsyncIterator[bytes]:
     described = stored.model.to_json()
-    # Without its history, so that equal models are one file and one scorer.
+    # The history is left out, so that equal models share one file and one scorer.
     yield header_line({key: described[key] for key in ("encoding", "architecture", "compile")})
     async for piece in stored.state(weights_only=True):
         yield piece
 
 
 async def provide_here(session: Session, ticket: str) -> str:
-    """Gives the digest."""
+    """Puts the model in this host's cache, issues the role's permit, and returns the digest."""
     cache = ModelCache(session.installation.cache_dir)
-    if receipt := cache.receipt(receipts.receipt_name(ticket)):
-        digest = receipt.digest
+    if permit := cache.permit(model_permits.permit_name(ticket)):
+        digest = permit.digest
     else:
         digest = await cache.add_model(_file(await _read(session, ticket)))
     hostname = socket.gethostname()
     if session.process.dispatches:
         hostname = (await cluster_for(session)).coordinator
-    await receipts.issue(session, hostname, ticket, digest)
+    await model_permits.issue(session, hostname, ticket, digest)
     return digest
 
 
 async def _offer(cluster: Cluster, ticket: str, digest: str) -> list[str]:
-    """The hosts that lack the model."""
+    """Offers the model to the hosts, and returns the names of those that lack it."""
     verdicts = await ask_hosts(cluster, lambda name: requests.OfferModel(name, ticket, digest))
     return [name for name, verdict in verdicts.items() if not verdict.yes]
 

@@ -1,35 +1,67 @@
-"""From a row's JSON to the words that a scorer takes, as a scan and `FieldReader` make them."""
+"""Turns a row's JSON into a scorer's input, with the values that a scan would have produced.
+
+In a scan, SQL and the worker's `FieldReader` do this work.
+"""
 
 from __future__ import annotations
 
 import array
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from madgpu import errors
-from madgpu.db.expressions import sql_values
+from madgpu.common import errors
+from madgpu.common.columns import BOOLEAN, NUMERIC, TEXT, Column
+from madgpu.common.errors import MadgpuError, nearest
+from madgpu.common.sql_names import quote
+from madgpu.db.expressions import sql_values, time_zones
 from madgpu.db.expressions.memo import Memo
+from madgpu.db.expressions.notices import Oddity
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError, nearest
-from madgpu.model.columns import Column
 from madgpu.model.encoders import changes, parsing
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import UNSEEN, Categories
-from madgpu.model.encoders.raw import Raw
-from madgpu.model.encoders.tags import Tags
-from madgpu.model.names import quote
-from madgpu.protocol.row_buffer import NULL_TEXT, RowLayout
-from madgpu.protocol.scoring import LENGTH
+from madgpu.model.encoders.categories import UNSEEN
+from madgpu.model.encoders.raw import decoded_among
+from madgpu.model.row_layout import NULL_TEXT, RowLayout
+from madgpu.scorer.row_format import LENGTH
 
 _SHOWN_CHARACTERS = 40
+
+# For each family of SQL types, the Python class that its values have in decoded JSON.
+_CLASSES = {
+    "text": str,
+    "a boolean": bool,
+    "an integer": parsing.Number,
+    "a fractional number": parsing.Number,
+}
+# For each of those classes, a SQL type that can hold all its values, and its name in a notice.
+_TYPES = {str: (TEXT, "text"), bool: (BOOLEAN, "boolean"), parsing.Number: (NUMERIC, "a number")}
 
 Document = dict[str, Any]
 
 
+class _Ambiguous(Document):
+    """An object in which some names occur twice. Like the server, it keeps the last of each."""
+
+    repeated: set[str]
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Document:
+    document = dict(pairs)
+    if len(document) < len(pairs):
+        document = _Ambiguous(document)
+        document.repeated = {name for name, n in Counter(key for key, _ in pairs).items() if n > 1}
+    return document
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_object, **parsing.EXACT_NUMBERS).decode
+
+
 def document_of(text: str) -> Document:
-    document = parsing.decode(text)
-    if type(document) is not dict:
+    document = _decode(text)
+    if not isinstance(document, dict):
         raise MadgpuError(
             f"the input must be a row or a JSON object, not {_shown(document)}; pass a table's "
             "alias, or name the values in a subquery or in JSON"
@@ -52,6 +84,19 @@ def missing(name: str, present: Sequence[str]) -> MadgpuError:
     )
 
 
+def require_unambiguous(document: Document, needed: Sequence[Encoder]) -> None:
+    """As in SQL, a name may occur twice as long as nothing refers to it."""
+    if not isinstance(document, _Ambiguous):
+        return
+    for each in needed:
+        if each.column_name in document.repeated:
+            raise MadgpuError(
+                f"column {quote(each.column_name)} occurs more than once in the input, so it is "
+                "ambiguous; select only the one that the model should read, or rename the others",
+                errors.AMBIGUOUS_COLUMN,
+            )
+
+
 def _wrong(name: str, value: Any, wanted: parsing.WrongType) -> MadgpuError:
     return MadgpuError(
         f"column {quote(name)} of the input is {_shown(value)}, but the model takes {wanted} "
@@ -61,7 +106,7 @@ def _wrong(name: str, value: Any, wanted: parsing.WrongType) -> MadgpuError:
 
 
 def shape_in(document: Document, name: str, column: Column) -> list[int] | None:
-    """None for NULL."""
+    """Returns the shape of the column's value in this row, or None if the value is NULL."""
     if name not in document:
         raise missing(name, list(document))
     value = document[name]
@@ -78,71 +123,117 @@ def shape_in(document: Document, name: str, column: Column) -> list[int] | None:
 
 class _Field(NamedTuple):
     name: str
-    key: str | None
+    path: list[str]
     parse: parsing.Parser
     is_double: bool
-    # If SQL must read the value first.
-    by_sql: tuple[Encoder, Column] | None
+    # Whether SQL must read the value first.
+    by_sql: bool
+    # This is set for a category in a subquery's row. It is the class that the values should have,
+    # and a value of another class shows that the column's type has changed.
+    usual_class: type | None
+    encoder: Encoder
+    column: Column
 
 
 class RowReader:
     def __init__(
-        self, features: Sequence[Encoder], columns: Mapping[str, Column], trusted: bool
+        self,
+        features: Sequence[Encoder],
+        columns: Mapping[str, Column],
+        trusted: bool,
+        of_subquery: bool = False,
     ) -> None:
-        """If `trusted`, the values come from these columns; else they only ought to fit them."""
+        """`trusted` says that the values come from these columns. Otherwise they may not fit."""
         self.features = features
-        self._columns, self._trusted = columns, trusted
-        self.layout = RowLayout(
+        # A table's JSON column may hold any JSON. But if the caller wrote the input as JSON, a
+        # value that should be an object and is not one is taken for a mistake.
+        self._wants_objects = not (trusted or of_subquery)
+        self.layout = layout = RowLayout(
             (each.name, each.wire(each.read(columns[each.column_name])), each.wire_size)
             for each in features
         )
         by_name = {each.name: each for each in features}
-        self._raw = [each for each in features if isinstance(each, Raw)]
-        self._fields = [
-            self._field(by_name[name])
-            for name in self.layout.slices
-            if self.layout.wires[name] != "raw"
-        ]
-        # With their places among the float32 values.
-        self._categories = [
-            (each, self.layout.slices[each.name].start - self.layout.sections["singles"].start)
-            for each in features
-            if isinstance(each, Categories) and not isinstance(each, Tags)
-        ]
+        self._raw = decoded_among(features)
+        self._fields: list[_Field] = []
+        self._retyped: dict[tuple[str, type], _Field] = {}
+        # The categorical features, each with its position among the float32 values.
+        self._categories: list[tuple[Encoder, int]] = []
+        # The features that have a usual range. Each comes with whether it is float64, its position
+        # among the values of that type, and the bounds within which no value is reported.
+        self._ranges: list[tuple[Encoder, bool, int, float, float, float]] = []
+        # How many float64 (True) and float32 (False) values come before the current feature.
+        before = {False: 0, True: 0}
+        for each in (by_name[name] for name in layout.slices if layout.wires[name] != "raw"):
+            field = self._field(each, columns[each.column_name], trusted)
+            place = before[field.is_double]
+            before[field.is_double] += each.wire_size
+            if each.gives_one_code:
+                self._categories.append((each, place))
+                if of_subquery:
+                    field = field._replace(usual_class=_CLASSES.get(each.family or ""))
+            if bounds := each.usual_range:
+                self._ranges.append((each, field.is_double, place, *bounds, each.least_usual_size))
+            self._fields.append(field)
         self._of_several_axes = [
-            each for each in features if len(each.shape or []) > 1 and not isinstance(each, Raw)
+            each for each in features if len(each.shape or []) > 1 and not each.is_decoded
         ]
 
-    def _field(self, encoder: Encoder) -> _Field:
-        column, by_sql = self._columns[encoder.column_name], None
-        parse = encoder.parser(column, self._trusted)
-        if parse is None:
-            by_sql = encoder, column
-            parse = encoder.parser(replace(column, type=encoder.plain_type, collation=None), True)
+    def _field(self, encoder: Encoder, column: Column, trusted: bool) -> _Field:
+        own = encoder.parser(column, trusted)
+        parse = own or encoder.parser(
+            replace(column, type=encoder.plain_type, collation=None), True
+        )
         assert parse
+        parse = encoder.with_notation(parse)
         is_double = self.layout.wires[encoder.name] == "doubles"
-        return _Field(column.name, encoder.key, parse, is_double, by_sql)
+        return _Field(column.name, encoder.path, parse, is_double, not own, None, encoder, column)
+
+    def _field_for(self, session: Session, memo: Memo, field: _Field, value: Any) -> _Field:
+        """Returns a field that reads the value as if it came from a column of the value's type."""
+        is_number = field.usual_class is parsing.Number and value in parsing.NOT_FINITE
+        if type(value) not in _TYPES or is_number:
+            return field
+        if (key := (field.encoder.name, type(value))) not in self._retyped:
+            column = Column(field.name, *_TYPES[type(value)])
+            self._retyped[key] = self._field(field.encoder, column, True)
+        field = self._retyped[key]
+        change = changes.of_type(field.encoder, field.column)
+        if change and memo.is_new((self, field.name, change)):
+            session.notice(f"column {quote(field.name)} of the input {change}")
+        return field
 
     async def read(
-        self, session: Session, memo: Memo, document: Document
-    ) -> tuple[bytes, list[Encoder]]:
-        """The row for a scorer, and the features that have a category which the model lacks."""
+        self, session: Session, memo: Memo, document: Document, zone: str
+    ) -> tuple[bytes, list[Oddity]]:
+        """Returns the row's bytes for a scorer, and the features whose values are unusual.
+
+        `zone` is the caller's time zone.
+        """
         doubles: list[float] = []
         singles: list[float] = []
         try:
-            for name, key, parse, is_double, by_sql in self._fields:
+            for field in self._fields:
+                name, path, parse, is_double, by_sql, usual_class, _, _ = field
                 value = document[name]
-                if key is not None:
-                    value = self._member(value, key)
-                elif by_sql and value is not None:
-                    value = await self._through_sql(session, memo, *by_sql, value)
-                (doubles if is_double else singles).extend(parse(value))
+                if path:
+                    value = self._member(value, path)
+                elif usual_class and type(value) is not usual_class:
+                    field = self._field_for(session, memo, field, value)
+                    parse, by_sql = field.parse, field.by_sql
+                if by_sql and value is not None:
+                    value = await self._through_sql(session, memo, field, value, zone)
+                try:
+                    (doubles if is_double else singles).extend(parse(value))
+                except parsing.NeedsZone as time:
+                    doubles.append(await time_zones.cast(session, memo, time, zone))
             ending = b""
             for encoder in self._raw:
                 name = encoder.column_name
                 value = document[name]
-                field = NULL_TEXT if value is None else encoder.field(value)
-                ending += LENGTH.pack(len(field)) + field
+                if encoder.key is not None:
+                    value = self._member(value, encoder.path)
+                data = NULL_TEXT if value is None else encoder.field(value)
+                ending += LENGTH.pack(len(data)) + data
         except KeyError:
             raise missing(name, list(document)) from None
         except parsing.WrongType as wanted:
@@ -151,24 +242,38 @@ class RowReader:
             change = changes.of_shape(each, _first_lengths(document[each.column_name]))
             if change and memo.is_new((self, each.name)):
                 session.notice(f"column {quote(each.column_name)} of the input {change}")
-        words = array.array("d", doubles).tobytes() + array.array("f", singles).tobytes()
-        unseen: list[Encoder] = [f for f, place in self._categories if singles[place] == UNSEEN]
-        return words + ending, unseen
+        packed = array.array("d", doubles).tobytes() + array.array("f", singles).tobytes()
+        return packed + ending, self._oddities(doubles, singles)
 
-    def _member(self, value: Any, key: str) -> Any:
-        if type(value) is dict:
-            return value.get(key)
-        # Such as an object that has been made a string.
-        if value is not None and not self._trusted:
+    def _oddities(self, doubles: list[float], singles: list[float]) -> list[Oddity]:
+        found: list[Oddity] = [
+            (each, changes.of_categories)
+            for each, place in self._categories
+            if singles[place] == UNSEEN
+        ]
+        for each, is_double, place, low, high, least in self._ranges:
+            value = doubles[place] if is_double else singles[place]
+            # For most values, these comparisons save the call of `is_far_outside`.
+            is_usual = low <= value <= high and not 0 < abs(value) < least
+            if not is_usual and each.is_far_outside(value):
+                found.append((each, changes.of_range))
+        return found
+
+    def _member(self, value: Any, path: list[str]) -> Any:
+        # This catches mistakes such as an object that was passed as a string.
+        if self._wants_objects and not (value is None or isinstance(value, dict)):
             raise parsing.WrongType("a JSON object")
-        return None
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
 
     async def _through_sql(
-        self, session: Session, memo: Memo, encoder: Encoder, column: Column, value: Any
+        self, session: Session, memo: Memo, field: _Field, value: Any, zone: str
     ) -> Any:
-        known, literal = memo.table((self, encoder.name)), sql_values.literal_of(column, value)
-        if literal not in known:
-            known[literal] = await sql_values.plain_value(session, encoder, column, literal)
+        known = memo.table((self, field.encoder.name, field.column.declared, zone))
+        if (literal := sql_values.literal_of(field.column, value)) not in known:
+            column = replace(field.column, zone=zone)
+            known[literal] = await sql_values.plain_value(session, field.encoder, column, literal)
         return known[literal]
 
 

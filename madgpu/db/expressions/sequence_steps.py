@@ -1,11 +1,11 @@
-"""How many steps an imported model's scorer is given for a row's array of varying length."""
+"""Chooses the number of steps to which an imported model pads a row's array of varying length."""
 
 from __future__ import annotations
 
 from madgpu.db.expressions.memo import Memo
 from madgpu.db.runtime.session import Session
-from madgpu.model import imported_sequences
 from madgpu.model.description import Model
+from madgpu.model.exchange import imported_sequences
 
 _FEWEST_SHARED_STEPS = 32
 
@@ -13,11 +13,11 @@ _FEWEST_SHARED_STEPS = 32
 class SequenceSteps:
     def __init__(self, model: Model) -> None:
         self._inputs = imported_sequences.open_inputs(model.encoding, model.architecture)
-        # By feature: the length that its rows have been padded to so far.
+        # For each feature, the length that its rows have been padded to so far.
         self._shared = dict.fromkeys(self._inputs, _FEWEST_SHARED_STEPS)
 
     def of(self, session: Session, memo: Memo, feature: str, value: object) -> int | None:
-        """None if the feature, or this value of it, is not read as a sequence."""
+        """Returns the number of steps, or None if this value is not read as a sequence."""
         found = self._inputs.get(feature)
         if not found or not isinstance(value, list):
             return None
@@ -30,7 +30,8 @@ class SequenceSteps:
             return found.steps
         if not found.use.ignores_padding:
             return max(1, len(value))
-        # Each length needs a scorer of its own, so rows share one where that changes no answer.
+        # Each length needs a scorer of its own, so rows share a length if padding changes no
+        # prediction.
         while self._shared[feature] < len(value):
             self._shared[feature] *= 2
         return self._shared[feature]

@@ -1,21 +1,23 @@
-"""Has the server read a value whose type only it knows, such as an interval or a citext."""
+"""Has the server read a value of a type that only it can parse, such as interval or citext."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from madgpu.db.coordinator.vocabulary import equal_groups_sql
+from madgpu.common.columns import TEXT, Column, Type
+from madgpu.common.sql_names import quote
+from madgpu.db.coordinator.features.vocabulary import equal_groups_sql
 from madgpu.db.runtime.session import Parameter, Row, Session, array_literal
 from madgpu.db.runtime.statements import DatabaseError
-from madgpu.model.columns import TEXT, Column
 from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories, has_one_spelling
-from madgpu.model.names import quote
+from madgpu.model.encoders.categories import has_one_spelling
+from madgpu.model.encoders.reading import DATED
 
 
 def literal_of(column: Column, value: Any) -> str:
-    """From the value's JSON to what its type's input function takes."""
+    """Turns a value's JSON into the text that its type's input function takes."""
     if column.type.builtin_name in ("json", "jsonb"):
         return parsing.as_json(value)
     if not column.type.element:
@@ -27,17 +29,32 @@ def literal_of(column: Column, value: Any) -> str:
     return array_literal(None if each is None else parsing.as_text(each) for each in elements)
 
 
+def _as_written(column: Column, literal: str) -> Column:
+    """Gives a date or timestamp column the type that the literal is written in.
+
+    A cast to the column's own type could drop the literal's offset, or its time of day.
+    """
+    if column.type.builtin_name not in DATED:
+        return column
+    try:
+        _, has_offset = parsing.instant(literal)
+    except parsing.WrongType:
+        return column
+    return replace(column, type=Type(0, "pg_catalog", "timestamptz" if has_offset else "timestamp"))
+
+
 async def _rows(session: Session, sql: str, parameter: Parameter) -> list[Row]:
-    # Greenplum's coordinator cannot catch an error here. Its context then names the column.
+    # Greenplum's coordinator cannot catch an error here. The error's context then names the column.
     return await session.rows(sql, parameter, guarded=not session.process.dispatches)
 
 
 async def plain_value(session: Session, encoder: Encoder, column: Column, literal: str) -> Any:
-    """What `predict` would send a worker, as the JSON of the encoder's `plain_type`."""
-    scalar = column.type.element or column.type
-    cast = quote(scalar.schema, scalar.name) + "[]" * bool(column.type.element)
+    """Returns what `predict` would send a worker, as JSON of the encoder's `plain_type`."""
+    column = _as_written(column, literal)
+    scalar, read = column.type.element or column.type, encoder.read(column)
+    cast = quote(scalar.schema, scalar.name) + ("[]" if column.type.element else "")
     sql = (
-        f"SELECT ({encoder.sql(encoder.read(column))})::text AS value"
+        f"SELECT ({encoder.sql(read)})::text AS value"
         f" FROM (SELECT $1::{cast}) AS s({quote(column.name)})"
     )
     try:
@@ -46,10 +63,10 @@ async def plain_value(session: Session, encoder: Encoder, column: Column, litera
         raise parsing.WrongType(f"a value of type {column.declared} ({error})") from None
     if text is None or encoder.plain_type is not TEXT:
         return text and parsing.decode(text)
-    if not isinstance(encoder, Categories) or text in encoder.codes or has_one_spelling(column):
+    if not encoder.gives_one_code or text in encoder.codes or has_one_spelling(read):
         return text
     try:
-        groups = await _rows(session, equal_groups_sql(column), [text, *encoder.codes])
+        groups = await _rows(session, equal_groups_sql(read), [text, *encoder.codes])
     except DatabaseError:
         return text
     (equal,) = (group["texts"] for group in groups if text in group["texts"])

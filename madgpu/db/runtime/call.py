@@ -11,11 +11,11 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from madgpu import errors
-from madgpu.db.runtime.process import Lifeline
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.db.runtime.process import AbortPipe
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import Action, DatabaseError, Result, Statement
-from madgpu.errors import MadgpuError
 
 ERROR_PREFIX = "madgpu: "
 _TOO_DEEP = "the input has JSON that is nested too deeply; flatten that value, or leave it out"
@@ -32,10 +32,10 @@ class Call:
         function: Callable[[], Awaitable[Any]],
         awaited: Statement | None = None,
     ) -> None:
-        """With `awaited`, the function gives a coroutine that has run as far as that statement."""
+        """`awaited` is given if the coroutine has already run as far as that statement."""
         self._session = session
         self._coroutine = function().__await__()
-        self._lifeline = Lifeline()
+        self._abort_pipe = AbortPipe()
         # The statement that the coroutine waits for, and whether the loop has been given it.
         self._awaited = awaited
         self._sent = False
@@ -46,18 +46,20 @@ class Call:
 
     @property
     def is_abandoned(self) -> bool:
-        """Whether an error that the loop could not catch has ended it."""
-        return self._lifeline.is_cut
+        """Whether the call has been ended by an error that the loop could not catch."""
+        return self._abort_pipe.is_cut
 
     def fail(self, error: DatabaseError, rolled_back: bool) -> None:
-        """The next step raises this in the coroutine. After a rollback, that can only tidy up."""
+        """Has the next step raise the error in the coroutine, which can only tidy up after a
+        rollback.
+        """
         self._thrown = error
         if rolled_back:
             self._session.note_rollback()
             self._record(error)
 
     def _record(self, failure: DatabaseError) -> None:
-        # What fails during the clean-up matters less than the first error, but for a cancel.
+        # The first error is the one to report, unless a cancel comes during the clean-up.
         if self._failure is None or (
             failure.sqlstate == errors.CANCELLED != self._failure.sqlstate
         ):
@@ -110,8 +112,8 @@ class Call:
         return row
 
     def close(self) -> None:
-        """Never waits for a statement: clean-up that needs one catches only `Exception`."""
+        """Ends the coroutine at once. Clean-up that needs a statement is skipped."""
         try:
             self._coroutine.close()
         finally:
-            self._lifeline.close()
+            self._abort_pipe.close()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.columns import Column, Type
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.common.sql_names import parse_table_name, quote
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.model.columns import Column, Type
-from madgpu.model.names import parse_table_name, quote
 
 _READABLE_KINDS = "rpvmf"
 
@@ -108,7 +108,10 @@ async def type_of(session: Session, oid: int) -> Type:
 
 
 async def named_type(session: Session, schema: str, name: str) -> str | None:
-    """The type as SQL, if it exists. A model's text goes into no statement unchecked."""
+    """The type as SQL, or None if it does not exist.
+
+    This keeps a name that is stored in a model from going into a statement unchecked.
+    """
     found: str | None = await session.value(
         "SELECT format_type(t.oid, -1) FROM pg_type t JOIN pg_namespace n"
         " ON n.oid = t.typnamespace WHERE n.nspname = $1::name AND t.typname = $2::name"
@@ -169,7 +172,7 @@ async def columns_of(session: Session, table: Table) -> dict[str, Column]:
 
 
 async def pages_to_scan(session: Session, table: Table) -> int | None:
-    """None unless the caller can read the table efficiently by ranges of ctid."""
+    """The table's number of pages, if the caller can read it efficiently by ranges of ctid."""
     pages: int | None = None
     if session.version >= 140000:
         pages = await session.value(
@@ -196,3 +199,17 @@ async def is_spread_over_segments(session: Session, table: Table) -> bool:
         str(table.oid),
     )
     return spread
+
+
+async def is_model(session: Session, table: Table) -> bool:
+    return bool(await session.value("SELECT madgpu._is_model($1::oid)", str(table.oid)))
+
+
+async def require_writable(session: Session, table: Table) -> None:
+    if await session.callers_setting("transaction_read_only") == "on" and not (
+        table.oid and table.is_temporary
+    ):
+        raise MadgpuError(
+            f"cannot write {table.sql} in a read-only transaction; run this in one that may write",
+            errors.READ_ONLY_TRANSACTION,
+        )

@@ -15,7 +15,8 @@ from madgpu.db.runtime.session import Session
 
 Settings = dict[str, Any]
 
-# Locking and releasing a table, as this does, makes a transaction read the news of other commits.
+# This locks and releases a table, which makes the transaction notice other commits' changes to
+# functions.
 _CATCH_UP = (
     "pg_catalog.pg_relation_is_updatable('pg_catalog.pg_ts_parser'::pg_catalog.regclass, true)"
 )
@@ -31,12 +32,12 @@ class Configuration:
         return f"madgpu._latest_{self.table}"
 
     async def version(self, session: Session) -> str:
-        """The copy, which changes with the settings. Asking for it takes no segment."""
+        """The function's copy of the settings, which changes when they do. No segment is asked."""
         sql = f"SELECT CASE WHEN {_CATCH_UP} IS NOT NULL THEN {self._function}() END"
         return str(await session.value(sql))
 
     async def latest(self, session: Session) -> dict[str, Settings]:
-        """By the name of the host or the role."""
+        """The settings by the name of the host or the role."""
         copy = bytes.fromhex(await self.version(session))
         seen = await session.value(
             "SELECT prosrc FROM pg_catalog.pg_proc"
@@ -44,7 +45,8 @@ class Configuration:
         )
         if f"'{copy.hex()}'" not in seen:
             return dict(json.loads(copy))
-        # Nothing has changed since the snapshot. A restore fills the table, but not the copy.
+        # Nothing has changed since the snapshot, so the table is up to date. It is preferred,
+        # because a restore fills the table but not the copy.
         rows = await session.rows(f"SELECT {self.key} AS name, settings FROM madgpu.{self.table}")
         return {row["name"]: row["settings"] for row in rows}
 

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Awaitable, Generator, Iterator
 from typing import Any, TypeVar
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime.process import Process
 from madgpu.db.runtime.statements import DatabaseError, Result, Statement
-from madgpu.errors import MadgpuError
 
 Value = TypeVar("Value")
 
@@ -50,7 +50,7 @@ class DirectDriver:
             return list(self._plpy.execute(f"SELECT * FROM ({sql}) AS t(text, blobs)")[0].values())
 
     def batches(self, sql: str) -> Generator[bytes, None, None]:
-        """The values of the query's column "fields", some at a time and joined."""
+        """Yields the values of the query's column "fields", joined into batches."""
         fields, count = operator.itemgetter("fields"), 1
         with self._querying():
             cursor = self._plpy.cursor(sql)
@@ -68,7 +68,7 @@ class DirectDriver:
             self._execute("SELECT 1, 1")
 
     def run(self, work: Awaitable[Value]) -> Value:
-        """Its statements must be queries without parameters."""
+        """Runs the coroutine to its end. Its statements must be queries without parameters."""
         coroutine = work.__await__()
         try:
             statement: Statement = next(coroutine)

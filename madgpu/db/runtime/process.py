@@ -1,4 +1,4 @@
-"""What madgpu needs from the database process, and SQL does not offer. All ctypes on it is here."""
+"""What madgpu needs from the database process that SQL does not offer, by way of ctypes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
 
-# Well under the number of transient files at which the server raises an error of its own.
-_MOST_LIFELINES = 200
+# This is well under the number of transient files at which the server raises its own error.
+_MOST_ABORT_PIPES = 200
 _INTERRUPT_SWITCH = "PLy_enter_python_intepreter"
 
 
@@ -26,9 +26,9 @@ class _Setting(ctypes.Structure):
     )
 
 
-_lifelines: set[Lifeline] = set()
-# Each with its subtransaction.
-_overrides: list[tuple[Lifeline, int]] = []
+_abort_pipes: set[AbortPipe] = set()
+# The overrides of the search path that are in force, each with its subtransaction's id.
+_overrides: list[tuple[AbortPipe, int]] = []
 _RESULT_TYPES: dict[str, Any] = {
     "ActiveSnapshotSet": ctypes.c_bool,
     "GetActiveSnapshot": ctypes.c_void_p,
@@ -70,7 +70,7 @@ def setting(name: str) -> str | None:
 
 
 def custom_setting_names() -> list[str]:
-    """Those that no library defines, such as app.tenant. pg_settings does not list them."""
+    """The settings that no library defines, such as app.tenant. pg_settings does not list them."""
     count = ctypes.c_int(-1)
     # Before PostgreSQL 16 it takes no argument, and another function gives the count.
     every = _server.get_guc_variables(ctypes.byref(count))
@@ -79,7 +79,7 @@ def custom_setting_names() -> list[str]:
 
 
 def free_resource_queue_slot() -> None:
-    """Greenplum takes the statement's slot again, and waits for it, at the next query."""
+    """Frees the statement's slot. Greenplum waits for it and takes it again at the next query."""
     portal = _variable("ActivePortal", ctypes.c_void_p)
     # A server that lacks the function cannot say whether there is a slot to free.
     if not hasattr(_server, "IsResQueueLockedForPortal"):
@@ -95,16 +95,20 @@ def leave_resource_queue() -> None:
 
 @dataclass(frozen=True)
 class Process:
-    """What never changes in it. This says whether a query is safe, so no query can find it out."""
+    """The fixed facts of this database process.
+
+    They decide whether a query is safe here, so they are read from the server's memory.
+    """
 
     version: int
     # Cloudberry's single-node mode has no segments, and counts as PostgreSQL.
     greenplum: bool = False
-    # -1 on the coordinator, and on PostgreSQL.
+    # The segment's content id. It is -1 on the coordinator, and on PostgreSQL.
     content: int = -1
     # Whether its queries reach Greenplum's segments.
     dispatches: bool = False
-    # Greenplum's reader processes end their transaction with each statement.
+    # This is false in Greenplum's reader processes, which end their transaction with each
+    # statement.
     keeps_transaction: bool = True
 
     @classmethod
@@ -118,12 +122,12 @@ class Process:
 
 
 def role_id() -> int:
-    """current_user's. A caller can hand the driver false results, but cannot falsify this."""
+    """The id of current_user. A caller could falsify a query's result, but not this."""
     return int(_server.GetUserId())
 
 
 def login_id() -> int:
-    """session_user's."""
+    """The id of session_user."""
     return int(_server.GetSessionUserId())
 
 
@@ -136,7 +140,7 @@ def database_id() -> int:
 
 
 def greenplum_session() -> int | None:
-    """It changes when the coordinator has lost a segment."""
+    """Greenplum's id for this session. It changes when the coordinator has lost a segment."""
     number = _variable("gp_session_id", ctypes.c_int)
     return None if number is None else number.value
 
@@ -145,27 +149,35 @@ def _snapshot() -> bytes:
     snapshot = ctypes.c_void_p(_server.GetActiveSnapshot())
     buffer = ctypes.create_string_buffer(_server.EstimateSnapshotSpace(snapshot))
     _server.SerializeSnapshot(snapshot, buffer)
-    # Without the padding after its two booleans.
+    # This leaves out the padding after the snapshot's two booleans, which is not initialized.
     return buffer.raw[:18] + buffer.raw[20:]
 
 
+def statement_start() -> int:
+    """When the client's present statement began."""
+    return int(_server.GetCurrentStatementStartTimestamp())
+
+
 def statement_identity(process: Process, in_trigger: bool) -> object:
-    """While it stays equal, a query would find what it found before. None if that is unknown."""
+    """A value that stays equal for as long as a query would give the same result as before.
+
+    It is None where that cannot be known.
+    """
     if process.dispatches or not _server.ActiveSnapshotSet():
         return None
-    sight: object
+    view: object
     if process.greenplum:
-        # Outside a dispatched statement, nothing is counted.
+        # The command count does not advance outside a dispatched statement.
         if process.content < 0:
             return None
-        sight = _variable("gp_command_count", ctypes.c_int).value
+        view = _variable("gp_command_count", ctypes.c_int).value
     elif in_trigger:
         # A volatile trigger has a new snapshot for each row of its one statement.
-        sight = _server.GetCurrentCommandId(False), _server.GetCurrentTransactionStartTimestamp()
+        view = _server.GetCurrentCommandId(False), _server.GetCurrentTransactionStartTimestamp()
     else:
-        sight = _snapshot()
+        view = _snapshot()
     return (
-        sight,
+        view,
         _server.GetCurrentStatementStartTimestamp(),
         _server.GetCurrentSubTransactionId(),
         _server.GetUserId(),
@@ -190,26 +202,27 @@ def hides_interrupt_switch() -> bool:
 
 
 def hold_interrupts(hold: bool) -> None:
-    """Puts off a cancel, or lets it through again. Any error of the server's lets it through.
+    """Puts off a cancel, or lets it through again. Any error in the server also lets it through.
 
-    Greenplum releases a subtransaction on the segments first. A cancel in between makes it roll
-    back what they have released, and the statement then fails with an internal error.
+    Greenplum releases a subtransaction on the segments first. A cancel at that moment makes it roll
+    back what they have already released, and the statement then fails with an internal error.
     """
     _variable("InterruptHoldoffCount", ctypes.c_int32).value = int(hold)
 
 
 def override_search_path(pin: bool) -> None:
-    """Makes names resolve in pg_catalog alone, or ends that. So does an error's rollback.
+    """Makes names resolve in pg_catalog alone, or ends that. An error's rollback ends it too.
 
-    A function with SET search_path may be evaluated while Greenplum binds a statement. Outside a
-    transaction block it then commits to tell its segments, and the statement's portal is gone.
+    This replaces SET search_path on a function. Greenplum may evaluate such a function while it
+    binds a statement. Outside a transaction block it then commits, to tell its segments of the
+    setting, and that destroys the statement's portal.
     """
     while _overrides and _overrides[-1][0].is_cut:
         _overrides.pop()[0].close()
     level = _server.GetCurrentSubTransactionId()
     if pin:
-        _overrides.append((Lifeline(), level))
-        # No schemas, and then the flag that adds pg_catalog.
+        _overrides.append((AbortPipe(), level))
+        # The structure has an empty list of schemas, and then the flag that adds pg_catalog.
         _server.PushOverrideSearchPath((ctypes.c_uint64 * 3)(0, 1, 0))
     # Anyone may call this, and a pop without its push would raise an error through Python.
     elif _overrides and _overrides[-1][1] == level:
@@ -218,22 +231,22 @@ def override_search_path(pin: bool) -> None:
 
 
 def client_socket() -> int:
-    """-1 in a background worker. On a segment, the client is the coordinator."""
+    """The socket to the client, or -1 if there is none. A segment's client is the coordinator."""
     port = _variable("MyProcPort", ctypes.c_void_p)
     # The socket is the structure's first member in every version.
     return ctypes.c_int.from_address(port.value).value if port else -1
 
 
-class Lifeline:
+class AbortPipe:
     """A pipe that hangs up when the present transaction, or subtransaction, aborts or ends.
 
     No code of madgpu need run for that: the writing end is one of the server's transient files.
     """
 
     def __init__(self) -> None:
-        if len(_lifelines) >= _MOST_LIFELINES:
+        if len(_abort_pipes) >= _MOST_ABORT_PIPES:
             raise MadgpuError("this connection has too many workers; reconnect", LIMIT_EXCEEDED)
-        _lifelines.add(self)
+        _abort_pipes.add(self)
         self._writable = _server.OpenTransientFile(os.devnull.encode(), os.O_WRONLY, 0)
         self.readable, writable = os.pipe()
         os.dup2(writable, self._writable, inheritable=False)
@@ -250,4 +263,4 @@ class Lifeline:
         if not self.is_cut:
             _server.CloseTransientFile(self._writable)
         os.close(self.readable)
-        _lifelines.remove(self)
+        _abort_pipes.remove(self)

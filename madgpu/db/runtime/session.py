@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Union
 
+from madgpu.common.sql_names import quote
 from madgpu.db.runtime.process import Process
 from madgpu.db.runtime.statements import Action, Result, Statement
-from madgpu.host.installation import Installation
-from madgpu.model.names import quote
+from madgpu.devices.host.installation import Installation
 
 Row = dict[str, Any]
 # A list is sent as the text of an array, so its statement must cast it.
@@ -34,7 +34,7 @@ def _as_json(sql: str) -> str:
 
 
 class Session:
-    """Reads see the database as it was at the call's start, or at the last `new_snapshot`."""
+    """Its queries see the database as it was at the call's start, or at the last `new_snapshot`."""
 
     def __init__(
         self, process: Process, installation: Installation, check_cancel: Callable[[], None]
@@ -42,14 +42,15 @@ class Session:
         self.process = process
         self.version, self.greenplum = process.version, process.greenplum
         self.installation = installation
-        # For code that waits and is no coroutine. It has no effect on Greenplum's coordinator.
+        # Code that waits outside a coroutine calls this. It has no effect on Greenplum's
+        # coordinator.
         self.check_cancel = check_cancel
         # The caller's search path, and where its new tables go.
         self.schemas: list[str] = []
         self.creation_schema: str | None = None
         # The driver sends these ahead of the next statement.
         self.messages: deque[Statement] = deque()
-        # Settings: as the next statement needs them, as they are, and as the caller had them.
+        # The settings that the next statement needs, those in force now, and the caller's own.
         self._wanted: dict[str, str] = {}
         self._applied: dict[str, str] = {}
         self._callers: dict[str, str] = {}
@@ -64,13 +65,14 @@ class Session:
         self.use_settings({"search_path": _PINNED_PATH})
 
     def use_settings(self, settings: Mapping[str, str]) -> None:
-        """For the rest of the call."""
+        """Uses these settings for the rest of the call."""
         self._wanted.update(settings)
 
     def callers_path(self) -> dict[str, str]:
-        """The setting for a statement that runs the caller's views, policies or domains.
+        """The search path for a statement that runs the caller's views, policies or domains.
 
-        That statement must qualify each function, and use operators only on exactly matching types.
+        Such a statement must name the schema of each function, and use an operator only on exactly
+        its own types. Otherwise a user's function or operator could take its place.
         """
         own = [quote(name) for name in self.schemas if not name.startswith("pg_")]
         return {"search_path": ", ".join(["pg_catalog", *own, "pg_temp"])}
@@ -107,7 +109,7 @@ class Session:
             self._applied.update(changes)
 
     async def _for_each(self, expression: str, settings: Mapping[str, str]) -> dict[str, str]:
-        # No FROM clause, which Greenplum might evaluate away from the coordinator.
+        # The query has no FROM clause, because Greenplum might then run it on a segment.
         calls = ", ".join(
             expression.format(name=f"($1::text[])[{n}]", value=f"($2::text[])[{n}]")
             for n in range(1, len(settings) + 1)
@@ -138,7 +140,10 @@ class Session:
         settings: Mapping[str, str] | None = None,
         guarded: bool = False,
     ) -> list[Row]:
-        """The rows, with the types of JSON. Only after a `guarded` query's error can work go on."""
+        """Runs a query, and returns its rows as JSON gives them.
+
+        An error rolls the whole call back, unless the query is `guarded`.
+        """
         action = Action.GUARDED if guarded else Action.QUERY
         result = await self._run(action, _as_json(sql), parameters, settings=settings)
         rows: list[Row] = json.loads(result.text or "[]")
@@ -149,7 +154,7 @@ class Session:
         return next(iter(rows[0].values())) if rows else None
 
     async def scan(self, sql: str, *parameters: Parameter) -> list[Row]:
-        """A query of a user's table: see `callers_path`."""
+        """Runs a query that reads a user's table, under `callers_path`."""
         return await self.rows(sql, *parameters, settings=self.callers_path())
 
     async def blobs(
@@ -177,7 +182,7 @@ class Session:
         await Statement(Action.NEW_SNAPSHOT)
 
     async def pause(self) -> None:
-        """Lets messages out and a cancel in; the server can do neither while Python runs."""
+        """Lets notices out and a cancel in. The server can do neither while Python runs."""
         if self.messages or time.monotonic() - self._last_statement > _PAUSE_SECONDS:
             await Statement(Action.QUERY, "SELECT NULL::pg_catalog.text, NULL::pg_catalog.bytea[]")
             self._last_statement = time.monotonic()

@@ -11,11 +11,11 @@ from typing import NamedTuple
 class Action(enum.Enum):
     """The values are columns of madgpu._step."""
 
-    # Runs under the call's snapshot. If it fails, all that the call has done is rolled back.
+    # A query runs under the call's snapshot. If it fails, the whole call is rolled back.
     QUERY = "query"
-    # The same, but its failure undoes nothing else.
+    # A guarded query's failure rolls back nothing else.
     GUARDED = "guarded"
-    # May change the database. Its result is the number of rows that it touched.
+    # A write may change the database. Its result is the number of rows that it touched.
     WRITE = "write"
     NOTICE = "notice"
     WARNING = "warning"

@@ -1,1 +1,1 @@
-"""What runs beside a segment's worker."""
+"""What runs in a segment's database process, beside its worker."""

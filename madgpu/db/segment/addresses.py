@@ -9,22 +9,25 @@ import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
 
-# The worker on the coordinator, which samples trials.
+# The id of the coordinator's own worker, which samples a search's trials.
 HELPER = -1
 
-# These are about the request, not about the segment that happened to notice.
+# These errors are about the request, so their messages do not name a segment.
 USER_ERRORS = (errors.INVALID_PARAMETER, errors.BAD_DATA, errors.LIMIT_EXCEEDED)
 
 
 @dataclass(frozen=True)
 class Owner:
-    """An address includes the connection and the role, which keeps each out of others' workers."""
+    """The connection and the role that a worker belongs to.
 
-    # So that no other local user can guess an address.
+    Both are part of the worker's address, so no other connection or role can reach it.
+    """
+
+    # This keeps other users of the host from guessing an address.
     secret: str
     connection: object
     role: str

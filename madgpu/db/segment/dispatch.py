@@ -1,16 +1,17 @@
-"""A request as Greenplum delivers it: one text and one payload for all segments, meant for some."""
+"""Packs requests for Greenplum, which gives every segment the same text and the same payload."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
 
-import madgpu
-from madgpu import errors, protocol
+from madgpu import protocol
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.common.version import VERSION
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.addresses import USER_ERRORS, Owner, blaming
 from madgpu.db.segment.service import Loans, SegmentService, require_allowed
-from madgpu.errors import MadgpuError
 from madgpu.protocol import Message
 from madgpu.protocol.requests import Device, Loan
 from madgpu.protocol.typed import Reply, Request, class_named, parse
@@ -19,7 +20,7 @@ from madgpu.protocol.typed import Reply, Request, class_named, parse
 def pack(
     secret: str, requests: Mapping[int, Request[Reply]], hostnames: Mapping[int, str], loans: Loans
 ) -> tuple[str, bytes]:
-    """The requests must be of one class, and have the same payload."""
+    """Packs a request for each of some workers. They must have one class and the same payload."""
     first = next(iter(requests.values())).to_message()
     shared = first.header
     own = {
@@ -31,7 +32,7 @@ def pack(
         for worker, request in requests.items()
     }
     envelope = {
-        "version": madgpu.__version__,
+        "version": VERSION,
         "secret": secret,
         "op": shared["op"],
         "arguments": shared,
@@ -49,10 +50,10 @@ async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes |
         return None
     hostname = envelope.get("hostnames", {}).get(str(worker))
     with blaming(worker, hostname):
-        if envelope["version"] != madgpu.__version__:
+        if envelope["version"] != VERSION:
             raise MadgpuError(
                 f"the coordinator has madgpu {envelope['version']} but this host has "
-                f"{madgpu.__version__}; run madgpu install on every host, and reconnect",
+                f"{VERSION}; run madgpu install on every host, and reconnect",
                 errors.NOT_READY,
             )
     require_allowed(class_named(envelope["op"]))
@@ -65,8 +66,9 @@ async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes |
         replies = await service.serve({worker: request}, {worker: loans})
         message = replies[worker].to_message()
     except MadgpuError as error:
-        # Raised, an error stops the other segments at once, but Greenplum adds an address to it.
-        # A worker that has crashed on its GPU is replaced, so the statement must go on.
+        # An error that is raised stops the other segments at once, but Greenplum adds the segment's
+        # address to its message, so a user's error is returned instead. So is the error of a worker
+        # that crashed while it opened its GPU, because the job replaces it and goes on.
         is_returned = error.sqlstate in USER_ERRORS or isinstance(request, Device)
         if not is_returned or "hostnames" not in envelope:
             raise

@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from madgpu.common import limits
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError
 from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.addresses import Owner, blaming
-from madgpu.errors import NOT_SUPPORTED, MadgpuError
-from madgpu.host import workers
-from madgpu.model import limits
-from madgpu.placement.routing import destinations
+from madgpu.devices.host import workers
+from madgpu.devices.placement.routing import destinations
 from madgpu.protocol import requests
-from madgpu.protocol.row_buffer import RowBuffer, batch_tag
+from madgpu.protocol.row_buffer import RowBuffer, batch_tag, split_rows
 from madgpu.protocol.typed import Answer, Request
 
 Guard = Callable[[], AbstractContextManager[None]]
@@ -56,13 +56,12 @@ class Feeder:
         if len(self._workers) == 1:
             return [batch]
         shares = [[b""] for _ in self._workers]
-        fields = iter(batch.split(self._marker)[1:])
-        for row, turn in zip(zip(*[fields] * self._fields), self._turns):
+        for row, turn in zip(split_rows(batch, self._marker, self._fields), self._turns):
             shares[turn] += row
         return list(map(self._marker.join, shares))
 
     def feed(self, batch: bytes) -> bytes:
-        """Returns an empty batch."""
+        """Gives the batch to the workers, and returns an empty batch to go on with."""
         for worker, share in zip(self._workers, self._dealt(batch.removeprefix(self._tag))):
             buffer = self._buffers[worker]
             if not buffer.add(share):

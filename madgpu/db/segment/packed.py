@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from madgpu import errors
-from madgpu.errors import MadgpuError
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 
 
 def _rows(data: bytes, shape: list[int], code: str) -> Iterator[array.array[Any]]:
@@ -24,7 +24,10 @@ def _rows(data: bytes, shape: list[int], code: str) -> Iterator[array.array[Any]
 
 
 def unpack(data: bytes, shape: list[int], constant: float | None) -> Iterator[list[float]]:
-    """Features with their normalization undone or, without a constant, a label's int16 values."""
+    """Yields each row's features without their normalization.
+
+    Without a constant, the buffer is a label's, and has int16 values.
+    """
     rows = _rows(data, shape, "h" if constant is None else "f")
     return ([value * (constant or 1) for value in row] for row in rows)
 

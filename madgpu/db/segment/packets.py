@@ -1,17 +1,18 @@
-"""Both ends of a motion that carries weights from one worker to another."""
+"""Both ends of a Greenplum motion that carries a buffer, in packets, to another host."""
 
 from __future__ import annotations
 
 import json
 
-from madgpu import errors, protocol
+from madgpu import protocol
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment import dispatch
 from madgpu.db.segment.addresses import Owner, blaming
-from madgpu.errors import MadgpuError
-from madgpu.host import workers
+from madgpu.devices.host import workers
 from madgpu.protocol import requests
-from madgpu.protocol.replies import Outbox, Parcel
+from madgpu.protocol.replies import Outbox, Packet
 from madgpu.protocol.typed import Answer, Request, parse
 
 
@@ -23,15 +24,15 @@ async def _ask(session: Session, secret: str, request: Request[Answer]) -> Answe
 
 
 async def fill_outbox(session: Session, envelope: str) -> str:
-    """Serves a request, and gives the parcels that its reply lists, as JSON."""
+    """Serves a request, and gives the packets that its reply lists, as JSON."""
     reply = await dispatch.serve(session, envelope, b"")
-    return json.dumps(parse(protocol.decode(reply), Outbox).parcels if reply else [])
+    return json.dumps(parse(protocol.decode(reply), Outbox).packets if reply else [])
 
 
-async def take(session: Session, secret: str, parcel_json: str) -> bytes:
-    parcel = Parcel(*json.loads(parcel_json))
-    piece = await _ask(session, secret, requests.Get(parcel.start, parcel.buffer, parcel.length))
-    deliver = requests.Deliver(parcel.to, parcel.into, parcel.size, parcel.at, piece.payload)
+async def take(session: Session, secret: str, packet_json: str) -> bytes:
+    packet = Packet(*json.loads(packet_json))
+    piece = await _ask(session, secret, requests.Get(packet.start, packet.buffer, packet.length))
+    deliver = requests.Deliver(packet.to, packet.into, packet.size, packet.at, piece.payload)
     return protocol.encode(deliver.to_message())
 
 

@@ -13,30 +13,31 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.common.options import integer
+from madgpu.common.placement_options import PLACEMENT_RULES
 from madgpu.db.runtime.session import Session
-from madgpu.db.segment import lifelines, receipts
+from madgpu.db.segment import model_permits, worker_lifetime
 from madgpu.db.segment.addresses import Owner, blaming
-from madgpu.errors import MadgpuError
-from madgpu.host import checks, workers
-from madgpu.host.cores import cpu_percent
-from madgpu.host.inventory import is_withdrawn, settled_inventory, take_inventory
-from madgpu.host.leases import Lease, Leases
-from madgpu.host.ledger import run_directory
-from madgpu.host.memory import Memory
-from madgpu.host.model_cache import ModelCache
-from madgpu.host.settings import HostSettings
-from madgpu.model.options import integer
-from madgpu.placement.cluster import Host
-from madgpu.placement.options import PLACEMENT_RULES
-from madgpu.protocol import Launch, replies, requests
+from madgpu.db.segment.host_settings import host_settings
+from madgpu.devices.host import checks, workers
+from madgpu.devices.host.cores import cpu_percent
+from madgpu.devices.host.inventory import is_withdrawn, settled_inventory, take_inventory
+from madgpu.devices.host.leases import Lease, Leases
+from madgpu.devices.host.ledger import run_directory
+from madgpu.devices.host.memory import Memory
+from madgpu.devices.host.settings import HostSettings
+from madgpu.devices.placement.cluster import Host
+from madgpu.protocol import Launch, Program, replies, requests
 from madgpu.protocol.replies import Done, Verdict
 from madgpu.protocol.typed import Answer, Reply, Request, parse
+from madgpu.scorer.model_cache import ModelCache
 
 _INVENTORY_SECONDS = 10
 _ID = integer(0, 2**63 - 1)
 
-# By the worker that borrows.
+# The loans, by the worker that borrows.
 Loans = Mapping[int, Sequence[requests.Loan]]
 
 _inventories: dict[tuple[str, HostSettings], tuple[float, Host]] = {}
@@ -48,7 +49,7 @@ def require_allowed(kind: type) -> None:
 
 
 class SegmentService:
-    """Serves this segment's worker or, on PostgreSQL, several."""
+    """Serves this segment's worker. On PostgreSQL it serves all the workers."""
 
     def __init__(self, session: Session, owner: Owner, hostnames: Mapping[int, str | None]) -> None:
         self._session = session
@@ -57,7 +58,7 @@ class SegmentService:
         self._hostnames = hostnames
 
     async def serve(self, asked: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
-        """The requests are by worker, and of one class."""
+        """Answers a request for each worker. All of them are of one class."""
         first = next(iter(asked.values()))
         require_allowed(type(first))
         if isinstance(first, requests.WorkerRequest):
@@ -109,7 +110,7 @@ class SegmentService:
         return Leases(run_directory(self._installation))
 
     async def _host(self, hostname: str, max_age: float = 0) -> Host:
-        key = hostname, await receipts.host_settings(self._session, hostname)
+        key = hostname, await host_settings(self._session, hostname)
         taken, host = _inventories.get(key, (0.0, None))
         if host is None or time.monotonic() - taken >= max_age:
             pause = self._session.check_cancel
@@ -120,7 +121,7 @@ class SegmentService:
 
     async def _inventory(self, worker: int, request: requests.Inventory) -> replies.HostReport:
         if request.cores_only:
-            settings = await receipts.host_settings(self._session, request.hostname)
+            settings = await host_settings(self._session, request.hostname)
             settings = replace(settings, simulated_gpus=0)
             host = take_inventory(self._installation, "", settings, {}, self._session.check_cancel)
             return replies.HostReport(replace(host, reason="").to_json(), [])
@@ -132,8 +133,8 @@ class SegmentService:
         return replies.GpuLoads(self._leases().loads())
 
     async def _preload(self, worker: int, request: requests.Preload) -> Done:
-        backend = PLACEMENT_RULES["backend"]("backend", request.backend)
-        server = workers.fork_server(self._installation, backend, bool(request.real_gpu))
+        program = Program(request.workload, request.backend).checked()
+        server = workers.fork_server(self._installation, program, bool(request.real_gpu))
         if request.wait:
             (await server.reach(self._session.pause)).close()
         else:
@@ -149,9 +150,9 @@ class SegmentService:
             lease.name_worker(pid)
 
     async def _start(self, worker: int, request: requests.Start) -> Verdict:
-        settings = await receipts.host_settings(self._session, request.hostname)
+        settings = await host_settings(self._session, request.hostname)
         launch = Launch(
-            backend=request.backend and PLACEMENT_RULES["backend"]("backend", request.backend),
+            *Program(request.workload, request.backend).checked(),
             threads=integer(1, os.cpu_count() or 1)("threads", request.threads),
             cache_dir=self._installation.cache_dir,
             cache_mb=Memory.of_host().cache_mb(settings),
@@ -159,11 +160,13 @@ class SegmentService:
         )
         address, descriptors = self._owner.address(worker), []
         if request.job_id is not None:
-            descriptors = lifelines.tie(address, self._session.process, settings.orphan_seconds)
+            descriptors = worker_lifetime.tie(
+                address, self._session.process, settings.orphan_seconds
+            )
         if request.gpu_uuid:
             return Verdict(await self._start_on_gpu(address, launch, request, descriptors))
         if workers.is_outdated(
-            address, workers.fork_server(self._installation, launch.backend, real_gpu=False)
+            address, workers.fork_server(self._installation, launch.program, real_gpu=False)
         ):
             workers.stop([address])
         with contextlib.suppress(workers.WorkerLost):
@@ -215,7 +218,7 @@ class SegmentService:
         finally:
             workers.stop(set(addresses) - kept)
             for address in addresses:
-                lifelines.untie(address)
+                worker_lifetime.untie(address)
             self._leases().sweep()
 
     async def _share(self, worker: int, request: requests.Share) -> Done:
@@ -231,7 +234,9 @@ class SegmentService:
         cache = ModelCache(self._installation.cache_dir)
         cache.keep_received(self._owner.address(worker))
         if has_it := cache.has_model(request.digest):
-            await receipts.issue(self._session, request.hostname, request.ticket, request.digest)
+            await model_permits.issue(
+                self._session, request.hostname, request.ticket, request.digest
+            )
         return Verdict(has_it)
 
     async def _send_model(self, worker: int, request: requests.SendModel) -> Done:
@@ -243,19 +248,20 @@ class SegmentService:
         async def try_worker(launch: Launch, lease: Lease | None) -> replies.Tested:
             address = f"madgpu-{secrets.token_hex(16)}"
             try:
-                tied = lifelines.tie(address, self._session.process, HostSettings.orphan_seconds)
+                tied = worker_lifetime.tie(
+                    address, self._session.process, HostSettings.orphan_seconds
+                )
                 await self._launch(address, launch, lease, tied)
                 return await self._ask(address, requests.SelfTest())
             finally:
                 workers.stop([address])
-                lifelines.untie(address)
+                worker_lifetime.untie(address)
 
         host = None if request.hostname is None else await self._host(request.hostname)
-        backend = PLACEMENT_RULES["backend"]("backend", request.backend)
         found = await checks.examine(
             self._installation,
             host,
-            backend,
+            Program(request.workload, request.backend).checked(),
             request.needed,
             try_worker,
             self._session.pause,

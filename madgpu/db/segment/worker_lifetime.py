@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 
-from madgpu.db.runtime.process import Lifeline, Process, client_socket
-from madgpu.host.keepalive import hanging_up_within
+from madgpu.db.runtime.process import AbortPipe, Process, client_socket
+from madgpu.devices.host.keepalive import hanging_up_within
 
 _ties: dict[str, contextlib.ExitStack] = {}
 
@@ -19,7 +19,7 @@ def tie(address: str, process: Process, orphan_seconds: int) -> list[int]:
     stack = _ties[address] = contextlib.ExitStack()
     descriptors = []
     if process.keeps_transaction:
-        descriptors.append(stack.enter_context(contextlib.closing(Lifeline())).readable)
+        descriptors.append(stack.enter_context(contextlib.closing(AbortPipe())).readable)
     if process.content >= 0:
         stack.enter_context(hanging_up_within(client_socket(), orphan_seconds))
         descriptors.append(client_socket())

@@ -1,13 +1,13 @@
-"""Which devices CUDA_VISIBLE_DEVICES and the `gpus` setting allow, as sets of UUIDs.
+"""Works out which devices CUDA_VISIBLE_DEVICES and the `gpus` setting allow, as sets of UUIDs.
 
-Indexes are NVML's, as nvidia-smi prints them. To name a card is to name all its MIG instances.
+Indexes are NVML's, as nvidia-smi prints them. Naming a card allows all its MIG instances.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from madgpu.host.discovery import Card
+from madgpu.devices.host.discovery import Card
 
 
 def allowed_by_setting(entries: Iterable[int | str], cards: Sequence[Card]) -> set[str]:
@@ -15,14 +15,15 @@ def allowed_by_setting(entries: Iterable[int | str], cards: Sequence[Card]) -> s
 
 
 def allowed_by_variable(value: str, cards: Sequence[Card]) -> set[str]:
-    """As CUDA reads it: an invalid entry ends the list, and a repeated one allows nothing."""
+    """Follows CUDA: an invalid entry ends the list, and a repeated entry allows no device."""
     some_unidentified = not all(card.uuid for card in cards)
     allowed: set[str] = set()
     for entry in map(str.strip, value.split(",")):
         named = _named(int(entry) if entry.isdecimal() else entry, cards)
         if named & allowed:
             return set()
-        # A UUID that matches nothing may be a lost card's, which must not hide the good ones.
+        # A UUID that matches nothing may belong to a lost card. It must not hide the working cards
+        # that follow it in the list.
         if not named and not (some_unidentified and entry.startswith(("GPU-", "MIG-"))):
             break
         allowed |= named

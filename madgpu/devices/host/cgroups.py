@@ -30,7 +30,7 @@ def directories(process: Path, controller: str) -> Iterator[Path]:
 
 
 def read(path: Path) -> str:
-    """Empty if the kernel has no such file."""
+    """Returns the file's text, or an empty string if the kernel has no such file."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from madgpu.host import cgroups
+from madgpu.devices.host import cgroups
 
 _SAMPLE_SECONDS = 0.1
 
@@ -14,7 +14,7 @@ _SAMPLE_SECONDS = 0.1
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     quota = cgroup_quota(Path("/proc/self"))
-    # Rounded down: threads beyond the quota only get the whole group throttled.
+    # The quota is rounded down, because threads beyond it only get the whole cgroup throttled.
     return cores if quota is None else max(1, min(cores, int(quota)))
 
 
@@ -34,7 +34,8 @@ def cpu_percent() -> float:
 
 
 def _ticks() -> tuple[int, int]:
-    # user, nice, system, idle, iowait, irq, softirq, steal. Guest time is already in user.
+    # The fields are user, nice, system, idle, iowait, irq, softirq and steal. Guest time is already
+    # included in user.
     ticks = [int(field) for field in cgroups.read(Path("/proc/stat")).split()[1:9]]
     return sum(ticks) - sum(ticks[3:5]), sum(ticks)
 
@@ -43,7 +44,7 @@ def _quota(directory: Path) -> float | None:
     fields = cgroups.read(directory / "cpu.max").split() or [
         cgroups.read(directory / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     ]
-    # No quota is "max" in version 2 and -1 in version 1.
+    # A cgroup without a quota shows "max" in cgroups version 2, and -1 in version 1.
     if len(fields) == 2 and all(field.isdigit() for field in fields):
         return int(fields[0]) / int(fields[1])
     return None

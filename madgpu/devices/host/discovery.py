@@ -11,8 +11,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
-from madgpu.host.installation import Installation, child_environment
-from madgpu.placement.cluster import Gpu
+from madgpu.devices.host.installation import Installation, child_environment
+from madgpu.devices.placement.cluster import Gpu
 
 # Without persistence mode the driver takes seconds to wake a host's GPUs.
 START_SECONDS = 15.0
@@ -27,7 +27,7 @@ class Card:
     """A physical GPU. Its devices are the card itself, or its MIG instances."""
 
     index: int
-    # Empty if the card failed before it told.
+    # This is empty if the card failed before it reported its UUID.
     uuid: str
     devices: tuple[Gpu, ...]
 
@@ -36,28 +36,30 @@ class Card:
 class Discovery:
     cards: list[Card] = field(default_factory=list)
     driver: str = ""
-    # Why there is no card.
+    # The reason why no card was found.
     reason: str = ""
 
 
 class _ProbeFailed(Exception):
-    """Its text ends a sentence that starts with "the NVML probe"."""
+    """The message completes a sentence that starts with "the NVML probe"."""
 
 
 class _Probe:
     def __init__(self, installation: Installation, first: int, pause: Callable[[], None]) -> None:
         self._pause = pause
         self._unread = b""
-        self._last_words = ""
+        self._last_output = ""
         try:
             self._process = subprocess.Popen(
-                installation.command("madgpu.host.nvml_probe", str(first)),
+                installation.command("madgpu.devices.host.nvml_probe", str(first)),
                 env=child_environment(),
-                # Never written: the probe exits when it closes, even if this process is killed.
+                # Nothing is written to this pipe. The probe exits when the pipe closes, which
+                # happens even if this process is killed.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                # A cancel signals the backend's whole group, which would look like a lost GPU.
+                # A cancel signals the backend's whole process group. If that killed the probe, the
+                # GPU that it was reading would look lost.
                 start_new_session=True,
             )
         except OSError as error:
@@ -94,17 +96,18 @@ class _Probe:
                 message = json.loads(line)
                 if isinstance(message, dict):
                     return message
-            self._last_words = line.decode(errors="replace").strip()[:200] or self._last_words
+            self._last_output = line.decode(errors="replace").strip()[:200] or self._last_output
         return None
 
     def _ending(self) -> str:
         status = self._reap()
         if status is not None and status < 0:
             return f"crashed (signal {-status})"
-        return f"failed ({self._last_words or f'exit status {status}'})"
+        return f"failed ({self._last_output or f'exit status {status}'})"
 
     def _reap(self) -> int | None:
-        # A process stuck in the kernel outlasts SIGKILL. The subprocess module reaps it later.
+        # A process that is stuck in the kernel survives SIGKILL. The subprocess module reaps it
+        # later.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=1)
         return self._process.returncode
@@ -130,7 +133,7 @@ def discover(installation: Installation, hostname: str, pause: Callable[[], None
             failure = "the NVIDIA driver lists no GPU"
             break
         if time.monotonic() > deadline:
-            failure = "the NVML probe spent its time on GPUs that do not answer"
+            failure = "the NVML probe ran out of time because other GPUs do not answer"
             break
     for index in range(len(found.cards), count):
         unread = {"usable": False, "reason": f"not examined: {failure}"}
@@ -140,7 +143,7 @@ def discover(installation: Installation, hostname: str, pause: Callable[[], None
 
 
 def _read_cards(probe: _Probe, count: int, hostname: str, cards: list[Card]) -> None:
-    """Adds cards up to `count`, or up to and including one that stops the probe."""
+    """Appends cards until there are `count`, or until the probe hangs or crashes on one."""
     for index in range(len(cards), count):
         identity = {}
         try:

@@ -15,18 +15,19 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import IO, ClassVar
 
-from madgpu import memory_file, protocol
-from madgpu.errors import WORKER_FAILED, MadgpuError
-from madgpu.host.installation import Installation, child_environment
-from madgpu.model import packages
+from madgpu import protocol
+from madgpu.common import memory_file
+from madgpu.common.errors import WORKER_FAILED, MadgpuError
+from madgpu.devices.host.installation import Installation, child_environment
+from madgpu.protocol import Program
 
 Pause = Callable[[], Awaitable[None]]
 
 POLL_MS = 100
-# A server may exit just as it is asked, or fail for another connection that started it.
+# A fork server may exit just as we connect. One that another connection started may also fail.
 _ATTEMPTS = 3
-# Room for a worker's command line, which replaces the server's.
-_TITLE_BYTES = 640
+# A worker overwrites the fork server's command line with its own, so this much room is reserved.
+_TITLE_BYTES = 704
 
 
 def connect(address: str) -> socket.socket:
@@ -44,7 +45,7 @@ def new_log() -> IO[bytes]:
 
 
 def how_it_ended(status: int | None, log: IO[bytes] | None) -> str:
-    """The end of a sentence about a process."""
+    """Describes how a process ended, in words that follow its name in a sentence."""
     if status is None or log is None:
         return "is gone; run the statement again, and madgpu.doctor() if this repeats"
     if status == -signal.SIGKILL:
@@ -54,29 +55,20 @@ def how_it_ended(status: int | None, log: IO[bytes] | None) -> str:
         )
     size = os.fstat(log.fileno()).st_size
     tail = os.pread(log.fileno(), 600, max(0, size - 600)).decode(errors="replace")
-    last_words = " ".join(tail.replace("\0", "").strip().splitlines()[-2:]) or "none"
+    last_output = " ".join(tail.replace("\0", "").strip().splitlines()[-2:]) or "none"
     how = f"exited with status {status}"
     if status < 0:
         how = f"crashed ({signal.strsignal(-status)})"
-    return f"{how}; its last output: {last_words}; run madgpu.doctor() to check this host"
+    return f"{how}; its last output: {last_output}; run madgpu.doctor() to check this host"
 
 
-def _environment(backend: str | None, real_gpu: bool) -> dict[str, str]:
-    # The server's own variables differ between the segments of a host.
+def _environment(installation: Installation, program: Program, real_gpu: bool) -> dict[str, str]:
+    # The PG variables differ between the segments of a host, which should share one fork server.
     environment = {k: v for k, v in child_environment().items() if not k.startswith("PG")}
-    environment.update(CUDA_VISIBLE_DEVICES="", TF_CPP_MIN_LOG_LEVEL="2")
-    # A process with threads cannot be forked. Each worker gives its framework a number of its own.
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    # A process with threads cannot be forked safely. Each worker sets its own thread count later.
     environment.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    if backend:
-        environment["KERAS_BACKEND"] = backend
-    if backend == "torch":
-        environment["KERAS_TORCH_DEVICE"] = "cuda" if real_gpu else "cpu"
-        environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    # A keras.json in the server user's home must not change what a stored model computes.
-    environment["KERAS_HOME"] = os.devnull
-    # ONNX Runtime would otherwise report to its makers over the network.
-    environment["ORT_DISABLE_TELEMETRY"] = "1"
-    return environment
+    return {**environment, **program.environment(real_gpu, installation.packages)}
 
 
 def _inheritance() -> list[object]:
@@ -94,27 +86,27 @@ def _inheritance() -> list[object]:
 
 
 class ForkServer:
-    """Database processes share one only if a worker of either's own would be the same."""
+    """Database processes share a fork server only if they would start identical workers."""
 
     _MODULE: ClassVar[str] = "madgpu.worker.fork_server"
     _DESCRIBED: ClassVar[str] = "the worker"
 
     def __init__(
-        self, installation: Installation, version: str, backend: str | None, real_gpu: bool
+        self, installation: Installation, version: str, program: Program, real_gpu: bool
     ) -> None:
-        self._installation, self._version, self._backend = installation, version, backend
-        self._environment = _environment(backend, real_gpu)
-        self._environment[packages.VARIABLE] = json.dumps(installation.packages)
-        # A postmaster that is process 1 adopts orphans, and takes one that is killed for a crash.
+        self._installation, self._version, self._program = installation, version, program
+        self._environment = _environment(installation, program, real_gpu)
+        # A postmaster that is process 1 adopts orphans, and restarts the database if one of them is
+        # killed. In that case each database process gets a fork server of its own.
         self._private = os.getppid() == 1
-        # These change when pip installs anything.
+        # These directories' modification times change whenever pip installs anything.
         package = Path(installation.package_dir)
         libraries = Path(installation.python).parent.parent.glob("lib/python3*/site-packages")
         changed = [
             p.stat().st_mtime_ns for p in (package, package.parent, *libraries) if p.exists()
         ]
         self.identity = json.dumps(
-            [installation.to_json(), version, changed, self._environment, _inheritance()],
+            [installation.to_json(), version, program, changed, self._environment, _inheritance()],
             sort_keys=True,
         )
 
@@ -123,7 +115,7 @@ class ForkServer:
         return "madgpu-forks-" + hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     async def reach(self, pause: Pause) -> socket.socket:
-        """A connection to it, once it has imported the framework."""
+        """Connects to the fork server, starting it if needed, and waits until it is ready."""
         process = None
         with new_log() as log:
             for _ in range(_ATTEMPTS):
@@ -149,10 +141,11 @@ class ForkServer:
             raise MadgpuError(f"{self._DESCRIBED} {how_it_ended(status, log)}", WORKER_FAILED)
 
     def start(self, log: IO[bytes] | None = None) -> subprocess.Popen[bytes] | None:
-        """Without waiting for it. None if it runs already."""
+        """Starts the fork server without waiting for it. Returns None if it is already running."""
         with socket.socket(socket.AF_UNIX) as listener:
             try:
-                # Bound here, so that one process starts it, and others can queue meanwhile.
+                # Binding here lets only one process start the fork server, and lets the others
+                # connect while it starts.
                 listener.bind("\0" + self._address())
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
@@ -160,7 +153,7 @@ class ForkServer:
                 raise
             listener.listen(128)
             orders = {
-                "backend": self._backend,
+                "program": self._program,
                 "cache_dir": self._installation.cache_dir,
                 "listener": listener.fileno(),
                 "owner": os.getpid() if self._private else os.getppid(),
@@ -177,7 +170,8 @@ class ForkServer:
                     stdout=log or subprocess.DEVNULL,
                     stderr=subprocess.STDOUT,
                     pass_fds=[listener.fileno()],
-                    # Out of the backend's process group, which every cancel is sent to.
+                    # The fork server leaves the backend's process group, which every cancel
+                    # signals.
                     start_new_session=True,
                 )
             except OSError as error:

@@ -13,10 +13,11 @@ FILE_NAME = "madgpu.json"
 class Installation:
     python: str
     package_dir: str
-    # Leases and the queue. Empty: one place for all the servers of an operating-system user.
+    # The directory of the leases and the queue. If it is empty, all the servers of an
+    # operating-system user share one default directory.
     run_dir: str = ""
     cache_dir: str = "/var/tmp"
-    # What --allow-package has named: see `model/packages.py`.
+    # The packages that --allow-package has named: see `model/allow_lists/packages.py`.
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @classmethod
@@ -32,7 +33,7 @@ class Installation:
 
 
 def child_environment() -> dict[str, str]:
-    """This process's environment, less what Greenplum's profile sets for its own Python."""
+    """This process's environment, without what Greenplum's profile sets for its own Python."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
     greenplum = environment.get("GPHOME")
     if greenplum and "LD_LIBRARY_PATH" in environment:

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Callable
 
-from madgpu.host.allow_lists import allowed_by_setting, allowed_by_variable
-from madgpu.host.cores import usable_cores
-from madgpu.host.discovery import Card, Discovery, discover
-from madgpu.host.installation import Installation
-from madgpu.host.leases import Leases
-from madgpu.host.ledger import REMEMBERED_SECONDS
-from madgpu.host.memory import Memory
-from madgpu.host.settings import HostSettings
-from madgpu.placement.cluster import Gpu, Host
+from madgpu.devices.host.allow_lists import allowed_by_setting, allowed_by_variable
+from madgpu.devices.host.cores import usable_cores
+from madgpu.devices.host.discovery import Card, Discovery, discover
+from madgpu.devices.host.installation import Installation
+from madgpu.devices.host.leases import Leases
+from madgpu.devices.host.ledger import REMEMBERED_SECONDS
+from madgpu.devices.host.memory import Memory
+from madgpu.devices.host.settings import HostSettings
+from madgpu.devices.placement.cluster import Gpu, Host
 
 SIMULATED_MEMORY_MB = 16_384
 _LEFT_OUT = 'left out by the host\'s "gpus" setting; see madgpu.configure_host'
@@ -52,7 +52,8 @@ def take_inventory(
         found.reason,
         found.driver,
         max_cpu_workers,
-        # No usable GPU stands idle for want of memory, and a DBA's own limit can be reached.
+        # The limit is high enough to give every usable GPU a worker, and to let a max_cpu_workers
+        # that the DBA has set be reached.
         max(fitting, sum(gpu.usable for gpu in gpus) + (settings.max_cpu_workers or 0)),
         memory.total_mb,
         memory.cache_mb(settings),
@@ -66,7 +67,9 @@ def settled_inventory(
     leases: Leases,
     pause: Callable[[], None],
 ) -> Host:
-    """Looks again for a few seconds while the driver may be freeing a worker's memory."""
+    """Takes the inventory, and retries for a few seconds while the driver may still be freeing the
+    memory of a worker that has just ended.
+    """
     deadline = time.monotonic() + REMEMBERED_SECONDS
     while True:
         host = take_inventory(installation, hostname, settings, leases.loads(), pause)
@@ -76,7 +79,7 @@ def settled_inventory(
 
 
 def is_withdrawn(host: Host, uuid: str) -> bool:
-    """Whether the host's settings rule out a GPU that a job has planned with a moment ago."""
+    """Whether the host's settings now exclude a GPU that a job's plan has just chosen."""
     gpu = next((each for each in host.gpus if each.uuid == uuid), None)
     return gpu.reason == _LEFT_OUT if gpu else uuid.startswith(_SIMULATED)
 

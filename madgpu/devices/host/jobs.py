@@ -1,4 +1,4 @@
-"""The jobs that this host coordinates, live from any connection, and what they have used."""
+"""Lists the jobs that this host coordinates, for any connection, and records what they use."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from madgpu.host import journal
-from madgpu.host.ledger import Ledger, LockedLedger, remove
-from madgpu.placement.fairness import HOLDING, QUEUED, Balance, Claim, Entry, Line, Phase
+from madgpu.devices.host import journal
+from madgpu.devices.host.ledger import Ledger, LockedLedger, remove
+from madgpu.devices.placement.fairness import HOLDING, QUEUED, Balance, Claim, Entry, Line, Phase
 
 _UPDATABLE = {"state", "epoch", "epochs", "loss", "gpu_uuids", "reason", "yields", "priority"}
 _INTERNAL = ("claim", "updated", "since", "priority", "arrived", "yields", "meter", "journal")
@@ -23,16 +23,11 @@ _FORGOTTEN_SECONDS = 7 * 86_400
 Record = dict[str, Any]
 
 
-def _is_metered(record: Record) -> bool:
-    """A job of version 0.1.0 that shares the directory is heeded through its leases alone."""
-    return "meter" in record
-
-
 def _entry(record: Record) -> Entry:
     claim = Claim(**{**record["claim"], "phase": Phase(record["claim"]["phase"])})
     role = f"{record['server']}\n{record['username']}"
     standing = {key: record[key] for key in ("priority", "arrived", "yields", "since")}
-    acting = record.get("acting_role") and f"{record['server']}\n{record['acting_role']}"
+    acting = f"{record['server']}\n{record['acting_role']}" if "acting_role" in record else None
     return Entry(record["job_id"], role, claim=claim, acting_role=acting, **standing)
 
 
@@ -49,13 +44,13 @@ def _charge(ledger: LockedLedger, entry: Entry, now: float) -> None:
 
 def _meter(record: Record, now: float) -> dict[str, float]:
     claim, meter = _entry(record).claim, record["meter"]
-    seconds, holds = max(0, now - meter["at"]), claim.phase in HOLDING
-    rates = (
-        holds * sum(claim.gpus.values()),
-        holds * sum(claim.cpus.values()),
-        claim.phase in QUEUED,
-    )
-    return {"at": now, **{key: meter[key] + rate * seconds for key, rate in zip(_METERED, rates)}}
+    rates: dict[str, float] = dict.fromkeys(_METERED, 0)
+    if claim.phase in HOLDING:
+        rates.update(gpu_seconds=sum(claim.gpus.values()), cpu_seconds=sum(claim.cpus.values()))
+    elif claim.phase in QUEUED:
+        rates.update(waited_seconds=1)
+    seconds = max(0, now - meter["at"])
+    return {"at": now, **{key: meter[key] + rate * seconds for key, rate in rates.items()}}
 
 
 def _account(record: Record, state: str, now: float) -> None:
@@ -68,25 +63,24 @@ def _account(record: Record, state: str, now: float) -> None:
 
 
 def _on_death(ledger: LockedLedger, record: Record, when: float) -> None:
-    if _is_metered(record):
-        _charge(ledger, _entry(record), when)
-        _account(record, "failed", when)
+    _charge(ledger, _entry(record), when)
+    _account(record, "failed", when)
 
 
 class Queue(NamedTuple):
-    """The jobs at one moment."""
+    """A snapshot of all jobs."""
 
     line: Line
     records: Mapping[int, Record]
 
 
 def _queue(ledger: LockedLedger, own: Record) -> Queue:
-    records = {each["job_id"]: each for each in (*ledger.read(), own) if _is_metered(each)}
+    records = {each["job_id"]: each for each in (*ledger.read(), own)}
     return Queue(Line(map(_entry, records.values()), _balances(ledger), time.time()), records)
 
 
 class Job:
-    """Listed until it is closed or its process ends."""
+    """A job's entry in the list of jobs. It stays there until it is closed or its process ends."""
 
     def __init__(self, ledger: Ledger, record: io.FileIO, fields: Record) -> None:
         self.job_id: int = fields["job_id"]
@@ -108,7 +102,7 @@ class Job:
         return _entry(self._fields)
 
     def close(self, state: str = "done") -> OSError | None:
-        """Returns what kept it from the journal, if anything did."""
+        """Ends the job. Returns the error if its usage could not be recorded."""
         if self._record.closed:
             return None
         with contextlib.ExitStack() as stack:
@@ -124,16 +118,19 @@ class Job:
         return None
 
     def abandon(self) -> None:
-        """It ended some time ago. Whoever finds its record dead accounts for it."""
+        """Drops a job that ended some time ago.
+
+        The next process to read the ledger records its usage.
+        """
         self._record.close()
 
     def _give_up(self, ledger: LockedLedger, now: float) -> None:
-        # Otherwise it has been found dead, and charged.
+        # If the record's file is gone, another process has found the job dead and charged its role.
         if os.fstat(self.fileno()).st_nlink:
             _charge(ledger, self.entry, now)
 
     def _write(self, ledger: LockedLedger, fields: Mapping[str, Any]) -> None:
-        # Read under the lock, this clock orders the updates of all the host's processes.
+        # The clock is read under the lock, so it orders the updates of all the host's processes.
         updated = {**self._fields, **fields, "updated": time.monotonic()}
         ledger.write(self._record, updated)
         self._fields = updated
@@ -146,7 +143,11 @@ class Job:
                 self._write(ledger, copy.deepcopy(fields))
 
     def claim(self, claim: Claim, provided: Callable[[Line], bool] | None = None) -> bool:
-        """No other job's claim changes between the condition and this one."""
+        """Sets the job's claim, and returns False instead if the condition `provided` does not
+        hold.
+
+        Both happen under one lock, so no other job's claim can change in between.
+        """
         before = self.entry.claim
         if claim == before:
             return True
@@ -187,12 +188,15 @@ class Jobs:
         journal_path: str | None = None,
         acting_role: str | None = None,
     ) -> Job:
-        """`arrived` is its place in the queue, if that is earlier than now.
+        """Adds a job to the list.
 
-        `username` is charged for it. `acting_role` is the role that it runs as, if that is another.
+        `arrived` is the time that sets its place in the queue, if that is earlier than now.
+        `username` is the role that is charged. `acting_role` is the role that the job runs as, if
+        it differs.
         """
         with self._ledger.locked() as ledger:
-            # The live ids keep the order even if a cleaner of /tmp has removed the counter.
+            # The live jobs' ids keep new ids rising even if a cleaner of /tmp has removed the
+            # counter.
             newest = max((record["job_id"] for record in ledger.read()), default=0)
             now = time.time()
             fields: Record = {

@@ -8,14 +8,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-# About 20,000 jobs. One full file is kept beside the present one.
+# A file holds about 20,000 jobs. The last full file is kept beside the current one.
 FILE_BYTES = 4 * 2**20
 
 
 def append(path: str, row: Mapping[str, Any]) -> None:
-    """Its callers take turns under the run directory's lock."""
+    """The caller must hold the run directory's lock."""
     with open(path, "a") as file:
-        # The line before may have been cut short by a full disk.
+        # The newline comes first, because a full disk may have cut the previous line short.
         file.write("\n" + json.dumps(row))
         is_full = file.tell() >= FILE_BYTES
     if is_full:
@@ -23,7 +23,10 @@ def append(path: str, row: Mapping[str, Any]) -> None:
 
 
 def read(path: str) -> list[dict[str, Any]]:
-    """A job's own account replaces that of whoever found its record dead."""
+    """Returns one row for each job.
+
+    A job has two if another process found it dead before it wrote its own. The later row is kept.
+    """
     rows = {}
     for each in (f"{path}.old", path):
         with contextlib.suppress(FileNotFoundError), open(each) as file:

@@ -14,9 +14,10 @@ _TCP = socket.IPPROTO_TCP
 
 @contextlib.contextmanager
 def hanging_up_within(descriptor: int, seconds: int) -> Iterator[None]:
-    """In the block, the connection ends at most so long after the network to its peer does.
+    """Within the block, the connection closes at most `seconds` after the network to its peer
+    fails.
 
-    It outlasts an outage of a third of that time.
+    The connection survives an outage of up to a third of that time.
     """
     with socket.socket(fileno=socket.dup(descriptor)) as connection:
         probe_seconds = max(1, seconds // 30)
@@ -24,7 +25,8 @@ def hanging_up_within(descriptor: int, seconds: int) -> Iterator[None]:
             (socket.SOL_SOCKET, socket.SO_KEEPALIVE): 1,
             (_TCP, socket.TCP_KEEPIDLE): probe_seconds,
             (_TCP, socket.TCP_KEEPINTVL): probe_seconds,
-            # Under half, because data that is sent during the outage starts the clock again.
+            # The timeout, in milliseconds, is under half of `seconds`, because data that is sent
+            # during the outage starts the clock again.
             (_TCP, socket.TCP_USER_TIMEOUT): 450 * seconds,
         }
         if connection.family == socket.AF_UNIX:

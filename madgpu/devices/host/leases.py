@@ -1,4 +1,4 @@
-"""Shares of this host's GPUs, by UUID, across connections and databases."""
+"""Leases on fractions of this host's GPUs. All connections and databases see the same leases."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from madgpu.host.ledger import Ledger
-from madgpu.placement import shares
-from madgpu.placement.cluster import Gpu, Host, fits
+from madgpu.devices.host.ledger import Ledger
+from madgpu.devices.placement import gpu_memory
+from madgpu.devices.placement.cluster import Gpu, Host, fits
 
 
 class Lease:
-    """Lasts until the last copy of its descriptor closes. Pass one to the worker."""
+    """A lease lasts until the last copy of its descriptor closes. The worker is given a copy."""
 
     def __init__(self, ledger: Ledger, record: io.FileIO, fields: dict[str, Any]) -> None:
         self._ledger = ledger
@@ -29,7 +29,7 @@ class Lease:
         return self._record.fileno()
 
     def close(self) -> None:
-        # No unlock: the worker's copy is the same open file, and would lose the lock too.
+        # The file is not unlocked, because the worker's copy shares the lock and would lose it too.
         self._record.close()
 
 
@@ -38,7 +38,10 @@ class Leases:
         self._ledger = Ledger(run_dir, "lease")
 
     def take(self, uuid: str, fraction: float, job_id: int, **holder: object) -> Lease | None:
-        """A share of a GPU, or None if it has no room. `holder` is for people to read."""
+        """Leases a fraction of a GPU, or returns None if it has no room.
+
+        `holder` describes who holds the lease, and is only shown to users.
+        """
         with self._ledger.locked() as ledger:
             if not fits(_loads(ledger.read()).get(uuid, 0.0), fraction):
                 return None
@@ -46,20 +49,20 @@ class Leases:
             return Lease(self._ledger, ledger.add(fields), fields)
 
     def take_of(self, gpu: Gpu, fraction: float, job_id: int, **holder: object) -> Lease | None:
-        """Like `take`, and notes what `are_settling` needs."""
+        """Like `take`, but also records how much memory other programs use, for `are_settling`."""
         if not gpu.simulated:
             holder["remembered"] = gpu.uuid, gpu.outside_mb
         return self.take(gpu.uuid, fraction, job_id, **holder)
 
     def are_settling(self, host: Host) -> bool:
-        """Whether memory that looks like another program's may be that of a lease just ended.
+        """Whether memory that seems to be another program's may belong to a lease that just ended.
 
         The kernel drops a worker's lock before the driver has freed its memory.
         """
         with self._ledger.locked() as ledger:
             before = dict(ledger.remembered())
         return any(
-            gpu.outside_mb - before[gpu.uuid] >= shares.NOTABLE_OUTSIDE_MB
+            gpu.outside_mb - before[gpu.uuid] >= gpu_memory.NOTABLE_OUTSIDE_MB
             for gpu in host.gpus
             if gpu.uuid in before
         )

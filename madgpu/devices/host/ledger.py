@@ -18,16 +18,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from madgpu import private_directory
-from madgpu.errors import DISK_FULL, LOCK_NOT_AVAILABLE, NOT_READY, MadgpuError
-from madgpu.host.installation import Installation
+from madgpu.common import private_directory
+from madgpu.common.errors import DISK_FULL, LOCK_NOT_AVAILABLE, NOT_READY, MadgpuError
+from madgpu.devices.host.installation import Installation
 
 # The directory's lock is held for microseconds. Only a stopped process makes anyone wait this long.
 LOCK_SECONDS = 10.0
-# How long a dead record's field "remembered" can still be read.
+# The field "remembered" of a dead record can still be read for this long.
 REMEMBERED_SECONDS = 5.0
 
-# Is given a record that was found dead, and the time of its file's last change.
+# This callback gets a record that was found dead, and the time when its file last changed.
 OnDeath = Callable[["LockedLedger", dict[str, Any], float], None]
 
 
@@ -59,7 +59,8 @@ class Ledger:
                 self._lock(descriptor)
                 yield LockedLedger(self._directory, self._kind, self._on_death)
             finally:
-                # Closing is not enough while a child between fork and exec has a copy.
+                # Closing would not release the lock while a forked child still has a copy of the
+                # descriptor.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
                 os.close(descriptor)
         except OSError as error:
@@ -93,7 +94,7 @@ class LockedLedger:
         self._memories_path = os.path.join(directory, f"{kind}.ended")
 
     def read(self) -> list[dict[str, Any]]:
-        """The live records. Removes the dead ones."""
+        """Returns the live records, and removes the dead ones."""
         records = []
         if os.path.exists(self._memories_path) and not self._memories():
             os.unlink(self._memories_path)
@@ -105,8 +106,9 @@ class LockedLedger:
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 if _try_lock(file.fileno()):
                     os.unlink(path)
-                    # Its owner may have died while writing it, and the disk may be full.
-                    with contextlib.suppress(ValueError, KeyError, OSError):
+                    # A dead record must never stop a new job, whatever it contains. Its owner may
+                    # have died while writing it, and the disk may be full.
+                    with contextlib.suppress(ValueError, KeyError, TypeError, OSError):
                         fields = json.loads(file.readline())
                         if self._on_death:
                             self._on_death(self, fields, os.fstat(file.fileno()).st_mtime)
@@ -129,12 +131,12 @@ class LockedLedger:
         return []
 
     def remembered(self) -> list[Any]:
-        """Of the records that were found dead a moment ago."""
+        """The "remembered" fields of the records that were found dead in the last few seconds."""
         self.read()
         return [value for _, value in self._memories()]
 
     def totals(self) -> dict[str, Any]:
-        """What outlives the records."""
+        """The totals that are kept after the records themselves have ended."""
         with contextlib.suppress(FileNotFoundError, ValueError), open(self._totals_path) as file:
             return dict(json.loads(file.readline()))
         return {}
@@ -159,7 +161,10 @@ class LockedLedger:
         _write_line(record.fileno(), json.dumps(fields))
 
     def next_number(self, above: int, longest_step: int = sys.maxsize) -> int:
-        """A number higher than any that this ledger gave before, and if possible than `above`."""
+        """Returns a number higher than any that this ledger gave before.
+
+        It is also higher than `above`, unless that takes a step longer than `longest_step`.
+        """
         descriptor = _open_private(
             os.path.join(self._directory, f"{self._kind}.counter"), os.O_RDWR | os.O_CREAT
         )
@@ -178,8 +183,8 @@ def remove(record: io.FileIO) -> None:
 
 
 def _write_line(descriptor: int, text: str) -> None:
-    # Readers take the first line, so one write replaces the content. Claiming the space first
-    # keeps the old content whole on a full disk.
+    # Readers take only the first line, so one write replaces the content. Allocating the space
+    # first keeps the old content whole if the disk is full.
     line = text.encode() + b"\n"
     os.posix_fallocate(descriptor, 0, len(line))
     os.pwrite(descriptor, line, 0)

@@ -6,10 +6,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from madgpu.host import cgroups
-from madgpu.host.settings import HostSettings
+from madgpu.devices.host import cgroups
+from madgpu.devices.host.settings import HostSettings
 
-# What a worker is allowed besides its rows. The framework's own pages are shared among workers.
+# The memory budgeted for a worker, apart from its rows. Workers share the framework's own pages.
 WORKER_MB = 768
 _LARGEST_CACHE_MB, _LARGEST_SCORING_MB, _SMALLEST_SCORING_MB = 4096, 2048, 256
 # A cgroup's files for its limit and its use, and the key of the page cache in memory.stat.
@@ -27,7 +27,7 @@ class Memory:
 
     @classmethod
     def of_host(cls, proc: Path = Path("/proc")) -> Memory:
-        """The machine's, or that of the tightest cgroup around this process."""
+        """The machine's memory, or the tightest limit of the cgroups that contain this process."""
         machine = cgroups.read(proc / "meminfo")
         total, available = (1024 * _field(machine, key) for key in ("MemTotal:", "MemAvailable:"))
         for directory in cgroups.directories(proc / "self", "memory"):
@@ -41,7 +41,7 @@ class Memory:
 
     @property
     def is_plentiful(self) -> bool:
-        """Whether an idle worker, which no bound counts, may stay for the next call."""
+        """Whether there is room to keep an idle worker, which no limit on workers counts."""
         return self.available_mb >= self.total_mb / 3
 
     def cache_mb(self, settings: HostSettings) -> int:

@@ -20,7 +20,7 @@ from typing import Any, Callable
 import pynvml
 
 _MB = 2**20
-# The compute capability that needs the most memory, for a driver that does not tell.
+# If the driver does not report a compute capability, assume the one that needs the most memory.
 _NEWEST = 9
 _START_FAILURES = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
@@ -52,7 +52,7 @@ def main(first_index: int) -> None:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
-        driver = _text(pynvml.nvmlSystemGetDriverVersion())
+        driver = pynvml.nvmlSystemGetDriverVersion()
     except pynvml.NVMLError as error:
         _report(failure=_START_FAILURES.get(error.value, f"NVML failed ({error}); run nvidia-smi"))
         return
@@ -103,10 +103,7 @@ def _instances(parent: Any, parent_uuid: str) -> list[dict[str, Any]]:
 
 
 def _identity(handle: Any) -> dict[str, Any]:
-    return {
-        "uuid": _text(pynvml.nvmlDeviceGetUUID(handle)),
-        "name": _text(pynvml.nvmlDeviceGetName(handle)),
-    }
+    return {"uuid": pynvml.nvmlDeviceGetUUID(handle), "name": pynvml.nvmlDeviceGetName(handle)}
 
 
 def _utilization(handle: Any) -> int | None:
@@ -120,7 +117,7 @@ def _utilization(handle: Any) -> int | None:
 
 
 def _host_memory() -> dict[str, Any]:
-    """Half is left to the database."""
+    """The memory of a GPU that shares the host's. Half of it is left to the database."""
     with open("/proc/meminfo") as lines:
         host = {words[0]: int(words[1]) // 1024 for words in map(str.split, lines)}
     half = host["MemTotal:"] // 2
@@ -134,10 +131,11 @@ def _host_memory() -> dict[str, Any]:
 
 
 def _memory(handle: Any) -> dict[str, Any]:
-    # Only the second version tells the driver's reservation from what programs use.
+    # Only version 2 of this call separates the driver's reserved memory from what programs use.
+    # Older drivers have only version 1.
     memory = _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    if memory is None and "GB10" in _identity(handle)["name"].split():
+    if memory is None and "GB10" in pynvml.nvmlDeviceGetName(handle).split():
         return _host_memory()
     if memory is None:
         return _unusable("the driver does not report its memory, so a worker cannot be capped")
@@ -167,13 +165,9 @@ def _unusable(reason: str) -> dict[str, Any]:
     return {"usable": False, "reason": reason}
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
 def _report(**message: Any) -> None:
     try:
-        # The first newline ends whatever the library may have printed.
+        # The leading newline ends any unfinished line that the library has printed.
         print("\n" + json.dumps(message), flush=True)
     except BrokenPipeError:
         os._exit(0)
@@ -181,7 +175,7 @@ def _report(**message: Any) -> None:
 
 def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
-    # Where the postmaster is process 1, an orphan that fails would restart the server.
+    # The status is 0, because a postmaster that is process 1 restarts when an orphan fails.
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""A job's wait for its devices. There is no scheduler: see `placement/admission.py`."""
+"""Makes a job wait for its devices. There is no scheduler: see `placement/admission.py`."""
 
 from __future__ import annotations
 
@@ -10,31 +10,32 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Callable
 
-from madgpu.errors import LOCK_NOT_AVAILABLE, MadgpuError
-from madgpu.host.jobs import Job, Queue
-from madgpu.placement.admission import Admission, Decision, Demand, gpu_shares
-from madgpu.placement.cluster import Host
-from madgpu.placement.fairness import HOLDING, QUEUED, Claim, Entry, Line, Phase
-from madgpu.placement.planner import Assignment
+from madgpu.common.errors import LOCK_NOT_AVAILABLE, MadgpuError
+from madgpu.devices.host.jobs import Job, Queue
+from madgpu.devices.placement.admission import Admission, Decision, Demand, gpu_shares
+from madgpu.devices.placement.cluster import Host
+from madgpu.devices.placement.fairness import HOLDING, QUEUED, Claim, Entry, Line, Phase
+from madgpu.devices.placement.planner import Assignment
 
 POLL_SECONDS = 0.1
-# How long a job that has not yet said which GPUs it needs holds up later ones.
+# A job that has not yet said which GPUs it needs holds up later jobs for at most this long.
 DECIDING_SECONDS = 3.0
-# How far wait_seconds is overrun while only another job's admission is in the way.
+# A job may exceed wait_seconds by this much if it only waits for another job to finish starting.
 OVERRUN_SECONDS = 30.0
-# A GPU that has just become free is left this long to the job that claims it.
+# A job waits this long before it borrows a free GPU, so that the job that claims it can take it.
 BORROWING_SECONDS = 1.0
 _NAMED_IN_A_MESSAGE = 8
 
 
 def _someone_decides_first(queue: Queue, own: Entry) -> bool:
-    """Newcomers plan one at a time. Otherwise they would all choose the same idle GPU."""
+    """New jobs plan one at a time. Otherwise they would all choose the same idle GPU."""
 
     def updated(entry: Entry) -> float:
         return float(queue.records[entry.job_id]["updated"])
 
     if own.claim.phase == Phase.DECIDING:
-        # Not by their turns: one that got here sooner may not have seen this job at all.
+        # These go in the order in which they began to decide, not in queue order, because a job
+        # that began earlier may not have seen this one at all.
         deciders = [e for e in queue.line.in_phase(Phase.DECIDING) if updated(e) < updated(own)]
     else:
         deciders = queue.line.ahead_of(own, Phase.DECIDING)
@@ -51,8 +52,9 @@ async def admit(
 ) -> list[Assignment]:
     """Waits for the job's turn, and returns the plan that `start` accepted.
 
-    `demand_now` heeds the role's present settings, and `hosts_now` gives inventories with current
-    loads. `start` takes all of a plan's leases or none, and says which. `pause` raises to cancel.
+    `demand_now` applies the role's current settings, and `hosts_now` gives inventories with current
+    loads. `start` takes all of a plan's leases or none, and returns whether it took them. `pause`
+    raises to cancel.
     """
 
     def keeps_limits(line: Line) -> bool:
@@ -66,7 +68,8 @@ async def admit(
             job.claim(Claim(Phase.DECIDING))
         while True:
             demand = await demand_now()
-            # In this order, a job that starts in between shows as a claim, a load or both.
+            # The queue is read before the hosts, so that a job that starts in between is still
+            # seen, as a claim, a load or both.
             queue, own = job.queue(), job.entry
             hosts = await hosts_now()
             decision = Admission(own, queue.line, hosts, demand).decide()
@@ -126,7 +129,7 @@ class _Patience:
 def _cause(
     queue: Queue, own: Entry, decision: Decision, hosts: Mapping[str, Host], demand: Demand
 ) -> tuple[str, str]:
-    """What the job waits for and who is in the way; and a remedy."""
+    """Returns a text on what the job waits for and which jobs are in the way, and a remedy."""
     line = queue.line
     others = [*line.in_phase(*HOLDING), *line.ahead_of(own, *QUEUED)]
     remedy = 'ask for less with max_gpus or gpu_fraction, or set device to "cpu"'
@@ -162,9 +165,9 @@ def _obstacles(queue: Queue, own: Entry, others: Sequence[Entry], evicts: Sequen
         record = queue.records[each.job_id]
         verb = "held by" if each.claim.phase in HOLDING else "queued behind"
         rule = "asked to yield" if each.job_id in evicts else queue.line.advantage(each, own)
-        # Never the model's name, which is its owner's business.
+        # The model's name is left out, because only its owner may see it.
         name = f"job {each.job_id} (pid {record['pid']}, user {record['username']})"
-        groups[verb, rule and f", {rule}"].append(name)
+        groups[verb, f", {rule}" if rule else ""].append(name)
     known = "; ".join(f"{verb} {_some(names)}{rule}" for (verb, rule), names in groups.items())
     return known or "held by a worker that is exiting, or by another cluster's job"
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.model import limits
-from madgpu.model.options import Rule, bad_value, integer, number, parse_options, short_text
+from madgpu.common import limits
+from madgpu.common.options import Rule, bad_value, integer, number, parse_options, short_text
 
 
 def _allow_list(key: str, value: Any) -> tuple[int | str, ...]:
@@ -44,19 +44,20 @@ _RULES: dict[str, Rule] = {
 
 @dataclass(frozen=True)
 class HostSettings:
-    # Indexes and UUIDs. None allows every GPU.
+    # The allowed GPUs, by index or UUID. None allows every GPU.
     gpus: tuple[int | str, ...] | None = None
     reserve_cores: int = 0
-    # For these two and scoring_mb, None is the default that `Memory` works out.
+    # For these two and scoring_mb, None means the default that `Memory` works out.
     max_cpu_workers: int | None = None
     cache_mb: int | None = None
-    # A count or model names. Anything but None, even 0, hides the real GPUs.
+    # A number of GPUs, or a list of their model names. Any value but None, even 0, hides the real
+    # GPUs.
     simulated_gpus: int | tuple[str, ...] | None = None
     # How long an idle CPU worker is kept; 0 keeps none.
     idle_seconds: float = 60
     # The longest that a worker outlives the loss of the network to its coordinator.
     orphan_seconds: int = 120
-    # The private memory of all scoring processes, and how long one is kept without a row.
+    # The limit on the private memory of all scoring processes, and how long an idle one is kept.
     scoring_mb: int | None = None
     scoring_idle_seconds: float = 300
 

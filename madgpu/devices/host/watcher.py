@@ -1,8 +1,8 @@
-"""Stands by while a job runs. It is a script of its own, as the backend is often busy in C.
+"""Watches a running job from a separate process, because the backend is often busy in C code.
 
 A backend notices a lost client only when it next writes, which in a queue or a long epoch may be
-hours away, so this cancels the statement. And if the statement ends without its clean-up, this
-takes the job out of the queue, and notes the time for its account.
+hours away. So the watcher cancels the statement when the client disconnects. If the statement ends
+without cleaning up, the watcher takes the job out of the queue and records when it ended.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ import select
 import signal
 import sys
 
-_LIFELINE = 0
+_ABORT_PIPE = 0
 
 
 def watch(client: int, backend_pid: int, record: int) -> None:
     poller = select.poll()
-    poller.register(_LIFELINE, select.POLLIN)
+    poller.register(_ABORT_PIPE, select.POLLIN)
     if client >= 0:
         poller.register(client, select.POLLRDHUP)
-    while _LIFELINE not in dict(poller.poll()):
+    while _ABORT_PIPE not in dict(poller.poll()):
         os.kill(backend_pid, signal.SIGINT)
         poller.unregister(client)
     os.utime(record)

@@ -11,13 +11,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import IO, cast
 
-import madgpu
 from madgpu import protocol
-from madgpu.errors import LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
-from madgpu.host.fork_servers import POLL_MS, ForkServer, Pause, connect, how_it_ended, new_log
-from madgpu.host.installation import Installation
-from madgpu.model import limits
-from madgpu.protocol import Launch, Message, replies, requests
+from madgpu.common import limits
+from madgpu.common.errors import LIMIT_EXCEEDED, WORKER_FAILED, MadgpuError
+from madgpu.common.version import VERSION
+from madgpu.devices.host.fork_servers import (
+    POLL_MS,
+    ForkServer,
+    Pause,
+    connect,
+    how_it_ended,
+    new_log,
+)
+from madgpu.devices.host.installation import Installation
+from madgpu.protocol import Launch, Message, Program, replies, requests
 from madgpu.protocol.typed import Answer, Reply, Request, parse
 
 _EXIT_SECONDS = 4
@@ -26,10 +33,11 @@ _EXIT_SECONDS = 4
 @dataclass
 class _Child:
     pid: int
-    # The worker exits when this closes, and this becomes readable when the worker has exited.
+    # The worker exits when this socket closes. The socket becomes readable when the worker has
+    # exited.
     connection: socket.socket
     log: IO[bytes]
-    # See `ForkServer.identity`.
+    # The `ForkServer.identity` of the fork server that started the worker.
     origin: str
     status: int | None = None
 
@@ -57,8 +65,8 @@ class WorkerLost(MadgpuError):
         self.address = address
 
 
-def fork_server(installation: Installation, backend: str | None, real_gpu: bool) -> ForkServer:
-    return ForkServer(installation, madgpu.__version__, backend, real_gpu)
+def fork_server(installation: Installation, program: Program, real_gpu: bool) -> ForkServer:
+    return ForkServer(installation, VERSION, program, real_gpu)
 
 
 def is_outdated(address: str, server: ForkServer) -> bool:
@@ -72,11 +80,11 @@ async def start(
     launch: Launch,
     pause: Pause,
     lease: int | None = None,
-    lifelines: Sequence[int] = (),
+    exit_descriptors: Sequence[int] = (),
 ) -> int:
     """Starts a worker, and returns its process id.
 
-    It inherits the lease's descriptor, and exits if one of the `lifelines` hangs up.
+    It inherits the lease's descriptor, and exits if one of the `exit_descriptors` hangs up.
     """
     stop([address, *(other for other, child in _children.items() if child.has_ended())])
     if len(_children) >= 2 * limits.WORKERS:
@@ -84,12 +92,12 @@ async def start(
     real_gpu = "" if launch.simulated else launch.gpu_uuid
     environment = dict.fromkeys(("OMP_NUM_THREADS", "NPROC"), str(launch.threads))
     environment["CUDA_VISIBLE_DEVICES"] = real_gpu
-    server = fork_server(installation, launch.backend, bool(real_gpu))
+    server = fork_server(installation, launch.program, bool(real_gpu))
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(await server.reach(pause))
         log = on_failure.enter_context(new_log())
         with socket.socket(socket.AF_UNIX) as listener:
-            # Bound here, so that requests can queue while the worker starts.
+            # The socket is bound here, so that requests can queue while the worker starts.
             listener.bind("\0" + address)
             listener.listen(128)
             descriptors = [listener.fileno(), log.fileno(), *([] if lease is None else [lease])]
@@ -106,7 +114,7 @@ async def start(
             _children[address] = _Child(pid, connection, log, server.identity)
             on_failure.pop_all()
             with connect(address) as first:
-                protocol.send(first, requests.Claim(asdict(launch), lifelines).to_message())
+                protocol.send(first, requests.Claim(asdict(launch), exit_descriptors).to_message())
     return pid
 
 

@@ -1,7 +1,8 @@
-"""Whether a job may start now, and otherwise what it waits for and who should make way.
+"""Decides whether a job may start now, or else what it waits for and which jobs should pause.
 
-Each job decides this for itself. It treats the devices that jobs ahead of it claim as full, so a
-later job passes only where nobody ahead is waiting, and the first in line sees its devices drain.
+Each job decides this for itself. It treats the devices that jobs ahead of it claim as full. So a
+later job can only take devices that no job ahead is waiting for, and the devices that the first job
+waits for gradually become free.
 """
 
 from __future__ import annotations
@@ -10,10 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from madgpu.placement.cluster import Host, Segment
-from madgpu.placement.fairness import HOLDING, QUEUED, Claim, Entry, Line, Phase
-from madgpu.placement.options import Placement
-from madgpu.placement.planner import Assignment, eligible_gpus, plan
+from madgpu.devices.placement.cluster import Host, Segment
+from madgpu.devices.placement.fairness import HOLDING, QUEUED, Claim, Entry, Line, Phase
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.planner import Assignment, eligible_gpus, plan
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Demand:
 @dataclass(frozen=True)
 class Decision:
     assignments: list[Assignment]
-    # What is in its way: GPUs by UUID, hosts with no room for its workers, and its role's max_gpus.
+    # What stops the job: the GPUs that it waits for, by UUID, the hosts that have no room for its
+    # workers, and whether its role has reached max_gpus.
     awaited: Collection[str] = ()
     crowded: Collection[str] = ()
     capped: bool = False
@@ -57,7 +59,7 @@ class Admission:
         self._ahead = line.ahead_of(own, *QUEUED)
 
     def decide(self) -> Decision:
-        """It may start if the claim's phase is STARTING."""
+        """The job may start if the phase of the returned claim is STARTING."""
         decision = self._attempt(self._ahead)
         if decision.fits:
             return self._starting(decision)
@@ -65,7 +67,7 @@ class Admission:
             return self._starting(passing, borrows=True)
         wanted = {**dict.fromkeys(decision.awaited, 1.0), **gpu_shares(decision.assignments)}
         workers = _workers(decision.assignments, "cpu", "gpu")
-        # A job queues for room only where there is none. Elsewhere, later jobs may pass it.
+        # A job queues for worker slots only on full hosts. On other hosts, later jobs may pass it.
         workers = {name: workers[name] for name in decision.crowded}
         cpus = _workers(decision.assignments, "cpu") if decision.crowded else {}
         if self._only_admissions_are_in_the_way():
@@ -78,7 +80,11 @@ class Admission:
         return replace(decision, claim=claim)
 
     def keeps_limits(self, assignments: Sequence[Assignment]) -> bool:
-        """GPUs have leases to settle a race. For the limits, a job asks this as it claims."""
+        """Whether the plan still keeps the limits of the roles and the hosts.
+
+        Leases stop two jobs from taking the same GPU at once. The limits have no leases, so a job
+        checks them again under the lock while it makes its claim.
+        """
         return not (
             self._exceeded_caps(assignments, self._holders) or self._crowded(assignments, [])
         )
@@ -91,13 +97,21 @@ class Admission:
         return replace(decision, claim=claim)
 
     def _only_admissions_are_in_the_way(self) -> bool:
-        """Those pass in a moment, and are no reason to fail or to notify."""
+        """Whether the job only waits for other jobs to finish starting.
+
+        That takes a moment, so it is no reason to fail or to notify the user.
+        """
         ahead = [each for each in self._ahead if each.claim.phase != Phase.NEXT]
         is_busy = len(ahead) < len(self._ahead) or self._line.in_phase(Phase.STARTING)
         return bool(is_busy) and self._attempt(ahead, heeds_leasing=False).fits
 
     def _may_borrow(self) -> bool:
-        """GPUs would stand idle while a large job waits for its last. One role keeps its order."""
+        """Whether this job may use GPUs that a job ahead waits for, and pause when that job needs
+        them.
+
+        They would otherwise stand idle while a large job waits for its last GPU. If all the jobs
+        belong to one role, they keep their order.
+        """
         return self._own.yields and len({each.role for each in (self._own, *self._ahead)}) > 1
 
     def _unpassable(self) -> list[Entry]:
@@ -112,7 +126,11 @@ class Admission:
         ]
 
     def _victims(self) -> list[Entry]:
-        """As few as will do, from the back of the line. None, unless the job could then start."""
+        """Chooses the running jobs that should pause, starting with those last in the queue's
+        order.
+
+        Only as many jobs pause as are needed. None pauses unless this job could then start.
+        """
         line, own = self._line, self._own
         victims = [
             each
@@ -136,14 +154,14 @@ class Admission:
     def _attempt(
         self, ahead: Sequence[Entry], absent: Sequence[Entry] = (), heeds_leasing: bool = True
     ) -> Decision:
-        """A plan around the claims of the jobs `ahead`, as if the `absent` ones had ended."""
+        """Plans around the claims of the jobs `ahead`, as if the `absent` jobs had ended."""
         leasing = [e for e in self._holders if e.claim.phase == Phase.STARTING and heeds_leasing]
         claimed = {uuid for each in (*ahead, *leasing) for uuid in each.claim.gpus}
         assignments = self._plan(claimed, absent)
         holders = [each for each in self._holders if each not in absent]
         exceeded = self._exceeded_caps(assignments, holders)
         if exceeded and (held := set.intersection(*exceeded)):
-            # There may be room on the GPUs that its role has already.
+            # The job may still fit on the GPUs that its role already holds.
             every = {gpu.uuid for host in self._hosts.values() for gpu in host.gpus}
             within = self._plan(claimed | (every - held), absent)
             if not any(each.waits for each in within):
@@ -191,7 +209,7 @@ class Admission:
         ahead: Sequence[Entry],
         absent: Sequence[Entry] = (),
     ) -> list[str]:
-        """The hosts that have no room for its workers, beside those of the jobs ahead."""
+        """The hosts that have no room for this job's workers beside those of the other jobs."""
         holding = [each.claim for each in self._holders if each not in absent]
         cpus = _workers(assignments, "cpu")
 
@@ -204,7 +222,7 @@ class Admission:
                     return True
             if not host.max_workers:
                 return False
-            # A job ahead keeps the room that it waits for. One that is too large runs alone.
+            # Room is kept for the jobs ahead. A job that is too large for the host runs alone.
             others = (*holding, *(each.claim for each in ahead))
             taken = sum(claim.workers.get(name, 0) for claim in others)
             return taken > 0 and taken + workers > host.max_workers
@@ -213,7 +231,11 @@ class Admission:
         return [name for name, workers in every.items() if is_crowded(name, workers)]
 
     def _awaited(self, assignments: Sequence[Assignment]) -> list[str]:
-        """Every GPU that would help: on a host where it is blocked or, with a limit, on any."""
+        """Every GPU that would help the job start if it became free.
+
+        These are on the hosts where the job is blocked. If the job has a GPU limit, they may be on
+        any of its hosts.
+        """
         placement = self._demand.placement
         blocked = {a.segment.hostname: a.gpu.name for a in assignments if a.waits and a.gpu}
         if blocked and placement.gpu_limit is not None:

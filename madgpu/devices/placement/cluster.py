@@ -14,7 +14,7 @@ def fits(load: float, fraction: float) -> bool:
 
 @dataclass(frozen=True)
 class Segment:
-    """An acting primary, or a local worker that plays the part of one."""
+    """A primary segment, or a local worker that stands in for one on PostgreSQL."""
 
     content: int
     hostname: str
@@ -35,13 +35,13 @@ class Gpu:
     usable: bool = True
     exclusive: bool = False
     simulated: bool = False
-    # Why it is unusable, or what is special about it.
+    # The reason why the GPU is unusable, or what is special about it.
     reason: str = ""
     # The part of memory_mb that the driver keeps for itself.
     reserved_mb: int = 0
-    # The major compute capability. 0 for a GPU that is simulated or only described.
+    # The major compute capability. It is 0 for a GPU that is simulated or only described.
     capability: int = 0
-    # It has no memory of its own.
+    # Whether the GPU uses the host's memory, having none of its own.
     shares_memory: bool = False
 
 
@@ -50,19 +50,19 @@ class Host:
     cores: int
     gpus: tuple[Gpu, ...] = ()
     reserve_cores: int = 0
-    # Why the host lists no GPU.
+    # The reason why the host lists no GPU.
     reason: str = ""
     # The NVIDIA driver's version, if one answered.
     driver: str = ""
     max_cpu_workers: int | None = None
-    # How many workers fit in its memory, with or without a GPU.
+    # The number of workers, with or without a GPU, that fit in the host's memory.
     max_workers: int | None = None
     memory_mb: int | None = None
     # The memory for each worker's rows.
     cache_mb: int | None = None
 
     def with_loads(self, loads: Mapping[str, float]) -> Host:
-        """The same inventory under other leases, given by GPU UUID."""
+        """A copy of this host whose GPUs have the given loads, which are keyed by UUID."""
         gpus = tuple(replace(gpu, load=loads.get(gpu.uuid, 0.0)) for gpu in self.gpus)
         return replace(self, gpus=gpus)
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
-from madgpu.model.options import (
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
+from madgpu.common.options import (
     Rule,
     bad_value,
     boolean,
@@ -19,7 +19,7 @@ from madgpu.model.options import (
     short_text,
     shown,
 )
-from madgpu.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.cluster import Gpu, Host, Segment
 
 MOST_SEGMENTS = 20_000
 MOST_GPUS_A_HOST = 128
@@ -54,7 +54,7 @@ _SEGMENT_RULES: dict[str, Rule] = {
     "hostname": short_text,
     "role": choice("p", "m"),
     "status": choice("u", "d"),
-    # So that rows of gp_segment_configuration can be passed as they are.
+    # These keys are ignored, so that rows of gp_segment_configuration can be passed as they are.
     **dict.fromkeys(
         ("dbid", "preferred_role", "mode", "port", "address", "datadir", "warehouseid"), _ignored
     ),

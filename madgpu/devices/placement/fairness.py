@@ -1,4 +1,4 @@
-"""Whose turn it is: by priority, then by the role's recent use, then by arrival."""
+"""Orders the jobs: by priority, then by their role's recent use, then by arrival."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from dataclasses import dataclass, field
 HALF_LIFE_SECONDS = 24 * 3600
 # In a role's recent use, a CPU worker counts as this much of a GPU.
 CPU_WORKER_SHARE = 1 / 16
-# Jobs of a role and a priority that have had nothing for so long go first. They are lifted to the
-# highest priority of any job, and keep it for a while once they run.
+# A job starves if it has waited for STARVING_SECONDS, and no job of the same role and priority has
+# run in that time. It then goes first, with the highest priority of any job, and keeps that
+# priority for LIFTED_SECONDS once it runs.
 STARVING_SECONDS, LIFTED_SECONDS = 3600, 900
 
 
 class Phase(str, enum.Enum):
-    IDLE = "idle"  # has not asked for devices
-    DECIDING = "deciding"  # has not made its first plan
-    CAPPED = "capped"  # its own role holds all the GPUs that it may
-    WAITING = "waiting"  # its devices are full, or a job ahead waits for them
-    NEXT = "next"  # only another job's admission is in its way
-    STARTING = "starting"  # is taking its leases
+    IDLE = "idle"  # The job has not asked for devices.
+    DECIDING = "deciding"  # The job has not made its first plan.
+    CAPPED = "capped"  # The job's role already holds as many GPUs as it may.
+    WAITING = "waiting"  # The job's devices are full, or a job ahead waits for them.
+    NEXT = "next"  # The job only waits for another job to finish starting.
+    STARTING = "starting"  # The job is taking its leases.
     RUNNING = "running"
 
 
@@ -34,21 +35,21 @@ class Claim:
     """What a job holds or waits for."""
 
     phase: Phase = Phase.IDLE
-    # Fractions by UUID, and workers by hostname.
+    # The GPU fractions by UUID, and the number of CPU workers by hostname.
     gpus: Mapping[str, float] = field(default_factory=dict)
     cpus: Mapping[str, int] = field(default_factory=dict)
-    # The jobs that it asks to yield.
+    # The ids of the jobs that this job asks to pause.
     evicts: Sequence[int] = ()
-    # Whether it has passed a job that waited for the same GPUs.
+    # Whether the job has passed another that waited for the same GPUs.
     borrows: bool = False
-    # The priority that it had when it started, which starvation may have lifted.
+    # The job's priority when it started. It may have been raised because the job was starving.
     priority: int | None = None
-    # All its workers by hostname, with or without a GPU.
+    # The number of all the job's workers, with or without a GPU, by hostname.
     workers: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def rate(self) -> float:
-        """What a second of it adds to its role's use."""
+        """How much each second of this claim adds to the role's recent use."""
         if self.phase not in HOLDING:
             return 0
         return sum(self.gpus.values()) + CPU_WORKER_SHARE * sum(self.cpus.values())
@@ -57,16 +58,16 @@ class Claim:
 @dataclass(frozen=True)
 class Entry:
     job_id: int
-    # The role that is charged for it.
+    # The role that is charged for the job.
     role: str
     priority: int = 0
     arrived: float = 0
-    # Whether it can give its GPUs up and resume later.
+    # Whether the job can give up its GPUs and resume later.
     yields: bool = False
     claim: Claim = Claim()
-    # When it began to wait, or to hold what it holds.
+    # The time when the job began to wait, or to hold its current devices.
     since: float = 0
-    # The role that it runs as, if that is another.
+    # The role that the job runs as, if it differs from the role that is charged.
     acting_role: str | None = None
 
 
@@ -76,14 +77,14 @@ class Balance:
 
     used: float = 0
     at: float = 0
-    # By priority, as text: when a job of it last held anything.
+    # For each priority, as text, the last time that a job of that priority held any device.
     served: Mapping[str, float] = field(default_factory=dict)
 
     def value(self, now: float) -> float:
         return self.used * _fading(now - self.at)
 
     def charged(self, entry: Entry, now: float) -> Balance:
-        """After the job has given up what it held."""
+        """The balance after adding the use of a job that is giving up its devices."""
         served = {key: at for key, at in self.served.items() if now - at < STARVING_SECONDS}
         used = self.value(now) + _use(entry, now)
         return Balance(used, now, {**served, str(entry.priority): now})
@@ -123,7 +124,7 @@ class Line:
         return self._top if entry.job_id in self._starving else entry.priority
 
     def _starves(self, entry: Entry) -> bool:
-        """A role's backlog that is being served does not, however old it is."""
+        """A job is not starving while its role's other jobs of the same priority get turns."""
         served = self._balance(entry).served.get(str(entry.priority), -math.inf)
         return self._now - max(entry.since, served) >= STARVING_SECONDS and not any(
             (each.role, each.priority) == (entry.role, entry.priority)
@@ -145,7 +146,7 @@ class Line:
         return [each for each in self.in_phase(*phases) if self.rank(each) < own]
 
     def advantage(self, first: Entry, second: Entry) -> str:
-        """The rule that puts the first job ahead, in words. Empty for the order of arrival."""
+        """The rule that puts the first job ahead, in words. Empty if it only came earlier."""
         if first.job_id in self._starving and second.job_id not in self._starving:
             return "which has waited too long"
         if self.priority(first) > self.priority(second):

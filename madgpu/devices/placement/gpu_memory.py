@@ -1,17 +1,18 @@
-"""What one worker can have of one GPU: its fraction and its memory."""
+"""Works out how much of a GPU's memory one worker may have."""
 
 from __future__ import annotations
 
 import math
 
-from madgpu.placement.cluster import Gpu, fits
+from madgpu.devices.placement.cluster import Gpu, fits
 
 # A memory cap covers the framework's allocator only. Each process's CUDA context comes on top.
 CONTEXT_MB = 600
 SMALLEST_LIMIT_MB = 128
-# So does what cuBLAS and cuDNN allocate. By compute capability, as TensorFlow allows for them.
+# The memory that cuBLAS and cuDNN allocate is outside the cap too. These are TensorFlow's
+# allowances for it, by compute capability.
 _LIBRARIES_MB = {9: 1800, 8: 1536, 7: 1050, 1: 675, 0: 0}
-# Less than this is a display server or a monitor, not a program that computes.
+# Outside use below this is taken for a display server or a monitoring tool, and is ignored.
 NOTABLE_OUTSIDE_MB = 256
 
 
@@ -24,7 +25,7 @@ def used_outside(gpu: Gpu) -> bool:
 
 
 def memory_limit(gpu: Gpu, wanted: float, load: float) -> int | None:
-    """A worker's cap in MB beside leases that add up to `load`; None if there is no room."""
+    """A worker's cap in MB when other leases add up to `load`, or None if there is no room."""
     fraction = leased_fraction(gpu, wanted)
     if not fits(load, fraction) or (gpu.exclusive and used_outside(gpu)):
         return None
@@ -35,7 +36,7 @@ def memory_limit(gpu: Gpu, wanted: float, load: float) -> int | None:
     if granted < share / 2 or room < SMALLEST_LIMIT_MB:
         return None
     libraries = next(mb for least, mb in _LIBRARIES_MB.items() if gpu.capability >= least)
-    # A small share could otherwise not be used at all.
+    # The libraries' allowance takes at most half the room, or a small share would be unusable.
     return max(room - libraries, room // 2, SMALLEST_LIMIT_MB)
 
 

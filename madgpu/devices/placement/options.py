@@ -1,4 +1,4 @@
-"""The options that every call that uses a device takes."""
+"""What a job asks of the devices: its options, and the limits of its roles."""
 
 from __future__ import annotations
 
@@ -6,18 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.model import limits
-from madgpu.model.options import Rule, boolean, choice, integer, number
-
-PLACEMENT_RULES: dict[str, Rule] = {
-    "device": choice("auto", "gpu", "cpu"),
-    "gpu_fraction": number(0, 1, above_low=True),
-    "max_gpus": integer(1, 1_000_000),
-    "same_gpu_model": boolean,
-    "wait_seconds": number(0, 1_000_000_000),
-    "workers": integer(1, limits.WORKERS),
-    "backend": choice("tensorflow", "jax", "torch"),
-}
+from madgpu.common.placement_options import PLACEMENT_RULES
 
 
 def _least(*counts: int | None) -> int | None:
@@ -32,9 +21,8 @@ class Placement:
     same_gpu_model: bool = False
     wait_seconds: float | None = None
     workers: int = 1
-    backend: str = "tensorflow"
-    # These are no options, but the settings of the role that is charged for the job, and of the
-    # role that it runs as, if that is another.
+    # These two are not options of the job. They are the max_gpus settings of the role that is
+    # charged for it, and of the role that it runs as, if that is another role.
     role_max_gpus: int | None = None
     acting_max_gpus: int | None = None
 

@@ -1,4 +1,4 @@
-"""From topology, inventory and options to a device for each segment, with reasons."""
+"""Gives each segment a device, with a reason, from the topology, the inventory and the options."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from madgpu.errors import NO_RESOURCES, MadgpuError
-from madgpu.placement import shares
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.placement.options import Placement
+from madgpu.common.errors import NO_RESOURCES, MadgpuError
+from madgpu.devices.placement import gpu_memory
+from madgpu.devices.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.options import Placement
 
 _HOSTS_IN_AN_ERROR = 4
 
@@ -20,7 +20,7 @@ class Assignment:
     segment: Segment
     local_rank: int
     segments_on_host: int
-    # Usable ones only.
+    # This counts only the usable GPUs.
     gpus_on_host: int
     device: str
     gpu: Gpu | None
@@ -28,9 +28,9 @@ class Assignment:
     memory_limit_mb: int | None
     cpu_threads: int
     reason: str
-    # Other jobs leave no room on the GPU now.
+    # Whether other jobs leave no room on the GPU now.
     waits: bool
-    # It would compute on the CPU, but for its host's max_cpu_workers.
+    # Whether the segment would compute on the CPU, if its host's max_cpu_workers allowed it.
     held_back: bool = False
 
     def row(self) -> dict[str, Any]:
@@ -66,10 +66,11 @@ class _Allotment:
     ) -> None:
         self.offered = offered
         self.picks: dict[int, _Pick] = {}
-        # This job's own fractions, by UUID because two hostnames may see one GPU.
+        # The fractions that this job has taken. They are keyed by UUID, because two hostnames may
+        # see the same GPU.
         self.taken: dict[str, float] = {}
         self._placement = placement
-        # Under a limit, segments with a free GPU choose first.
+        # If the job has a GPU limit, the segments that have a free GPU choose first.
         for may_wait in (True,) if placement.gpu_limit is None else (False, True):
             for segment in order:
                 if segment.content in self.picks:
@@ -95,23 +96,23 @@ class _Allotment:
         picks = []
         for gpu in gpus:
             own = self.taken.get(gpu.uuid, 0.0)
-            alone = shares.memory_limit(gpu, wanted, own)
+            alone = gpu_memory.memory_limit(gpu, wanted, own)
             if alone is not None:
-                now = shares.memory_limit(gpu, wanted, own + gpu.load) if gpu.load else alone
-                fraction = shares.leased_fraction(gpu, wanted)
+                now = gpu_memory.memory_limit(gpu, wanted, own + gpu.load) if gpu.load else alone
+                fraction = gpu_memory.leased_fraction(gpu, wanted)
                 picks.append(_Pick(gpu, fraction, now or alone, waits=now is None))
         return min(picks, key=self._preference, default=None)
 
     def _preference(self, pick: _Pick) -> tuple[bool, bool, float, int]:
         load = round(pick.gpu.load + self.taken.get(pick.gpu.uuid, 0.0), 9)
-        return pick.waits, shares.used_outside(pick.gpu), load, pick.gpu.index
+        return pick.waits, gpu_memory.used_outside(pick.gpu), load, pick.gpu.index
 
 
 def eligible_gpus(host: Host, placement: Placement) -> list[Gpu]:
     """The GPUs of a host that could hold one of this job's workers if no other job held them."""
     if placement.device == "cpu":
         return []
-    return [gpu for gpu in host.gpus if not shares.obstacle(gpu, placement.gpu_fraction)]
+    return [gpu for gpu in host.gpus if not gpu_memory.obstacle(gpu, placement.gpu_fraction)]
 
 
 def plan(
@@ -120,7 +121,10 @@ def plan(
     placement: Placement,
     idle: Collection[int] = (),
 ) -> list[Assignment]:
-    """One assignment a segment, by content id. `idle` segments have no rows and take nothing."""
+    """Returns an assignment for each segment, in order of content id.
+
+    The `idle` segments have no rows, and get no device.
+    """
     idle = frozenset(idle)
     segments = sorted(segments, key=lambda segment: segment.content)
     segment_counts: Counter[str] = Counter()
@@ -218,7 +222,7 @@ def _gpu_reason(pick: _Pick, placement: Placement) -> str:
         notes = [f"takes {pick.fraction:g} of {name}"]
     if pick.fraction != placement.gpu_fraction:
         notes.append("a GPU in exclusive compute mode is never shared")
-    if shares.used_outside(gpu):
+    if gpu_memory.used_outside(gpu):
         notes.append(f"programs outside the database hold {gpu.outside_mb} MB of it")
     if gpu.simulated:
         notes.append("the arithmetic runs on the CPU")
@@ -234,7 +238,7 @@ def _shortage(name: str, host: Host, allotment: _Allotment, placement: Placement
     wanted = placement.gpu_fraction
     offered = allotment.offered.get(name, ())
     notes = []
-    if any(shares.memory_limit(g, wanted, allotment.taken.get(g.uuid, 0.0)) for g in offered):
+    if any(gpu_memory.memory_limit(g, wanted, allotment.taken.get(g.uuid, 0.0)) for g in offered):
         whose = "" if placement.gpu_limit == placement.max_gpus else "its role's "
         notes.append(f"the job has reached {whose}max_gpus ({placement.gpu_limit})")
     elif offered:
@@ -242,7 +246,7 @@ def _shortage(name: str, host: Host, allotment: _Allotment, placement: Placement
         notes.append(f"other segments of this job fill {count} that it can use on {name}")
         if not all(gpu.exclusive for gpu in offered):
             notes.append("a lower gpu_fraction lets more segments share a GPU")
-    obstacles = [text for gpu in host.gpus if (text := shares.obstacle(gpu, wanted))]
+    obstacles = [text for gpu in host.gpus if (text := gpu_memory.obstacle(gpu, wanted))]
     if len(offered) + len(obstacles) < len(host.gpus):
         model = next(iter(allotment.picks.values())).gpu.name
         notes.append(f"same_gpu_model leaves out the GPUs of {name} that are not {model}")

@@ -6,16 +6,16 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from madgpu.model.options import Rule, integer, parse_options
-from madgpu.model.submissions import PRIORITY
-from madgpu.placement.options import Placement
+from madgpu.common.options import Rule, integer, parse_options
+from madgpu.common.submissions import PRIORITY
+from madgpu.devices.placement.options import Placement
 
 _RULES: dict[str, Rule] = {"max_gpus": integer(0, 1_000_000), "priority": PRIORITY}
 
 
 @dataclass(frozen=True)
 class RoleSettings:
-    # Over all of the role's jobs.
+    # The limit on the GPUs of all the role's jobs together.
     max_gpus: int | None = None
     priority: int = 0
 
@@ -29,14 +29,18 @@ class Allowance:
     """What a job may have, given the role that logged in and the role that it runs as."""
 
     priority: int
-    # Over all the jobs of that login.
+    # The limit on the GPUs of all the jobs of the role that logged in.
     max_gpus: int | None
-    # Over the jobs of all who act as the other role, if there is one.
+    # The limit on the GPUs of all the jobs that run as the acting role, if that is another role.
     acting_max_gpus: int | None
 
     @classmethod
     def of(cls, stored: Mapping[str, Mapping[str, int]], login: str, acting: str) -> Allowance:
-        """The login's own settings always hold. The acting role's can only replace those of '*'."""
+        """Combines the settings of the two roles.
+
+        The login role's own settings always apply. The acting role's settings replace the defaults
+        under '*', and can otherwise only restrict the job further.
+        """
         logins, actings = stored.get(login, {}), stored.get(acting, {})
         merged = RoleSettings.parse(json.dumps({**stored.get("*", {}), **actings, **logins}))
         priority = min(merged.priority, actings.get("priority", merged.priority))

@@ -12,18 +12,19 @@ from typing import Any
 
 # A round lasts as long as its largest shard.
 _LARGEST_OVER_MEAN = 1.25
-# The share of a shard's labels that would have to change for it to look like the whole.
+# The largest share of a shard's labels that may differ from the whole table's mix of classes.
 _LABEL_DISTANCE = 0.1
-# How far a shard's mean label may lie from the whole's, in standard deviations.
+# How far a shard's mean label may lie from the whole table's, in standard deviations.
 _MEAN_DISTANCE = 0.25
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
-# Either {"among": n}, evenly; or {"to": [worker positions], "shares": [their weights]}.
+# A split is either {"among": n}, which spreads the rows evenly over n workers, or {"to": [the
+# workers' positions], "shares": [their weights]}.
 Split = dict[str, Any]
 
 
 def sizes_skewed(rows: Sequence[int]) -> bool:
-    """Each test here leaves room for chance, so that a small table is not moved for nothing."""
+    """The three tests of skew allow for chance, so that a small table is not moved needlessly."""
     mean = sum(rows) / len(rows)
     return max(rows) > _LARGEST_OVER_MEAN * mean + 2 * math.sqrt(mean)
 
@@ -40,7 +41,7 @@ def classes_skewed(shards: Sequence[Counter[int]]) -> bool:
 
 
 def means_skewed(shards: Sequence[tuple[int, float, float]]) -> bool:
-    """Each shard is its rows, and its labels' mean and variance."""
+    """Each shard is given as its number of rows, and the mean and variance of its labels."""
     total = sum(rows for rows, _, _ in shards)
     whole = sum(rows * mean for rows, mean, _ in shards) / total
     variance = sum(rows * (var + (mean - whole) * (mean - whole)) for rows, mean, var in shards)
@@ -54,9 +55,9 @@ def means_skewed(shards: Sequence[tuple[int, float, float]]) -> bool:
 def balance(
     rows: Mapping[int, int], workers: Sequence[int], hostnames: Mapping[int, str]
 ) -> dict[int, Split]:
-    """Each segment's split, such that all workers end up with as many rows.
+    """Splits each segment's rows so that all workers end up with the same number.
 
-    Rows stay on their segment if they can, and else on their host if they can.
+    Rows stay on their segment if they can, and otherwise on their host if they can.
     """
     quota = sum(rows.values()) / len(workers)
     room = dict.fromkeys(workers, quota)
@@ -82,7 +83,11 @@ def balance(
 
 
 def destinations(split: Split) -> Iterator[int]:
-    """The worker for each row in turn: the same on every run, and blind to periodic labels."""
+    """Yields the worker for each row in turn.
+
+    The sequence is the same on every run. It has no period, so labels that repeat in a pattern are
+    still spread evenly.
+    """
     if "among" in split:
         generator, order = random.Random(0), list(range(split["among"]))
         while order:

@@ -1,7 +1,8 @@
-"""The Keras objects of the Python packages that `madgpu install --allow-package` has named.
+"""The Keras objects of the Python packages that `madgpu install --allow-package` has allowed.
 
-A checked object has the key "package". That form is read without the record, so that a model
-opens on any host. It grants nothing: whoever would run it calls `require` first.
+Once checked, such an object's JSON has the key "package". JSON in that form is read without
+consulting the record of allowed packages, so that a model opens on any host. The key grants
+nothing: code that would run the object calls `require` first.
 """
 
 from __future__ import annotations
@@ -13,14 +14,15 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from madgpu.errors import NOT_READY, NOT_SUPPORTED, MadgpuError
-from madgpu.model.signatures import is_number, shown
+from madgpu.common.errors import NOT_READY, NOT_SUPPORTED, MadgpuError, package_not_allowed
+from madgpu.model.allow_lists.signatures import is_number, shown
 
 Json = dict[str, Any]
-# By package and by registered name: "layer", "loss", "metric", "schedule" or "function".
+# The record of allowed packages maps a package, and then an object's registered name, to the
+# object's kind: "layer", "loss", "metric", "schedule" or "function".
 Record = Mapping[str, Mapping[str, str]]
 
-# Hands the record to workers and scorers.
+# This environment variable passes the record to workers and scorers.
 VARIABLE = "MADGPU_PACKAGES"
 NAME = re.compile(r"[A-Za-z_]\w{0,99}(\.[A-Za-z_]\w{0,99}){0,9}", re.ASCII)
 REMEDY = (
@@ -33,7 +35,7 @@ _on_trust = contextvars.ContextVar("on_trust", default=False)
 
 
 def allow(record: Record) -> None:
-    """For this process."""
+    """Replaces this process's record of allowed packages."""
     _record.clear()
     _record.update(record)
 
@@ -44,7 +46,10 @@ def allowed() -> Record:
 
 @contextlib.contextmanager
 def on_trust() -> Iterator[None]:
-    """For a client, which cannot know what the server allows, and only looks at the JSON."""
+    """Accepts any registered custom object while the block runs.
+
+    A client needs this, because it cannot know what the server allows. It only inspects the JSON.
+    """
     token = _on_trust.set(True)
     try:
         yield
@@ -57,7 +62,10 @@ def _checked(package: str, name: str) -> Json:
 
 
 def find(spelling: str, kinds: Iterable[str]) -> Json | None:
-    """By its registered name, or by the end of that. The result has yet to get its config."""
+    """Finds an allowed object by its registered name, or by the part of that name after ">".
+
+    The result has no "config" yet, so the caller must add one.
+    """
     found = [
         _checked(package, name)
         for package, objects in _record.items()
@@ -71,7 +79,10 @@ def find(spelling: str, kinds: Iterable[str]) -> Json | None:
 
 
 def find_serialized(serialized: Json, kinds: Iterable[str]) -> Json | None:
-    """None for one of Keras's own, and for one that no allowed package has."""
+    """Finds the package's object that Keras's serialized JSON refers to.
+
+    Returns None for one of Keras's own objects, and for an object that no allowed package has.
+    """
     name, package = serialized.get("class_name"), serialized.get("package")
     if isinstance(package, str) and NAME.fullmatch(package) and isinstance(name, str):
         return _checked(package, name[:300])
@@ -83,7 +94,11 @@ def find_serialized(serialized: Json, kinds: Iterable[str]) -> Json | None:
 
 
 def plain(value: Any, what: str, nested: Callable[[Json], Any] | None = None) -> Any:
-    """A copy of an argument. A `nested` object may reach Keras, which imports by name."""
+    """Returns a copy of an argument, which must be plain JSON.
+
+    A serialized object inside it could reach Keras, which imports classes by name. So such an
+    object is passed to `nested` to be checked, and is refused if `nested` is not given.
+    """
     if value is None or isinstance(value, (bool, str)) or is_number(value):
         return value
     if isinstance(value, (list, tuple)):
@@ -110,19 +125,13 @@ def needed_by(*values: Any) -> list[str]:
     return sorted({each["package"] for each in objects_in(list(values))})
 
 
-def lacking(package: str) -> str:
-    return (
-        f'host {socket.gethostname()} has not allowed the Python package "{package}"; have a DBA '
-        f"install it on every host, and run madgpu install --allow-package {package}"
-    )
-
-
 def require(*values: Any) -> None:
-    """That this host allows every object in them."""
+    """Raises an error unless this host allows every package's object in these JSON values."""
     for each in objects_in(list(values)):
         package, name = each["package"], each["class_name"]
         if package not in _record:
-            raise MadgpuError(f"the model needs {shown(name)}, but {lacking(package)}", NOT_READY)
+            cause = package_not_allowed(package)
+            raise MadgpuError(f"the model needs {shown(name)}, but {cause}", NOT_READY)
         if name not in _record[package]:
             raise MadgpuError(
                 f'the package "{package}" on host {socket.gethostname()} had no {shown(name)} when '

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
 
 _QUOTE = '"'
 
@@ -64,14 +64,14 @@ def is_integer(value: Any) -> bool:
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:
-    """A copy of a JSON object."""
+    """Returns a copy of a JSON object, and refuses any other value."""
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise MadgpuError(f"{what} must be a JSON object, not {shown(value)}")
     return dict(value)
 
 
 def sequence(value: Any, what: str) -> list[Any]:
-    """A copy of a JSON array."""
+    """Returns a copy of a JSON array, and refuses any other value."""
     if not isinstance(value, (list, tuple)):
         raise MadgpuError(f"{what} must be a list, not {shown(value)}")
     return list(value)

@@ -1,11 +1,11 @@
-"""What Keras has and madgpu does not accept, with what to use in its place."""
+"""The Keras classes that madgpu does not accept, each with the reason and an alternative."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from madgpu.errors import suggestion
-from madgpu.model.signatures import find_name
+from madgpu.common.errors import suggestion
+from madgpu.model.allow_lists.signatures import find_name
 
 
 def _each(remedies: Mapping[str, str]) -> dict[str, str]:
@@ -29,7 +29,7 @@ LAYERS = _each(
         "Hashing HashedCrossing": (
             "it needs TensorFlow's hashes; compute the bucket in a view, with hashtext()"
         ),
-        "Discretization": "its bins are no weights; compute them in a view, with width_bucket()",
+        "Discretization": "its bins are not weights; compute them in a view, with width_bucket()",
         "MelSpectrogram STFTSpectrogram": "it is untested here; store the spectrogram as an array",
         "SpectralNormalization": "it is untested here; use kernel_constraint=MaxNorm()",
         "TernaryDense": "it is quantized; use Dense",
@@ -54,7 +54,7 @@ COMPILED = {
     "loss": _each(
         {
             "Dice Tversky Circle CTC": (
-                "it is no mean over single rows, so shards have no exact value for it; use a "
+                "it is not a mean over single rows, so shards have no exact value for it; use a "
                 "cross-entropy or a focal loss"
             ),
             "SparseCategoricalFocalCrossentropy": (
@@ -87,7 +87,7 @@ COMPILED = {
 
 
 def remedy(name: str, known: Mapping[str, str], accepted: Iterable[str]) -> str:
-    """The end of the error that refuses `name`."""
+    """Returns the end of the error message that refuses `name`."""
     found = find_name(name, known, {})
     if found:
         return f" because {known[found]}"

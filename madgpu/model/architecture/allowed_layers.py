@@ -5,11 +5,11 @@ Nothing here takes code, a path or a vocabulary file. Keep it so when adding to 
 
 from __future__ import annotations
 
-from madgpu.model.signatures import Signature, signature
+from madgpu.model.allow_lists.signatures import Signature, signature
 
 
 def _each(names: str, arguments: str = "") -> dict[str, Signature]:
-    """One signature for several classes. `Conv?D` stands for the three ranks."""
+    """Gives several classes the same signature. `Conv?D` stands for Conv1D, Conv2D and Conv3D."""
     return {
         name.replace("?", rank): signature(arguments) for name in names.split() for rank in "123"
     }
@@ -114,8 +114,9 @@ LAYERS = {
     **_each("RandomBrightness RandomContrast", "factor! value_range seed data_format"),
 }  # fmt: skip
 
-# What may sit inside another layer; TimeDistributed takes anything. Keras copies some inner layers
-# several times, so free nesting would make a small JSON text exponentially slow to build.
+# INNER_LAYERS lists the classes that may be nested in each argument of a layer. TimeDistributed is
+# the exception, and takes any layer. Keras copies some inner layers several times, so free nesting
+# would make a small JSON text exponentially slow to build.
 _CELLS = ("SimpleRNNCell", "LSTMCell", "GRUCell")
 _RECURRENT = ("SimpleRNN", "LSTM", "GRU", "RNN", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
 _ACTIVATION_LAYERS = ("ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax", "Pipeline")
@@ -150,7 +151,8 @@ LAYER_ALIASES = {
     }.items()
 }
 
-# What `x + y` and `keras.ops` leave in a functional graph, by the module that defines it.
+# The operations that `x + y` and `keras.ops` put into a functional graph, grouped by the module
+# that defines them.
 OPERATIONS = {
     "keras.src.ops.numpy": {
         **_each("Add Subtract Multiply Divide TrueDivide FloorDivide Mod Power Matmul Negative"),
@@ -206,7 +208,8 @@ CONSTRAINTS = {
     **_each("MaxNorm", "max_value axis"),
     **_each("MinMaxNorm", "min_value max_value rate axis"),
 }
-# By the last word of the argument's name, as in `kernel_initializer`.
+# The classes that an argument accepts, keyed by the last word of the argument's name, such as
+# "initializer" in `kernel_initializer`.
 WEIGHT_HELPERS = {
     "initializer": INITIALIZERS,
     "regularizer": REGULARIZERS,
@@ -234,7 +237,8 @@ TENSOR_DTYPES = signature(
     "float32 float16 bfloat16 bool int8 int16 int32 int64 uint8 uint16 uint32"
 ).accepted
 
-# The only arguments that may be text, besides names and those above.
+# These arguments take one of a few words. Besides them, only names, einsum subscripts and the
+# arguments listed above may be text.
 CHOICES = {
     argument: tuple(words.split())
     for argument, words in {
@@ -261,8 +265,8 @@ IGNORED_ARGUMENTS = signature(
     " renorm_momentum lora_alpha rng_type"
 ).accepted
 
-# Dropped when null or false, so that a newer Keras's JSON loads in an older one. When set, they
-# are refused unless the class's signature lists them.
+# These arguments are dropped when they are null or false, so that a newer Keras's JSON loads in an
+# older one. When they are set, they are refused unless the class's signature lists them.
 OFF_BY_DEFAULT = signature(
     "stateful time_major causal sparse ragged optional renorm renorm_clipping virtual_batch_size"
     " adjustment rms_scaling lora_rank quantization_config use_gate sliding_window input_axes"

@@ -9,7 +9,7 @@ from typing import Any
 from madgpu.model.architecture.wiring import Branch, Wiring, layer, named
 
 _FIRST_FILTERS, _MOST_FILTERS = 16, 128
-# Convolutions halve a picture until no side is longer than this.
+# Stages of convolution and pooling halve a picture until no side is longer than this.
 _LAST_SIDE = 7
 _PICTURE_UNITS = 64
 _PICTURE_DROPOUT = 0.25
@@ -31,7 +31,7 @@ class PictureBranch(Branch):
         return _PICTURE_UNITS
 
     def _stages(self) -> Iterator[tuple[int, int]]:
-        """Each convolution's filters and products."""
+        """Yields each convolution's number of filters, and its multiplications for one row."""
         (height, width, channels), filters = self.sides, _FIRST_FILTERS
         while True:
             yield filters, 9 * height * width * channels * filters
@@ -70,7 +70,7 @@ class PictureBranch(Branch):
 
 @dataclass(frozen=True)
 class TextBranch(Branch):
-    """The weighted sum of its terms' embeddings: see `encoders.texts.Terms`."""
+    """Turns a text into the weighted sum of its terms' embeddings. See `encoders.texts.Terms`."""
 
     terms: int
     ids: int
@@ -85,7 +85,7 @@ class TextBranch(Branch):
 
     def wire(self, wiring: Wiring, number: int, **embedding: Any) -> str:
         name = f"text_{number}"
-        # Near zero, so that a term which training seldom meets adds no noise.
+        # The embeddings start near zero, so that a term which is rare in training adds no noise.
         start = named("RandomUniform", minval=-1e-3, maxval=1e-3)
         sizes = {"input_dim": self.ids, "output_dim": self.width}
         table = layer("Embedding", f"{name}_terms", **sizes, embeddings_initializer=start)
@@ -99,7 +99,10 @@ class TextBranch(Branch):
 
 @dataclass(frozen=True)
 class SequenceBranch(Branch):
-    """Convolutions, pooled over the real steps alone: see `Sequences.marks_steps`."""
+    """Applies convolutions to a sequence, and pools them with the padding masked out.
+
+    See `Sequences.marks_steps` for the mask.
+    """
 
     steps: int
     channels: int

@@ -1,4 +1,4 @@
-"""The names of a model's inputs and outputs, and the columns that they meet."""
+"""Matches columns to a model's inputs and outputs, which are called its ends here."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from madgpu.model.architecture import graph
 
-# What one input or output answers to: its key, if the model has a dictionary, and its layer's name.
+# The names by which one input or output can be referred to: its key, if the model has a dictionary
+# of them, and then its layer's name.
 Names = list[str]
 
 _KEYS = ("input_layers", "output_layers")
@@ -35,7 +36,10 @@ def outputs(architecture: dict[str, Any]) -> list[Names]:
 
 
 def without_keys(architecture: dict[str, Any]) -> dict[str, Any]:
-    """For comparing with a model of format 1, which kept none."""
+    """Returns the architecture with its inputs and outputs as lists, and not as dictionaries.
+
+    A model stored in format 1 kept no keys, so they are removed before a comparison with one.
+    """
     config = architecture["config"]
     listed = {key: graph.endpoints(config[key], key) for key in _KEYS if key in config}
     return {**architecture, "config": {**config, **listed}}
@@ -54,14 +58,20 @@ def _by_name(ends: Sequence[Names], columns: Sequence[str]) -> dict[int, int]:
 
 
 def match(ends: Sequence[Names], columns: Sequence[str]) -> list[int]:
-    """Each end's column: the one of its name, and otherwise the next that is left."""
+    """Returns the position of the column for each input or output.
+
+    An end gets the column that has its name, and otherwise the next column that is still unmatched.
+    """
     found = _by_name(ends, columns)
     left = (index for index in range(len(columns)) if index not in found.values())
     return [found[end] if end in found else next(left) for end in range(len(ends))]
 
 
 def explain(kind: str, ends: Sequence[Names], columns: Sequence[str]) -> str | None:
-    """Says who meets whom, if neither names alone nor the user's own order decided that."""
+    """Returns a notice that says which column each input or output gets.
+
+    Returns None if names alone, or the user's own order, decided the matches.
+    """
     if not 1 < len(ends) == len(columns) or len(_by_name(ends, columns)) == len(ends):
         return None
     order = match(ends, columns)

@@ -1,11 +1,14 @@
-"""Layers that training leaves as they are. JSON does not carry their state."""
+"""Finds and sets the layers that training does not change.
+
+An architecture's JSON does not carry the weights or statistics of such layers.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.architecture import ends
 from madgpu.model.architecture.last_layers import freeze_layer, last_layer, thaw_models
@@ -25,7 +28,11 @@ def _has_weights(layer: dict[str, Any]) -> bool:
 
 
 def unlearnable_layers(layer: dict[str, Any], frozen: bool = False) -> Iterator[str]:
-    """The names of the frozen layers that have weights, and of the adapted ones."""
+    """Yields the names of the layers whose state training cannot learn.
+
+    These are the frozen layers that have weights, and the Normalization layers that get their
+    statistics from `adapt`.
+    """
     class_name, config = layer["class_name"], layer["config"]
     frozen = frozen or config.get("trainable") is False
     if class_name in (*MODELS, "Pipeline"):
@@ -40,7 +47,7 @@ def unlearnable_layers(layer: dict[str, Any], frozen: bool = False) -> Iterator[
 
 
 def _free(value: Any) -> None:
-    """The layers inside wrappers too."""
+    """Removes "trainable" from every layer in place, also from the layers inside wrappers."""
     if isinstance(value, dict) and "class_name" in value and isinstance(value.get("config"), dict):
         value["config"].pop("trainable", None)
     for inner in (
@@ -61,14 +68,20 @@ def _plain(layer: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def frozen_layers(architecture: dict[str, Any]) -> set[str]:
-    """Whether or not the JSON shows that they have weights."""
+    """Returns the names of all frozen layers, even if the JSON does not show them to have weights.
+
+    The Normalization layers that need `adapt` are included.
+    """
     thaw_models(named := with_names(architecture))
     plain = (each["config"] for each in _plain(named))
     return {*unlearnable_layers(named), *(c["name"] for c in plain if c.get("trainable") is False)}
 
 
 def with_frozen(architecture: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Just these are frozen. "*", or the network's own name, stands for all but its last layers."""
+    """Returns a copy of the architecture in which only the named layers are frozen.
+
+    "*", or the network's own name, stands for all layers except the last layer of each output.
+    """
     model = without_freezing(architecture)
     by_name = [(each["config"].get("name"), each) for each in all_layers(model)]
     for name in names:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
+from madgpu.model.allow_lists.signatures import choice, is_integer, mapping, sequence, shown
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.architecture.layer_arguments import layer_name, numbers, tensor_dtype
-from madgpu.model.signatures import choice, is_integer, mapping, sequence, shown
 
 TENSOR = "__keras_tensor__"
 
@@ -26,7 +26,10 @@ def endpoints(value: Any, what: str) -> list[list[Any]]:
 
 
 def outputs(config: dict[str, Any]) -> list[tuple[str, int, int]]:
-    """The outputs of a checked model, with calls counted from 0 as everywhere else."""
+    """Returns a checked model's outputs as (layer, call, output), with calls counted from 0.
+
+    In `output_layers` alone, Keras counts the calls of a nested Functional model from 1.
+    """
     nested = {layer["name"] for layer in config["layers"] if layer["class_name"] == "Functional"}
     return [
         (name, max(call - 1, 0) if name in nested else call, index)
@@ -35,7 +38,11 @@ def outputs(config: dict[str, Any]) -> list[tuple[str, int, int]]:
 
 
 def in_input_order(call: Any, nested: dict[str, Any]) -> Any:
-    """A nested model with a list of inputs may be called with a dictionary of their names."""
+    """Rewrites a call that passes a dictionary so that it passes a list, in the inputs' order.
+
+    Keras lets a nested model that has a list of inputs be called with a dictionary of their names.
+    Any other call is returned as it is.
+    """
     arguments = call.get("args") if isinstance(call, dict) else None
     if not (isinstance(arguments, list) and arguments and isinstance(arguments[0], dict)):
         return call
@@ -64,7 +71,8 @@ def _operand(value: Any, what: str) -> Any:
     if not isinstance(value, dict):
         return numbers(value, f"an argument in {what}")
     if "class_name" not in value:
-        # A nested model's named inputs, which `endpoints` puts in the same order.
+        # This dictionary holds a nested model's named inputs. They are sorted by key, as
+        # `endpoints` sorts that model's own inputs.
         return [_operand(item, what) for _, item in sorted(mapping(value, what).items())]
     kind = value["class_name"]
     if kind == "__tuple__":
@@ -101,7 +109,10 @@ def sources(value: Any) -> Iterator[list[Any]]:
 
 
 def call_order(config: dict[str, Any]) -> list[tuple[str, int]]:
-    """Every (layer, call), each after those it reads. Refuses loops and dangling references."""
+    """Returns every (layer, call) in an order in which each follows the calls that it reads.
+
+    Loops and references to calls that do not exist are refused.
+    """
     needs: dict[tuple[str, int], set[tuple[str, int]]] = {}
     for layer in config["layers"]:
         name = layer["name"]

@@ -1,4 +1,4 @@
-"""What a model's JSON shows of its outputs."""
+"""Reads the number of units and the activation of each output from a model's JSON."""
 
 from __future__ import annotations
 
@@ -7,18 +7,22 @@ from typing import Any, NamedTuple
 from madgpu.model.architecture import graph
 from madgpu.model.architecture.network import MODELS
 
-# These leave the range of the values as it is, but not their shape.
+# These layers change the shape of the values, but not their range.
 _RESHAPING = ("Flatten", "Reshape", "GlobalMaxPooling", "GlobalAveragePooling", "Cropping")
 
-# An output layer whose name starts so averages the answers of an ensemble's members.
+# An output layer whose name has this prefix averages the answers of an ensemble's members.
 ENSEMBLE_MEAN = "madgpu_ensemble_mean"
+# A layer whose name has this prefix adds a trend to the members' answers, which are its first
+# input.
+TREND = "madgpu_trend"
 
 
 class OutputHead(NamedTuple):
-    """None where the JSON does not show it."""
+    """The units and the activation of one output. Each is None if the JSON does not show it."""
 
     units: int | None = None
-    # "rescaled" is a linear output that the model brings to the label's units itself.
+    # The value "rescaled" means a linear output that the model itself converts to the label's
+    # units.
     activation: str | None = None
 
 
@@ -39,7 +43,9 @@ def output_heads(architecture: dict[str, Any]) -> list[OutputHead]:
     for name, call in graph.call_order(config):
         source = next(graph.sources(layers[name]["inbound_nodes"][call : call + 1]), None)
         results[name, call] = _heads_after(layers[name], head(*source) if source else OutputHead())
-        if source and name.startswith(ENSEMBLE_MEAN):
+        if source and source[0].startswith(TREND):
+            results[name, call] = [head(*source)]
+        elif source and name.startswith((ENSEMBLE_MEAN, TREND)):
             results[name, call] = [_members_head(layers[source[0]]["config"])]
     return [head(*output) for output in graph.outputs(config)]
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from madgpu.errors import NOT_SUPPORTED, MadgpuError
-from madgpu.model.signatures import is_integer, mapping, sequence, shown
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError
+from madgpu.model.allow_lists.signatures import is_integer, mapping, sequence, shown
 
-# Keras 2 wrote these, which do not change the result, and Keras 3 refuses them.
+# Keras 2 wrote these arguments. They do not change the result, and Keras 3 refuses them.
 _UNUSED_KERNEL = ("groups", "kernel_initializer", "kernel_regularizer", "kernel_constraint")
 _UNUSED = {
     "Embedding": ("input_length",),

@@ -1,13 +1,13 @@
-"""The layer that gives each of a model's answers, and how to replace it for another task."""
+"""Finds the last layer of each of a model's outputs, and replaces it for another task."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture import graph
-from madgpu.model.architecture.heads import ENSEMBLE_MEAN
+from madgpu.model.architecture.heads import ENSEMBLE_MEAN, TREND
 from madgpu.model.architecture.naming import unused_name, with_names
 from madgpu.model.architecture.network import MODELS, check_architecture
 from madgpu.model.architecture.readers import all_layers
@@ -16,14 +16,18 @@ from madgpu.model.encoders.base import Encoder
 
 Json = dict[str, Any]
 
-# These may follow a last layer: the first to finish its values, the second to reshape them.
+# These classes may follow a last layer. The first group adjusts its values, and the second reshapes
+# them.
 _FINISHING = ("Activation", "Softmax", "Rescaling", "Identity", "Dropout")
 _FLATTENING = ("Flatten", "Reshape")
 _OF_ANSWERS = (None, "linear", "softmax", "log_softmax", "sigmoid", "softplus", "exponential")
 
 
 def _backwards(model: Json, output: int) -> Iterator[Json]:
-    """The layers ahead of an output, the last first, as far as each has one source."""
+    """Yields the layers that lead to an output, the last one first.
+
+    It stops after a layer that does not read exactly one tensor.
+    """
     config = model["config"]
     if model["class_name"] == "Sequential":
         for each in reversed(config["layers"]):
@@ -40,15 +44,21 @@ def _backwards(model: Json, output: int) -> Iterator[Json]:
             return
         yield layers[name]
         sources = list(graph.sources(layers[name]["inbound_nodes"][call : call + 1]))
+        sources = sources[:1] if name.startswith(TREND) else sources
 
 
 def last_layer(architecture: Json, output: int) -> list[Json]:
-    """With those that follow it. Empty for a network without one, whose outputs are features."""
+    """Returns the layer that computes an output's answers, and then the layers that follow it.
+
+    The list is empty if there is no such layer, as in a network whose outputs are features.
+    """
     found: list[Json] = []
     for each in _backwards(architecture, output):
         kind, config = each["class_name"], each["config"]
         if config.get("activation") not in _OF_ANSWERS:
             break
+        if each.get("name", "").startswith(TREND):
+            continue
         found.insert(0, each)
         flattened = any(other["class_name"] in _FLATTENING for other in found)
         averaged = any(other.get("name", "").startswith(ENSEMBLE_MEAN) for other in found)
@@ -61,12 +71,15 @@ def last_layer(architecture: Json, output: int) -> list[Json]:
     return []
 
 
-def new_names(architecture: Json, outputs: int) -> list[str]:
+def last_layer_names(architecture: Json, outputs: int) -> list[str]:
     return [last_layer(with_names(architecture), n)[0]["config"]["name"] for n in range(outputs)]
 
 
 def thaw_models(model: Json) -> None:
-    """In place: a frozen model's layers are each frozen instead, so that one can be freed."""
+    """Replaces the freezing of a whole model by the freezing of each of its layers, in place.
+
+    A single layer can then be unfrozen.
+    """
     for each in (model, *all_layers(model)):
         if each["class_name"] in MODELS and each["config"].pop("trainable", True) is False:
             for inner in each["config"]["layers"]:
@@ -74,7 +87,7 @@ def thaw_models(model: Json) -> None:
 
 
 def freeze_layer(each: Json) -> None:
-    """Inputs and operations have no such setting."""
+    """Freezes a layer in place. Inputs and operations are skipped, as they have no such setting."""
     if each["class_name"] != "InputLayer" and not each["module"].startswith(
         ("keras.src.ops", "keras.src.activ")
     ):
@@ -99,8 +112,8 @@ def _rewrite(layers: list[Json], head: Head) -> None:
 
 def _append(model: Json, output: int, head: Head, axes: int) -> None:
     config = model["config"]
-    pooling: list[tuple[str, str, Json]] = [(f"GlobalAveragePooling{axes - 1}D", "pooled", {})] * (
-        1 < axes <= 4
+    pooling: list[tuple[str, str, Json]] = (
+        [(f"GlobalAveragePooling{axes - 1}D", "pooled", {})] if 1 < axes <= 4 else []
     )
     for kind, stem, own in (*pooling, ("Dense", "output", {"units": head.units, **head.config})):
         new = layer(kind, unused_name(stem, model), **own)
@@ -114,7 +127,10 @@ def _append(model: Json, output: int, head: Head, axes: int) -> None:
 def with_new_last_layers(
     architecture: Json, heads: Sequence[Head], labels: Sequence[Encoder]
 ) -> Json:
-    """`labels` are those that it had."""
+    """Returns a copy of the architecture with a new last layer for each of `heads`.
+
+    `labels` are the labels that the network was trained on before.
+    """
     if len(heads) != len(labels):
         raise MadgpuError(
             f"the model in initial_weights has {len(labels)} outputs but there are {len(heads)} "

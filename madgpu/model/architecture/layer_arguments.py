@@ -5,10 +5,17 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from madgpu.errors import NOT_SUPPORTED, MadgpuError, suggestion
-from madgpu.model import packages
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError, suggestion
+from madgpu.model.allow_lists import packages
+from madgpu.model.allow_lists.signatures import (
+    choice,
+    find_name,
+    is_integer,
+    is_number,
+    mapping,
+    shown,
+)
 from madgpu.model.architecture import allowed_layers as allowed
-from madgpu.model.signatures import choice, find_name, is_integer, is_number, mapping, shown
 
 _NAME_LENGTH = 500
 _FOREIGN_LETTER = re.compile(r"[^A-Za-z0-9_-]")
@@ -21,7 +28,7 @@ def keras_object(module: str, class_name: str, config: dict[str, Any]) -> dict[s
 
 
 def class_of(serialized: dict[str, Any], what: str) -> str:
-    """The class name of a serialized object, unless it is someone's own class of that name."""
+    """Returns a serialized object's class name. Refuses a custom class, whatever its name is."""
     class_name = serialized.get("class_name")
     if not isinstance(class_name, str):
         raise MadgpuError(f'{what} needs a "class_name", as in the result of model.to_json()')
@@ -38,7 +45,10 @@ def class_of(serialized: dict[str, Any], what: str) -> str:
 
 
 def layer_name(value: Any) -> str:
-    """A name that every backend accepts. Keras 2 allowed slashes, and PyTorch refuses dots."""
+    """Returns the name in a spelling that every backend accepts.
+
+    Keras 2 allowed slashes in names, and PyTorch refuses dots.
+    """
     if isinstance(value, str) and 0 < len(value) <= _NAME_LENGTH:
         name = _FOREIGN_LETTER.sub(lambda match: _spell(match.group()), value)
         name = name if name[0].isalnum() else f"n{name}"
@@ -86,7 +96,7 @@ def check_argument(key: str, value: Any, where: str) -> Any:
 
 
 def numbers(value: Any, what: str) -> Any:
-    """A number, boolean or null, or nested lists of them."""
+    """Returns a number, a boolean, a null or nested lists of them, and refuses anything else."""
     if value is None or isinstance(value, bool) or is_number(value):
         return value
     if isinstance(value, (list, tuple)):
@@ -102,7 +112,7 @@ def numbers(value: Any, what: str) -> Any:
 
 
 def tensor_dtype(value: Any, what: str) -> str:
-    # Features reach a model as float32 at best.
+    # Features reach a model with at most the precision of float32.
     if value is None or value == "float64":
         return "float32"
     return choice(value, allowed.TENSOR_DTYPES, what)
@@ -133,7 +143,7 @@ def _weight_helper(kind: str, value: Any, what: str) -> dict[str, Any]:
     if class_name is None or class_name not in classes:
         raise MadgpuError(f"{what} cannot be {shown(spelling)}{suggestion(spelling, classes)}")
     config = in_effect(mapping(serialized.get("config", {}), what))
-    config.pop("dtype", None)  # TensorFlow 1 wrote it.
+    config.pop("dtype", None)  # TensorFlow 1 wrote this argument.
     where = f"{class_name} in {what}"
     classes[class_name].check(config, where)
     checked = {key: check_argument(key, item, where) for key, item in config.items()}

@@ -7,7 +7,7 @@ import itertools
 import re
 from typing import Any
 
-from madgpu.errors import MadgpuError, suggestion
+from madgpu.common.errors import MadgpuError, suggestion
 from madgpu.model.architecture.network import MODELS
 from madgpu.model.architecture.readers import all_layers
 
@@ -21,7 +21,10 @@ def unused_name(stem: str, model: Json) -> str:
 
 
 def with_names(architecture: Json) -> Json:
-    """A copy, named as Keras would in a new process: dense, dense_1 and so on."""
+    """Returns a copy in which unnamed layers have names such as dense and dense_1.
+
+    These are the names that Keras would give them in a new process.
+    """
     named = copy.deepcopy(architecture)
     for layer in all_layers(named):
         if "name" not in layer["config"] and layer["class_name"] != "InputLayer":
@@ -31,13 +34,13 @@ def with_names(architecture: Json) -> Json:
 
 
 def require_layer(architecture: Json, name: str, option: str) -> None:
-    """`architecture` has its names."""
+    """Raises an error unless a layer has this name. `architecture` must come from `with_names`."""
     layers = [each for each in all_layers(architecture) if each["class_name"] != "InputLayer"]
     names = [each["config"]["name"] for each in layers]
     if name not in names:
         models = [each["config"]["name"] for each in layers if each["class_name"] in MODELS]
-        some = f"; it has {', '.join(dict.fromkeys([*models[:5], *names[-10:]]))}" + ", ..." * (
-            len(names) > 10
+        some = f"; it has {', '.join(dict.fromkeys([*models[:5], *names[-10:]]))}" + (
+            ", ..." if len(names) > 10 else ""
         )
         raise MadgpuError(
             f'"{option}" names "{name}", but the network has no such layer'

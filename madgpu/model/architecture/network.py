@@ -9,8 +9,19 @@ import math
 from collections import Counter
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
-from madgpu.model import limits, packages, unsupported
+from madgpu.common import limits
+from madgpu.common.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
+from madgpu.common.options import load_json
+from madgpu.model.allow_lists import packages, unsupported
+from madgpu.model.allow_lists.signatures import (
+    check_depth,
+    choice,
+    is_integer,
+    mapping,
+    sequence,
+    shown,
+    signature,
+)
 from madgpu.model.architecture import allowed_layers as allowed
 from madgpu.model.architecture import graph, keras2
 from madgpu.model.architecture.layer_arguments import (
@@ -20,16 +31,6 @@ from madgpu.model.architecture.layer_arguments import (
     keras_object,
     layer_name,
     tensor_dtype,
-)
-from madgpu.model.options import load_json
-from madgpu.model.signatures import (
-    check_depth,
-    choice,
-    is_integer,
-    mapping,
-    sequence,
-    shown,
-    signature,
 )
 
 MODELS = ("Sequential", "Functional")
@@ -69,7 +70,10 @@ def check_architecture(config: Any) -> dict[str, Any]:
 
 
 def _keep_keys(given: dict[str, Any], checked: dict[str, Any]) -> None:
-    """The keys of the outermost model's inputs and outputs are names that columns can have."""
+    """Restores the dictionary keys of the outermost model's inputs and outputs in `checked`.
+
+    They are kept because columns can be matched to them by name.
+    """
     for key in ("input_layers", "output_layers") if checked["class_name"] == "Functional" else ():
         keyed, endpoints = given["config"][key], graph.endpoints(checked["config"][key], key)
         if isinstance(keyed, dict) and len(keyed) == len(endpoints):
@@ -140,7 +144,7 @@ class _Checker:
             raise MadgpuError(message, NOT_SUPPORTED)
         allowed.LAYERS[class_name].check(config, where, also=allowed.COMMON_ARGUMENTS)
         if class_name == "Rescaling":
-            config.setdefault("offset", 0.0)  # Its from_config has no default.
+            config.setdefault("offset", 0.0)  # Keras needs it to load a Rescaling layer.
         checked = {
             key: self.layer(value)
             if (class_name, key) == ("TimeDistributed", "layer")
@@ -203,7 +207,8 @@ class _Checker:
         name = layer_name(serialized.get("name"))
         where = f'layer "{name}"'
         count_before = self._layer_count
-        # The module only tells the operation Add from the layer Add; it is never passed on.
+        # The module is read only to tell an operation, such as Add, from the layer of the same
+        # name. It is never passed on to Keras.
         module = serialized.get("module")
         if isinstance(module, str) and module.startswith(("keras.src.ops", "keras.src.activ")):
             self._count(1)
@@ -213,7 +218,8 @@ class _Checker:
         calls = serialized["inbound_nodes"]
         if calls and layer["class_name"] == "InputLayer":
             raise MadgpuError(f"{where} is an input, so its inbound_nodes must be empty")
-        # Shared models inside shared models would otherwise multiply the work without bound.
+        # Every further call of a layer counts towards the limit too. Otherwise shared models inside
+        # shared models could multiply the work without bound.
         self._count((self._layer_count - count_before) * max(len(calls) - 1, 0))
         layer["config"]["name"] = name
         if layer["class_name"] == "Functional":
@@ -234,7 +240,7 @@ def _layer_list(config: dict[str, Any]) -> list[dict[str, Any]]:
     layers = sequence(config.get("layers"), 'the "layers" of a model')
     if not layers:
         raise MadgpuError("the model has no layers; add at least one")
-    # One more than the limit is enough for the count to refuse it.
+    # Keeping one layer more than the limit is enough for `_count` to refuse the model.
     return [mapping(layer, "a layer") for layer in layers[: limits.LAYERS + 1]]
 
 
@@ -242,7 +248,7 @@ def _model_settings(config: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if config.get("name") is not None:
         settings["name"] = layer_name(config["name"])
-    # Passing trainable=True on would thaw the model's frozen layers.
+    # Passing trainable=True on to Keras would unfreeze the model's frozen layers.
     if config.get("trainable") is False:
         settings["trainable"] = False
     return settings

@@ -12,7 +12,7 @@ from madgpu.model.architecture.network import MODELS
 Json = dict[str, Any]
 
 _UNCHANGING = ("Identity", "Cast")
-# These treat each step by itself, and pass its mask on.
+# These layers treat each step separately, and pass the mask on.
 _STEPWISE = ("Dense", "Dropout", "SpatialDropout1D", "Activation", "ReLU", "Identity")
 _RECURRENT = ("SimpleRNN", "LSTM", "GRU")
 
@@ -21,18 +21,21 @@ class _Tensor(enum.Enum):
     """What a tensor has to do with the input that is followed."""
 
     INPUT = enum.auto()
-    # It says which of the input's steps are not 0.
+    # The tensor says which of the input's steps are not 0.
     MASK = enum.auto()
-    # It has the input's steps, and Keras knows which of them are padding.
+    # The tensor has the input's steps, and Keras knows which of them are padding.
     MASKED = enum.auto()
-    # It is the same however much padding the input has.
+    # The tensor is the same however much padding the input has.
     INDEPENDENT = enum.auto()
-    # The padding may have changed it.
+    # The padding may have changed the tensor.
     AFFECTED = enum.auto()
 
 
 class InputUse:
-    """It errs on the safe side: an unfamiliar layer is taken to be affected by padding."""
+    """How a network uses one of its inputs.
+
+    The analysis errs on the safe side: an unfamiliar layer is taken to be affected by padding.
+    """
 
     def __init__(self, architecture: Json, position: int) -> None:
         # Whether an Embedding looks up the whole input, so that all its values are ids.

@@ -1,4 +1,4 @@
-"""The network of a fit that was given none."""
+"""The default network, which fit uses when it is given no architecture."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 
 def all_layers(model: Json) -> Iterator[Json]:
-    """Its sub-models too, each ahead of its own layers."""
+    """Yields every layer of a model, including each nested model and then that model's layers."""
     for layer in model["config"]["layers"]:
         yield layer
         if layer["class_name"] in MODELS:
@@ -20,7 +20,11 @@ def all_layers(model: Json) -> Iterator[Json]:
 
 
 def of_input(architecture: Json, position: int | None, class_name: str) -> list[Json]:
-    """The configs of the layers of this class that are nearest to an input, or to any."""
+    """Returns the configs of the layers of this class that are nearest to the input at `position`.
+
+    If `position` is None, or the model is Sequential, it returns only the first such layer's
+    config.
+    """
     config = architecture["config"]
     if position is None or architecture["class_name"] != "Functional":
         return [

@@ -1,4 +1,4 @@
-"""Tells, from an architecture alone, whether a step is too small to share among threads."""
+"""Tells from an architecture whether a training step is too small to share among threads."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import Any
 
 from madgpu.model.architecture.network import input_shapes
 
-# Below this, waking a second thread for a matrix product costs more than it saves.
+# Below this many multiplications, waking a second thread for a matrix product costs more than it
+# saves.
 _SMALL_PRODUCT = 2**22
-# Below both of these, two threads are no faster than one, which leaves a core to prepare the rows.
+# Below both of these numbers of multiplications and of weights, two threads are no faster than one,
+# and using one leaves a core free to prepare the rows.
 _MIDDLING_PRODUCT, _MIDDLING_WEIGHTS = 2**25, 2**18
 _CHEAP_LAYERS = (
     *("InputLayer", "Activation", "ReLU", "LeakyReLU", "Softmax"),
@@ -18,7 +20,11 @@ _CHEAP_LAYERS = (
 
 
 def _largest_kernel(architecture: dict[str, Any], input_size: int) -> float:
-    """Only a perceptron's cost can be read off its JSON, so any other network counts as large."""
+    """Returns an upper bound on the number of weights in one Dense layer's kernel.
+
+    Only a perceptron's cost can be read from its JSON, so the result is infinite for any other
+    network.
+    """
     if any(len(shape) > 1 for shape in input_shapes(architecture) or []):
         return math.inf
     widths = [input_size]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from madgpu.model.architecture.network import check_architecture
 
 Json = dict[str, Any]
 
-# Each step updates the whole table, so a wider one would cost more than the rest of the network.
+# Each training step updates the whole embedding table, so a wider embedding would cost more than
+# the rest of the network.
 _EMBEDDING_UNITS = 8
 
 
@@ -21,7 +23,7 @@ _EMBEDDING_UNITS = 8
 class Head:
     units: int
     activation: str
-    # Where each unit's bias starts, if not at 0.
+    # The initial bias of each unit. Without it, the biases start at 0.
     bias: list[float] | None = None
 
     @property
@@ -32,23 +34,23 @@ class Head:
 
 @dataclass(frozen=True)
 class Branch(abc.ABC):
-    """Layers of its own for one column, whose values start at this position of the input."""
+    """The layers that read one column, whose values start at `position` in the network's input."""
 
     position: int
 
     @property
     @abc.abstractmethod
     def shape(self) -> list[int]:
-        """That of its values."""
+        """The shape of the column's values."""
 
     @property
     @abc.abstractmethod
     def width(self) -> int:
-        """How many values it puts out."""
+        """How many values the branch passes on to the rest of the network."""
 
     @property
     def products(self) -> int:
-        """The multiplications that a row takes."""
+        """Roughly how many multiplications the branch takes for one row."""
         return 0
 
     @abc.abstractmethod
@@ -57,7 +59,7 @@ class Branch(abc.ABC):
 
 @dataclass(frozen=True)
 class Lookup(Branch):
-    """One of so many ids."""
+    """Looks up a column's id in an embedding table that has `ids` rows."""
 
     ids: int
 
@@ -78,6 +80,24 @@ class Lookup(Branch):
         )
 
 
+@dataclass(frozen=True)
+class Trend(Branch):
+    """One value that bypasses the hidden layers, and is added to output number `output`."""
+
+    output: int
+
+    @property
+    def shape(self) -> list[int]:
+        return [1]
+
+    @property
+    def width(self) -> int:
+        return 0
+
+    def wire(self, wiring: Wiring, number: int, **embedding: Any) -> str:
+        return wiring.values(self.position, [1, 1])
+
+
 def width_after(inputs: int, branches: Sequence[Branch]) -> int:
     return inputs + sum(each.width - math.prod(each.shape) for each in branches)
 
@@ -95,11 +115,14 @@ def tensor(name: str, call: int = 0, index: int = 0) -> Json:
 
 
 class Wiring:
-    """A Functional model with one input. A layer's name stands for its output."""
+    """Builds a Functional model with one input.
+
+    Its methods take and return layers' names, each of which stands for that layer's output.
+    """
 
     def __init__(self, inputs: int, branches: Sequence[Branch] = ()) -> None:
         self._inputs, self._branches = inputs, branches
-        # Flat, unless one picture is all that it takes.
+        # The input is flat, unless it consists of a single picture.
         alone = [each.shape for each in branches if math.prod(each.shape) == inputs]
         self._shape = alone[0] if alone else [inputs]
         self._layers = [layer("InputLayer", "features", shape=self._shape)]
@@ -115,7 +138,7 @@ class Wiring:
         return source
 
     def values(self, start: int, shape: list[int]) -> str:
-        """A part of the input, in this shape."""
+        """Adds the layers that take the input's values from `start` on, in this shape."""
         if len(self._shape) > 1:
             return "features"
         flat = self._slice(start, start + math.prod(shape))
@@ -136,12 +159,13 @@ class Wiring:
         return self.add(operation, "features", axes)
 
     def joined(self, **embedding: Any) -> str:
-        """The input, with what each branch makes of its column in place of that."""
-        parts, start = [], 0
-        for number, each in enumerate(self._branches, 1):
+        """Adds the layers that give the input with each branch's column replaced by its output."""
+        parts, start, numbers = [], 0, itertools.count(1)
+        for each in self._branches:
             parts += [self._slice(start, each.position)] if start < each.position else []
             start = each.position + math.prod(each.shape)
-            parts.append(each.wire(self, number, **embedding))
+            if each.width:
+                parts.append(each.wire(self, next(numbers), **embedding))
         if start < self._inputs:
             parts.append(self._slice(start, self._inputs) if start else "features")
         return parts[0] if len(parts) == 1 else self.add(layer("Concatenate", "joined"), parts)

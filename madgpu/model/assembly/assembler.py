@@ -1,4 +1,4 @@
-"""From columns, a network and compile parameters to a model whose parts fit each other."""
+"""Makes a model whose parts fit each other, from columns, a network and compile parameters."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.model import packages, pairing
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.common.sql_names import some_of
+from madgpu.model.allow_lists import packages
 from madgpu.model.architecture import ends
 from madgpu.model.architecture.branches import PictureBranch, SequenceBranch, TextBranch
 from madgpu.model.architecture.ensemble import Ensemble
@@ -15,28 +16,32 @@ from madgpu.model.architecture.frozen import with_frozen
 from madgpu.model.architecture.heads import OutputHead
 from madgpu.model.architecture.last_layers import with_new_last_layers
 from madgpu.model.architecture.perceptron import default_architecture
-from madgpu.model.architecture.wiring import Branch, Head, Lookup
+from madgpu.model.architecture.wiring import Branch, Head, Lookup, Trend
+from madgpu.model.assembly import pairing
 from madgpu.model.compile import metric_rules
 from madgpu.model.compile.outputs import by_position, metrics_for
 from madgpu.model.compile.params import expects_logits, loss_family
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.encoders.frequent import EmbeddedCategories
-from madgpu.model.encoders.numbers import FAR_FROM_ZERO, Numbers, Summary
-from madgpu.model.encoders.pictures import Pictures
-from madgpu.model.encoders.sequences import Sequences
-from madgpu.model.encoders.texts import Terms
-from madgpu.model.learning import uncentred
-from madgpu.model.names import some_of
+from madgpu.model.encoders.categories import as_classes, categories_among
+from madgpu.model.encoders.numbers import FAR_FROM_ZERO, Summary, as_quantity
+from madgpu.model.encoding import Encoding
+from madgpu.model.training.row_statistics import uncentred
 
-# Stands for a label's statistics until its rows are loaded.
+# This is a placeholder for a label's statistics until its rows are loaded.
 _UNMEASURED = Summary([1.0], [1.0], 0, 1, [])
+# The class for each value of `BranchSpec.layers`.
+_BRANCHES: dict[str, Callable[..., Branch]] = {
+    "lookup": Lookup,
+    "picture": PictureBranch,
+    "text": TextBranch,
+    "sequence": SequenceBranch,
+    "trend": Trend,
+}
 
 
 def output_names(architecture: Json | None, labels: Sequence[str]) -> list[list[str]]:
-    """All that each output answers to in compile parameters."""
+    """Returns, for each output, all the names by which compile parameters can refer to it."""
     pairing.heads_of(architecture, len(labels))
     own = ends.outputs(architecture) if architecture else []
     own = own if len(own) == len(labels) else [[]] * len(labels)
@@ -44,12 +49,12 @@ def output_names(architecture: Json | None, labels: Sequence[str]) -> list[list[
 
 
 def label_order(architecture: Json | None, labels: Sequence[str]) -> list[int]:
-    """For each output, the position of its label."""
+    """Returns, for each output, the position of its label."""
     return ends.match([names[:-1] for names in output_names(architecture, labels)], labels)
 
 
 def choose_positive(encoding: Encoding, positive: str) -> None:
-    labels = [label for label in encoding.labels if isinstance(label, Categories)]
+    labels = categories_among(encoding.labels)
     having = [label for label in labels if positive in label.values]
     if not having:
         classes = [value for label in labels for value in label.values if value is not None]
@@ -63,12 +68,12 @@ def choose_positive(encoding: Encoding, positive: str) -> None:
 
 def explain_metrics(model: Model) -> list[str]:
     heads = pairing.heads_of(model.architecture, len(model.encoding.labels))
-    return [
-        text
-        for index, (label, head) in enumerate(zip(model.encoding.labels, heads))
-        if isinstance(label, Categories)
-        for text in metric_rules.explain(metrics_for(model.compile, index), label, head.units == 1)
-    ]
+    texts: list[str] = []
+    for index, (label, head) in enumerate(zip(model.encoding.labels, heads)):
+        if classes := as_classes(label):
+            metrics = metrics_for(model.compile, index)
+            texts += metric_rules.explain(metrics, classes, head.units == 1)
+    return texts
 
 
 def explain_ends(architecture: Json, features: Sequence[str], labels: Sequence[str]) -> list[str]:
@@ -80,47 +85,43 @@ def branches_for(encoding: Encoding) -> list[Branch]:
     branches: list[Branch] = []
     position = 0
     for each in encoding.features:
-        if isinstance(each, EmbeddedCategories):
-            branches.append(Lookup(position, each.kept + 1))
-        elif isinstance(each, Pictures):
-            branches.append(PictureBranch(position, tuple(each.encoded_shape)))
-        elif isinstance(each, Terms):
-            branches.append(TextBranch(position, each.size // 2, each.ids))
-        elif isinstance(each, Sequences) and each.marks_steps:
-            branches.append(SequenceBranch(position, each.steps, each.size // each.steps))
+        for spec in each.branches():
+            branches.append(_BRANCHES[spec.layers](position + spec.offset, *spec.arguments))
         position += each.encoded_size
     return branches
 
 
 @dataclass
 class Assembler:
-    """Makes a job's model, or each of its trials'."""
+    """Makes the model of a training job, or the model of each trial of a search."""
 
     encoding: Encoding
-    # For each label, whether it is a quantity.
+    # For each label, whether its task is regression.
     regressions: list[bool]
     notify: Callable[[str], None]
-    # That of a warm start, whose network and scaling are settled.
+    # The model that a warm start continues. Its network and its scaling are already settled.
     previous: Model | None = None
-    # Whether a network of the user's own gets scaled labels too.
+    # Whether labels are scaled for the user's own network too, and not only for madgpu's.
     scales_labels: bool = False
-    # The numeric labels', once the rows are loaded.
+    # The statistics of the numeric labels by name, once the rows are loaded.
     summaries: Mapping[str, Summary] = field(default_factory=dict)
-    # False while some feature's size awaits the rows.
+    # This is False while the size of some feature depends on rows that are not loaded yet.
     sized: bool = True
-    # For autofit: its network, and each class's share of the training rows, by label.
+    # autofit sets these two: its network and, by label, each class's share of the training rows.
     ensemble: Ensemble | None = None
     shares: Mapping[str, list[float]] = field(default_factory=dict)
-    # The model whose network gets new last layers, in place of a network of madgpu's own.
+    # A model whose network is given new last layers, and is used in place of madgpu's own network.
     base: Model | None = None
-    # The option.
+    # The value of the option "freeze".
     freeze: list[str] | None = None
 
     def model(self, architecture: Json | None, compiled: Json, hidden_units: list[int]) -> Model:
         names = [label.name for label in self.encoding.labels]
         if not self.previous and label_order(architecture, names) != list(range(len(names))):
             wanted = ", ".join(names[index] for index in label_order(architecture, names))
-            raise MadgpuError(f"an architecture's outputs are named {wanted}; list label so")
+            raise MadgpuError(
+                f"an architecture's outputs are named {wanted}; list label's columns in that order"
+            )
         compiled = by_position(compiled, output_names(architecture, names))
         heads = pairing.heads_of(architecture, len(names))
         labels = self.encoding.labels
@@ -169,7 +170,11 @@ class Assembler:
         return default_architecture(max(1, inputs), hidden_units, heads, branches)
 
     def _fitting(self, encoding: Encoding, architecture: Json) -> Encoding:
-        """A network of the user's own may have no room for the flags of missing values."""
+        """Returns an encoding that fits the network's inputs, or raises an error.
+
+        The user's own network may have no inputs for the flags that mark missing values. The flags
+        are then left out.
+        """
         flagged = [each.name for each in encoding.features if each.flag]
         plain = replace(encoding, features=[replace(f, flag=False) for f in encoding.features])
         if (
@@ -180,7 +185,8 @@ class Assembler:
         ):
             self.notify(
                 "the architecture has no inputs for flags, so a missing value of "
-                f"{some_of(flagged)} gets only its stand-in; add one input for each such column"
+                f"{some_of(flagged)} is filled in without a flag; add one input for each such "
+                "column"
             )
             return plain
         encoding.shapes_for(architecture)
@@ -188,13 +194,14 @@ class Assembler:
 
     def _check(self, label: Encoder, head: OutputHead, loss: Json) -> None:
         pairing.check_head(label, head, loss)
-        centred = isinstance(label, Numbers) and label.mean is not None
+        quantity = as_quantity(label)
+        centred = quantity and quantity.mean is not None
         if centred and not self.previous and head.activation != "linear":
             raise MadgpuError(
                 f'the model in initial_weights has learnt label "{label.name}" scaled, which takes '
                 "a linear Dense layer at the end; remove the last activation"
             )
-        for text in pairing.doubt_head(label, head, loss):
+        for text in pairing.head_notices(label, head, loss):
             self.notify(text)
         if summary := self.summaries.get(label.name):
             if summary.needs_centring and not label.scaling:
@@ -204,38 +211,42 @@ class Assembler:
 
     def _default_head(self, label: Encoder, loss: Json) -> Head:
         family, units = loss_family(loss), label.encoded_size
-        if isinstance(label, Pictures):
+        if label.is_from_0_to_1:
             return Head(units, "linear" if expects_logits(loss) else "sigmoid")
         if family == "regression":
             summary = self.summaries.get(label.name, _UNMEASURED)
             if loss["class_name"] not in pairing.POSITIVE_LOSSES or summary.is_far_above_zero:
                 return Head(units, "linear")
-            # The inverse of softplus, so that it starts at the label's mean.
-            starts = (max(m / d, 1e-3) for m, d in zip(summary.mean, _deviations(summary)))
+            # The bias is the inverse of softplus, so that the output starts at the label's mean.
+            starts = (max(m / d, 1e-3) for m, d in zip(summary.mean, deviations(summary)))
             return Head(units, "softplus", [math.log(math.expm1(min(s, 50))) for s in starts])
-        if family == "binary" and isinstance(label, Categories) and units == 2:
+        if family == "binary" and label.has_classes and units == 2:
             units = 1
         if expects_logits(loss) or loss["class_name"] == "CategoricalHinge":
             return Head(units, "linear")
-        # It then starts by predicting each class's share.
+        # With this bias, the network starts by predicting each class's share of the rows.
         logits = [math.log(max(share, 1e-9)) for share in self.shares.get(label.name, ())]
         bias = [logits[1] - logits[0]] if logits and units == 1 else logits
         return Head(units, "sigmoid" if family == "binary" else "softmax", bias)
 
     def _scaled(self, label: Encoder, head: OutputHead, loss: Json) -> Encoder:
-        """The network then learns the same from a label of any size and offset."""
+        """Returns the label with its scaling set, if the loss and the activation allow that.
+
+        The network then learns equally well from a label of any magnitude and offset.
+        """
         one_axis = head.units == label.size and label.scaling is None
-        if not (isinstance(label, Numbers) and loss_family(loss) == "regression" and one_axis):
+        quantity = as_quantity(label)
+        if not (quantity and loss_family(loss) == "regression" and one_axis):
             return label
         summary = self.summaries.get(label.name, _UNMEASURED)
         if loss["class_name"] == "CosineSimilarity":
             return label
         if head.activation == "linear":
-            return replace(label, mean=summary.mean, divisor=_deviations(summary))
+            return replace(quantity, mean=summary.mean, divisor=deviations(summary))
         if pairing.RANGES.get(head.activation or "") != (0, math.inf):
             return label
-        sizes = map(max, _deviations(summary), (abs(m) / FAR_FROM_ZERO for m in summary.mean))
-        return replace(label, divisor=list(sizes))
+        sizes = map(max, deviations(summary), (abs(m) / FAR_FROM_ZERO for m in summary.mean))
+        return replace(quantity, divisor=list(sizes))
 
 
 def _fits(encoding: Encoding, architecture: Json) -> bool:
@@ -246,13 +257,16 @@ def _fits(encoding: Encoding, architecture: Json) -> bool:
     return True
 
 
-def _deviations(summary: Summary) -> list[float]:
-    """A constant label gets a small one, so that its predictions stay close to it."""
+def deviations(summary: Summary) -> list[float]:
+    """Returns the standard deviations by which a label is scaled.
+
+    A constant label gets a small one in place of 0, so that predictions stay close to the constant.
+    """
     return [d or 1e-6 * (abs(m) or 1) for m, d in zip(summary.mean, summary.deviation)]
 
 
 def _check_task(label: Encoder, loss: Json) -> None:
-    if not label.shape and (loss_family(loss) == "regression") == isinstance(label, Categories):
+    if not label.shape and (loss_family(loss) == "regression") == label.has_classes:
         raise MadgpuError(
             f'the loss {loss["class_name"]} would change label "{label.name}" between regression '
             "and classification; that takes a new model, with that loss in compile_params"

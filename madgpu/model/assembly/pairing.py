@@ -6,12 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.model.architecture.heads import OutputHead, output_heads
 from madgpu.model.compile.params import check_compile_params, expects_logits, loss_family
 from madgpu.model.description import Model
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.numbers import Summary
 
 Json = dict[str, Any]
@@ -51,10 +50,10 @@ def default_loss(label: Encoder, regression: bool, head: OutputHead) -> Json:
     units, activation = head
     if regression:
         name = "MeanSquaredError"
-    elif not isinstance(label, Categories):
+    elif not label.has_classes:
         binary = activation in _SIGMOIDS or label.shape == [1]
         name = "BinaryCrossentropy" if binary else "CategoricalCrossentropy"
-    elif units == 1 or (units is None and len(label.values) == 2 and activation not in _SOFTMAXES):
+    elif units == 1 or (units is None and len(label.classes) == 2 and activation not in _SOFTMAXES):
         name = "BinaryCrossentropy"
     else:
         name = "SparseCategoricalCrossentropy"
@@ -64,14 +63,17 @@ def default_loss(label: Encoder, regression: bool, head: OutputHead) -> Json:
     return checked
 
 
-def is_open(loss: Json | None) -> bool:
-    """Whether it leaves the task to the label. A package's loss does not say what it is for."""
+def leaves_task_to_label(loss: Json | None) -> bool:
+    """Whether the label must decide the task, because the loss does not.
+
+    That is so if there is no loss, or if it is a package's loss, which does not say what it is for.
+    """
     return loss is None or ("package" in loss and "family" not in loss)
 
 
 def fitted_loss(loss: Json, label: Encoder, regression: bool, head: OutputHead) -> Json:
-    """A package's loss is taken to be for what the default loss would be for."""
-    if not is_open(loss):
+    """Returns the loss. A package's loss is given the task that the default loss would have."""
+    if not leaves_task_to_label(loss):
         return loss
     usual = default_loss(label, regression, head)
     family = "categorical" if loss_family(usual) == "sparse" else loss_family(usual)
@@ -85,8 +87,11 @@ def puts_out_scores(head: OutputHead, loss: Json) -> bool:
     return expects_logits(loss)
 
 
-def distrust(model: Model) -> Iterator[str]:
-    """fit refuses such a model, but an earlier release or another program may have made one."""
+def activation_warnings(model: Model) -> Iterator[str]:
+    """Yields a warning for each output whose activation does not suit its loss.
+
+    fit refuses such a model, but an earlier release or another program may have made one.
+    """
     labels = model.encoding.labels
     heads = heads_of(model.architecture, len(labels))
     for fault in filter(None, map(activation_fault, labels, heads, model.compile["loss"])):
@@ -94,7 +99,7 @@ def distrust(model: Model) -> Iterator[str]:
 
 
 def activation_fault(label: Encoder, head: OutputHead, loss: Json) -> str | None:
-    """What is wrong with the last activation, and its remedy."""
+    """Returns what is wrong with the last activation and how to fix it, or None if nothing is."""
     (units, activation), name, family = head, loss["class_name"], loss_family(loss)
     ending = f'the output for label "{label.name}" has the activation {activation}'
     if activation is None:
@@ -119,7 +124,7 @@ def activation_fault(label: Encoder, head: OutputHead, loss: Json) -> str | None
 def check_head(label: Encoder, head: OutputHead, loss: Json) -> None:
     """Refuses what the JSON alone shows to be wrong; a worker checks the built model."""
     name, family = loss["class_name"], loss_family(loss)
-    if isinstance(label, Categories):
+    if label.has_classes:
         if head.units is not None:
             check_output(label, [head.units], family)
     elif label.shape in ([], [1]) and (name == "CosineSimilarity" or family == "categorical"):
@@ -131,9 +136,10 @@ def check_head(label: Encoder, head: OutputHead, loss: Json) -> None:
         raise MadgpuError(fault)
 
 
-def doubt_head(label: Encoder, head: OutputHead, loss: Json) -> Iterator[str]:
+def head_notices(label: Encoder, head: OutputHead, loss: Json) -> Iterator[str]:
     squashes = head.activation in ("tanh", "softsign", *_SIGMOIDS, *_SOFTMAXES)
-    # These go on pushing an output outwards, until its slope is gone.
+    # These losses keep pushing an output outwards, until the activation saturates and its gradient
+    # vanishes.
     pushes = "Hinge" in loss["class_name"] or loss["class_name"] == "CosineSimilarity"
     if pushes and squashes and (head.units or 1) > 1:
         yield (
@@ -144,8 +150,8 @@ def doubt_head(label: Encoder, head: OutputHead, loss: Json) -> Iterator[str]:
 
 def check_output(label: Encoder, shape: Sequence[int], family: str) -> None:
     size = math.prod(shape)
-    if isinstance(label, Categories):
-        classes = len(label.values)
+    if label.has_classes:
+        classes = len(label.classes)
         fits = size == classes or (size == 1 and classes == 2 and family == "binary")
         needs = f"has {classes} classes; end the model with {classes} units"
         if classes == 2:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from madgpu.model.signatures import signature
+from madgpu.model.allow_lists.signatures import signature
 
 _EVERY_OPTIMIZER = (
     "learning_rate decay weight_decay clipnorm clipvalue global_clipnorm"
@@ -39,8 +39,9 @@ SCHEDULES = {
     }.items()
 }
 
-# By how the labels must be encoded. Each is a mean over rows; losses that compare the rows of a
-# batch (Dice, Circle) or need aligned sequences (CTC) have no exact value over shards.
+# The losses are grouped by how the labels must be encoded. Each is a mean over rows. Losses that
+# compare the rows of a batch (Dice, Circle) or need aligned sequences (CTC) are left out, because
+# they have no exact value over shards.
 LOSS_FAMILIES = {
     "sparse": {"SparseCategoricalCrossentropy": "from_logits"},
     "categorical": {
@@ -72,7 +73,8 @@ LOSSES = {
     for name, arguments in family.items()
 }
 
-# The state of each is sums and counts, so the sum of the shards' states gives the exact value.
+# The state of each of these metrics consists of sums and counts, so adding up the shards' states
+# gives the exact value.
 METRICS = {
     name: signature(f"{arguments} name")
     for names, arguments in {
@@ -124,7 +126,8 @@ IGNORED_ARGUMENTS = signature(
     "name dtype fn jit_compile is_legacy_optimizer ema_momentum ema_overwrite_frequency"
     " loss_scale_factor"
 ).accepted
-# Accepted, and dropped, only with one of these values.
+# Unless a class's signature lists it, each of these arguments is accepted only with one of these
+# values, and is then dropped.
 DEFAULT_ONLY = {
     "reduction": ("sum_over_batch_size", "auto", "mean"),
     "axis": (-1,),

@@ -7,8 +7,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.model.signatures import is_number, shown
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.model.allow_lists.signatures import is_number, shown
 
 # Python's parser recurses in C, where a long enough expression would overflow the server's stack.
 _LONGEST_TEXT = 8000

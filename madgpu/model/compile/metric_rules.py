@@ -1,10 +1,10 @@
-"""Which metrics suit a label, and which class each describes."""
+"""Decides which metrics suit a label, and which class each metric describes."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.compile.params import loss_family
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
@@ -12,7 +12,7 @@ from madgpu.model.encoders.categories import Categories
 Json = dict[str, Any]
 
 F_SCORES = ("F1Score", "FBetaScore")
-# These compare one class with all others.
+# These metrics compare one class with all the others.
 BINARY = (
     *("AUC", "Precision", "Recall", "PrecisionAtRecall", "RecallAtPrecision"),
     *("SensitivityAtSpecificity", "SpecificityAtSensitivity"),
@@ -31,15 +31,18 @@ def check_metric(metric: Json, label: Encoder, loss: Json) -> None:
             f"{config['name']} needs a classifier, but the loss {loss['class_name']} means"
             " regression; use a metric such as mae, or a cross-entropy loss"
         )
-    if isinstance(label, Categories) and config.get("class_id", 0) >= len(label.values):
+    if label.has_classes and config.get("class_id", 0) >= len(label.classes):
         raise MadgpuError(
             f'class_id of {config["name"]} is {config["class_id"]}, but label "{label.name}" has '
-            f"{len(label.values)} classes, counted from 0"
+            f"{len(label.classes)} classes, counted from 0"
         )
 
 
 def described_class(metric: Json, label: Categories, one_unit: bool) -> int | None:
-    """Its position; None for a metric over all classes. `one_unit` is one output for two."""
+    """Returns the position of the class that a metric describes, or None if it covers all classes.
+
+    `one_unit` says that the network has a single output unit for two classes.
+    """
     class_name, config = metric["class_name"], metric["config"]
     if class_name not in (*BINARY, *F_SCORES) or "average" in config:
         return None
@@ -49,11 +52,11 @@ def described_class(metric: Json, label: Categories, one_unit: bool) -> int | No
         return label.values.index(label.positive)
     if class_name in F_SCORES:
         return 1 if one_unit else None
-    return 1 if len(label.values) == 2 and "top_k" not in config else None
+    return 1 if len(label.classes) == 2 and "top_k" not in config else None
 
 
 def explain(metrics: list[Json], label: Categories, one_unit: bool) -> list[str]:
-    """Says what the metrics describe where the user has not chosen."""
+    """Returns notices that say which class each metric describes, where the user has not chosen."""
     if label.positive is not None:
         return []
     names: dict[bool, list[str]] = {True: [], False: []}

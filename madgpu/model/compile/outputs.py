@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from madgpu.errors import MadgpuError, suggestion
+from madgpu.common.errors import MadgpuError, suggestion
 from madgpu.model.compile.params import check_compile_params, loss_family
 
 Json = dict[str, Any]
@@ -32,9 +32,10 @@ def _in_order(value: Mapping[str, Any], names: Sequence[Sequence[str]], what: st
 
 
 def by_position(compiled: Json, names: Sequence[Sequence[str]]) -> Json:
-    """With no name of an output left, and a loss for each output or for none.
+    """Returns compile parameters that refer to outputs by position, and no longer by name.
 
-    `names` has all that each output answers to.
+    The result has a loss for every output, or none at all. `names` lists, for each output, all the
+    names by which it can be referred to.
     """
     losses, weights, metrics = compiled["loss"], compiled["loss_weights"], compiled["metrics"]
     if isinstance(losses, dict):
@@ -58,7 +59,7 @@ def by_position(compiled: Json, names: Sequence[Sequence[str]]) -> Json:
 
 
 def metrics_for(compiled: Json, output: int) -> list[Json]:
-    """`compiled` is by position, and has its losses."""
+    """Returns one output's metrics. `compiled` must come from `by_position`, and have losses."""
     metrics = compiled["metrics"]
     if metrics is None:
         default = "mae" if loss_family(compiled["loss"][output]) == "regression" else "accuracy"
@@ -71,7 +72,7 @@ def with_metrics(compiled: Json, listed: Sequence[list[Json]]) -> Json:
 
 
 def from_keras(config: Mapping[str, Any]) -> Json:
-    """What `get_compile_config` gives, as compile parameters that are yet to be checked."""
+    """Turns the result of Keras's `get_compile_config` into unchecked compile parameters."""
     wanted = ("optimizer", "loss", "loss_weights", "metrics", "weighted_metrics")
     given = {key: config[key] for key in wanted if config.get(key) is not None}
     optimizer, metrics = given.get("optimizer"), given.get("metrics")

@@ -6,13 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, cast
 
-from madgpu.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError, suggestion
-from madgpu.model import limits, packages, unsupported
-from madgpu.model.architecture.layer_arguments import class_of
-from madgpu.model.compile import allowed_compile as allowed
-from madgpu.model.compile.call_syntax import Call, parse_keywords, parse_value
-from madgpu.model.options import load_json
-from madgpu.model.signatures import (
+from madgpu.common import limits
+from madgpu.common.errors import LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError, suggestion
+from madgpu.common.options import load_json
+from madgpu.model.allow_lists import packages, unsupported
+from madgpu.model.allow_lists.signatures import (
     Signature,
     check_depth,
     choice,
@@ -23,11 +21,14 @@ from madgpu.model.signatures import (
     sequence,
     shown,
 )
+from madgpu.model.architecture.layer_arguments import class_of
+from madgpu.model.compile import allowed_compile as allowed
+from madgpu.model.compile.call_syntax import Call, parse_keywords, parse_value
 
 LossFamily = Literal["sparse", "categorical", "binary", "regression"]
 
 _KEYS = ("optimizer", "learning_rate", "loss", "metrics", "loss_weights")
-# MADlib accepted these; only their default means anything here.
+# MADlib accepted these keys. Here they are accepted only with their default, which is None.
 _UNSET_KEYS = ("sample_weight_mode", "weighted_metrics", "target_tensors")
 _DEPTH = 16
 _LONGEST_LIST = 1000
@@ -101,7 +102,7 @@ def default_learning_rate(optimizer_class_name: str) -> float:
 def loss_family(loss_obj: Mapping[str, Any]) -> LossFamily:
     """How labels must be encoded: class numbers, one-hot rows, 0 or 1, or as they are."""
     if "package" in loss_obj:
-        # See `pairing.fitted_loss`.
+        # `pairing.fitted_loss` gives a package's loss its family.
         return cast(LossFamily, loss_obj.get("family", "regression"))
     name = choice(loss_obj["class_name"], allowed.LOSSES, "the loss")
     family = next(family for family, names in allowed.LOSS_FAMILIES.items() if name in names)
@@ -145,8 +146,11 @@ def _as_call(value: Any, kind: str) -> Call:
 
 
 def _custom(value: Any, kind: str, own: Iterable[str]) -> dict[str, Any] | None:
-    """An object of an allowed package. Keras's `own` names come first."""
-    kinds = [kind, *["function"] * (kind != "schedule")]
+    """Returns the allowed package's object that `value` names, or None if it names none.
+
+    `own` lists Keras's own names, which take precedence.
+    """
+    kinds = [kind] if kind == "schedule" else [kind, "function"]
     if isinstance(value, str) and ">" in value and "(" not in value:
         value = {"class_name": value}
     found = packages.find_serialized(dict(value), kinds) if isinstance(value, Mapping) else None
@@ -163,7 +167,7 @@ def _custom(value: Any, kind: str, own: Iterable[str]) -> dict[str, Any] | None:
         if call.positional:
             raise MadgpuError(f"name the arguments of {call.name}, as in name=value")
         found["config"] = call.keywords
-    # It only says how precisely Keras computes, and is no plain value.
+    # "dtype" is dropped. It only says how precisely Keras computes, and is not plain JSON.
     config = {key: item for key, item in found["config"].items() if key != "dtype"}
     return {**found, "config": packages.plain(config, f"an argument of {found['class_name']}")}
 
@@ -259,7 +263,8 @@ def _optimizer(value: Any, learning_rate: Any) -> dict[str, Any]:
     config = optimizer["config"]
     if learning_rate is not None:
         config["learning_rate"] = _argument("learning_rate", learning_rate, "the optimizer")
-    # `decay` stays an argument, so that a search can still vary the rate that it starts from.
+    # `decay` stays an argument, and is not turned into a schedule here, so that a search can still
+    # vary the learning rate that the decay starts from.
     if config.get("decay") == 0:
         del config["decay"]
     if "decay" in config and isinstance(config.get("learning_rate"), dict):

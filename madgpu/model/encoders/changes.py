@@ -1,17 +1,34 @@
-"""What a user should know of a column that a model can read, but that is not as in training."""
+"""Notices about a column that a model can read, but that has changed since training.
+
+The `of_` functions return the end of a sentence, or None if no notice is needed.
+"""
 
 from __future__ import annotations
 
-from madgpu.model.columns import Column
+import math
+
+from madgpu.common.columns import Column
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.frequent import FrequentCategories
+from madgpu.model.encoders.reading import DATED
 
-# Their bucket is there for rare categories, but more than this share may be a changed spelling.
-_MANY_UNSEEN = 0.2
+# Rare categories and outliers are ordinary, but not in more than this share of the rows.
+_MANY = 0.2
+_FEWEST_OUTSIDE = 3
+# Within each of these sets of type families, values that SQL finds equal are read alike.
+_READ_ALIKE = (
+    {"an integer", "a fractional number"},
+    {*DATED},
+    {"inet", "cidr"},
+    {"_text", "_varchar", "_bpchar"},
+)
 
 
 def of_type(encoder: Encoder, column: Column) -> str | None:
-    if encoder.family in (None, column.type.family):
+    families = {encoder.family, column.type.family}
+    if encoder.family is None or len(families) == 1 or any(families <= e for e in _READ_ALIKE):
+        return None
+    if encoder.choice in ("time", "presence"):
         return None
     return (
         f"is {column.declared}, but in training it was {encoder.family}; if its values are not "
@@ -20,12 +37,39 @@ def of_type(encoder: Encoder, column: Column) -> str | None:
 
 
 def of_categories(feature: Encoder, unseen: int, rows: int) -> str | None:
-    """What those rows have."""
+    """Completes a notice that starts "N rows have", for rows with an unseen category."""
     column = f'category in column "{feature.name}"'
     if isinstance(feature, FrequentCategories):
-        return f"a rare or unseen {column}" if unseen > _MANY_UNSEEN * rows else None
-    every = ", which is every row" * (unseen == rows)
-    return f"a {column} that the model never saw{every}: it counts as none of the others"
+        return f"a rare or unseen {column}" if feature.closed or unseen > _MANY * rows else None
+    every = ", which is every row" if unseen == rows else ""
+    return f"a {column} that the model never saw{every}: it matches no known category"
+
+
+def of_range(feature: Encoder, outside: int, rows: int) -> str | None:
+    """Completes a notice that starts "N rows have", for values far outside training.
+
+    `Encoder.is_far_outside` decides which values those are.
+    """
+    if outside < _FEWEST_OUTSIDE or outside <= _MANY * rows:
+        return None
+    if feature.choice == "time":
+        return (
+            f'a time in column "{feature.name}" that is far outside the period of training, so '
+            "their predictions are unreliable; train the model on rows of their period"
+        )
+    return (
+        f'a value in column "{feature.name}" that is far outside the range of training, so their '
+        "predictions are unreliable; if its unit has changed, convert it in a view"
+    )
+
+
+def rows_to_judge_by(rows_so_far: int) -> int:
+    """Returns the `rows` to give to the functions above while the total is still unknown.
+
+    The count is raised by three standard errors, so that a few unusual rows at the start are not
+    taken for a large share.
+    """
+    return round(rows_so_far + 3 * math.sqrt(rows_so_far * (1 - _MANY) / _MANY))
 
 
 def of_shape(encoder: Encoder, shape: list[int]) -> str | None:

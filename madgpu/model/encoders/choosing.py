@@ -2,69 +2,32 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import MadgpuError
-from madgpu.model.columns import CODES, INTEGERS, TIMES, Column
-from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.frequent import EmbeddedCategories, FrequentCategories
-from madgpu.model.encoders.numbers import Numbers
-from madgpu.model.encoders.pictures import Pictures
-from madgpu.model.encoders.quantities import Quantities
-from madgpu.model.encoders.sequences import Sequences
-from madgpu.model.encoders.tags import Tags
-from madgpu.model.encoders.texts import Terms, Tokens
-from madgpu.model.encoders.times import Times
-from madgpu.model.names import quote
-
-KINDS = ("number", "category", "id", "time", "keys", "text", "image", "sequence")
-# A picture's shape until a worker has looked at the column.
-SOME_PICTURE = (32, 32, 3)
-
-_TREND_BINS = 48
-_NAME_OF_A_CODE = re.compile(r"(?i:(^|[_ .])(id|key|code|zip|zipcode|postcode))$|[a-z](Id|ID)$")
+from madgpu.common.columns import Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.model.encoders.base import Encoder, Request
+from madgpu.model.encoders.registry import ENCODERS, KEYS
 
 
 def literal_kind(column: Column) -> str | None:
-    """The kind that fit gives a column unasked, if any."""
-    if column.type.is_text or column.type.is_enum:
-        return "category"
-    return "number" if column.type.is_numeric or column.type.is_vector else None
+    """Returns the kind that fit gives the column by default, or None if there is none."""
+    return next((each.choice for each in ENCODERS if each.is_default_for(column)), None)
 
 
 def usual_kind(column: Column) -> str | None:
-    """None for a type that madgpu has no use for."""
-    name, element = column.type.builtin_name, column.type.element
-    if name in TIMES:
-        return "time"
-    if name in ("interval", "money"):
-        return "number"
-    if name in ("json", "jsonb"):
-        return "keys"
-    if column.type.scalar_name in CODES or (element and (element.is_text or element.is_enum)):
-        return "category"
-    return literal_kind(column)
-
-
-def is_named_as_a_code(column: Column) -> bool:
-    """customer_id is no quantity."""
-    return column.type.builtin_name in INTEGERS and bool(_NAME_OF_A_CODE.search(column.name))
+    """Returns the usual kind for the column's type, or None if madgpu has no use for the type."""
+    if column.type.builtin_name in ("json", "jsonb"):
+        return KEYS
+    return next((each.choice for each in ENCODERS if each.is_usual_for(column)), None)
 
 
 def require_suited(column: Column, kind: str) -> None:
     usual = usual_kind(column)
-    suits = {
-        "number": usual == "number" or column.type.is_text or column.type.is_enum,
-        "category": True,
-        "id": not column.type.element,
-        "text": Tokens.reads(column),
-        "image": Pictures.reads(column),
-        "sequence": Sequences.reads(column),
-    }
-    if not suits.get(kind, kind == usual):
+    if kind != usual and not any(each.choice == kind and each.suits(column) for each in ENCODERS):
         raise MadgpuError(
             f"column {quote(column.name)} is {column.declared}, "
             f'which cannot be encoded as "{kind}"; '
@@ -80,8 +43,14 @@ class Style:
     # Whether madgpu makes the network.
     own_network: bool = True
 
-    def encoder(self, column: Column, kind: str | None, key: str | None = None) -> Encoder:
-        """It has yet to get its shape, its values and its statistics. No `kind` means literally."""
+    def encoder(
+        self, column: Column, kind: str | None, path: Sequence[str] = (), key_is_array: bool = False
+    ) -> Encoder:
+        """Returns a new encoder, which has yet to get its shape, its values and its statistics.
+
+        If `kind` is None, the column gets fit's default. `path` leads to a JSON key, and
+        `key_is_array` says whether that key holds arrays.
+        """
         common: dict[str, Any] = {
             "name": column.name,
             "shape": [],
@@ -89,23 +58,12 @@ class Style:
             "declared": column.declared,
             "imputes": self.imputes,
         }
-        if key is not None:
+        if path:
+            common.update(name=".".join([column.name, *path]), column=column.name, family=None)
             # An object need not have every key.
-            own = {"name": f"{column.name}.{key}", "column": column.name, "key": key}
-            common.update(own, family=None, imputes=True)
-        if (kind or literal_kind(column)) == "number":
-            return Quantities(**common) if self.robust else Numbers(**common)
-        if kind is None:
-            return Categories(**common)
-        if kind == "image":
-            return Pictures(**{**common, "shape": [*SOME_PICTURE]})
-        if kind == "text":
-            return (Terms if self.own_network else Tokens)(**{**common, "shape": [2]})
-        if kind == "sequence":
-            return Sequences(**{**common, "shape": [1]}, marks_steps=self.own_network)
-        if kind == "time":
-            return Times(**common, bins=_TREND_BINS * self.robust)
-        if kind == "id":
-            # The bucket then learns from the values that training meets once.
-            return EmbeddedCategories(**common, least=2)
-        return Tags(**common) if column.type.element else FrequentCategories(**common)
+            common.update(key=path[-1], parents=list(path[:-1]), imputes=True)
+        is_array = key_is_array or bool(column.type.element)
+        request = Request(kind is not None, is_array, self.robust, self.own_network)
+        choice = kind or literal_kind(column)
+        chosen = next(each for each in ENCODERS if each.choice == choice and each.serves(request))
+        return chosen(**{**common, **chosen.initial_fields(request)})

@@ -1,4 +1,4 @@
-"""How the values of a column with gaps are spread over all shards' training rows."""
+"""The distribution of a column that may have missing values, over all shards' training rows."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 
 from madgpu.model.encoders.base import Measured
 
-# A worker reports the bounds of this many equal parts of its values.
+# A worker divides its sorted values into this many equal parts, and reports their bounds.
 PARTS = 96
 
 
 class Distribution:
-    """That of one element, or of all of a pooled array's."""
+    """The distribution of one element, or of all the elements of a pooled array."""
 
     def __init__(self, shards: Sequence[Mapping[str, Any]]) -> None:
-        # A column with no value at all is the constant 0.
+        # A column with no value at all is treated as the constant 0.
         self._shards = [each for each in shards if each["filled"]] or [
             {"filled": 1, "mean": 0.0, "variance": 0.0, "quantiles": [0.0]}
         ]
@@ -39,22 +39,23 @@ class Distribution:
 
     @property
     def varies(self) -> bool:
-        """Values such as 0.3 and 0.1 + 0.2 differ only by rounding."""
+        """Whether the values differ by more than rounding. 0.3 and 0.1 + 0.2 do not."""
         return bool(self.high - self.low > 2 * math.ulp(self.median))
 
     @property
     def spread(self) -> float:
-        """The range of the middle half or, if those are all equal, half of the whole range."""
+        """The interquartile range or, if the quartiles are equal, half of the whole range."""
         middle = self.quantile(0.75) - self.quantile(0.25)
         usual = middle if middle > 2 * math.ulp(self.median) else (self.high - self.low) / 2
-        return usual * self.varies
+        return usual if self.varies else 0.0
 
     def moments(self) -> tuple[float, float]:
-        """The mean and the deviation."""
+        """Returns the mean and the standard deviation."""
         total = sum(each["filled"] for each in self._shards)
         parts = [
             (s["filled"] / total, s["mean"] - self.median, s["variance"]) for s in self._shards
         ]
         shift = math.fsum(share * own for share, own, _ in parts)
         variance = math.fsum(share * (var + (own - shift) ** 2) for share, own, var in parts)
-        return self.median + shift, (math.sqrt(variance) or self.spread) * self.varies
+        deviation = (math.sqrt(variance) or self.spread) if self.varies else 0.0
+        return self.median + shift, deviation

@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import array
+import copy
 import math
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
-from madgpu.errors import MadgpuError
-from madgpu.model.columns import DOUBLE, Column
-from madgpu.model.encoders import parsing
+from madgpu.common.columns import DOUBLE, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.model.encoders import parsing, ranges
 from madgpu.model.encoders.base import (
     Array,
     Encoder,
     Measured,
+    Request,
     Scaling,
+    ScalingProblem,
     Statistic,
     Wire,
     are_finite,
     numpy,
 )
 from madgpu.model.encoders.distribution import Distribution
-from madgpu.model.encoders.reading import KEYS_NUMBER, as_numbers
-from madgpu.model.names import quote
+from madgpu.model.encoders.reading import as_numbers, is_textual, text_as_number
 
-# Larger arrays, and those of several axes, are images or signals. Scaling their elements apart
-# would blow up the ones that hardly vary, so they share one mean and deviation.
+# Arrays larger than this, and arrays of several axes, are taken for images or signals. Scaling each
+# element separately would magnify those that hardly vary, so all elements share one mean and
+# standard deviation.
 _LARGEST_SCALED_BY_ELEMENT = 256
 # Scaling has flattened a column if its usual values then span less than this.
 _FLATTENED = 0.02
+
+# At most 3% of any column's values are this many deviations from their mean.
+_FAR_DEVIATIONS = 6
 
 # A label whose mean lies this many deviations above 0 needs no help to stay positive.
 FAR_FROM_ZERO = 20
@@ -40,21 +46,22 @@ PERCENTILES = (2, 25, 75, 98)
 
 @dataclass(frozen=True)
 class Summary:
-    """A column's training rows. Each list has one entry, or one for each element."""
+    """Statistics of a column's training rows. Each list has one entry, or one for each element."""
 
     mean: list[float]
-    # 0 for a constant.
+    # The standard deviation. It is 0 for a constant.
     deviation: list[float]
     low: float
     high: float
-    # From a sample of the largest shard.
+    # The values at `PERCENTILES`. `of` takes them from a sample of the largest shard.
     percentiles: list[list[float]]
 
     @classmethod
     def of(cls, shards: Sequence[Mapping[str, Any]]) -> Summary:
         rows = sum(shard["rows"] for shard in shards)
         means, deviations = [], []
-        # Around one shard's mean, so that a large offset costs no digits.
+        # The sums are taken relative to one shard's mean, so that a large offset loses no
+        # precision.
         for i, origin in enumerate(shards[0]["mean"]):
             shifts = [(s["rows"] / rows, s["mean"][i] - origin, s["variance"][i]) for s in shards]
             shift = math.fsum(share * own for share, own, _ in shifts)
@@ -63,7 +70,7 @@ class Summary:
             # Values such as 0.3 and 0.1 + 0.2 differ only by rounding.
             varies = span > 2 * math.ulp(origin)
             means.append(origin + shift)
-            deviations.append(math.sqrt(variance) * varies)
+            deviations.append(math.sqrt(variance) if varies else 0.0)
         low, high = min(min(s["low"]) for s in shards), max(max(s["high"]) for s in shards)
         return cls(
             means, deviations, low, high, max(shards, key=lambda s: s["rows"])["percentiles"]
@@ -88,7 +95,7 @@ class Summary:
 
     @property
     def is_flattened(self) -> bool:
-        """Whether a few extreme values set the deviation."""
+        """Whether a few extreme values dominate the standard deviation."""
         for (low, lower, upper, high), deviation in zip(self.percentiles, self.deviation):
             if 0 < (upper - lower or high - low) < _FLATTENED * deviation:
                 return True
@@ -97,17 +104,54 @@ class Summary:
 
 @dataclass
 class Numeric(Encoder):
-    """What the encoders of numbers share."""
+    """The base class of the encoders of numbers."""
 
     choice = "number"
     plain_type = DOUBLE
+    reads_keys = True
+    shaped_by: ClassVar[tuple[str, ...]] = ("scale",)
+    takes_column_shape = True
+
+    # For a scalar that varied in training: both bounds of `usual_range`, then `least_usual_size`.
+    usual: list[float] = field(default_factory=list)
+
+    @classmethod
+    def is_default_for(cls, column: Column) -> bool:
+        return column.type.is_numeric or column.type.is_vector
+
+    @classmethod
+    def is_usual_for(cls, column: Column) -> bool:
+        return cls.is_default_for(column) or column.type.builtin_name in ("interval", "money")
+
+    @classmethod
+    def suits(cls, column: Column) -> bool:
+        return cls.is_usual_for(column) or is_textual(column)
+
+    @property
+    def usual_range(self) -> tuple[float, float] | None:
+        bounds = self.usual or self._estimated_range()
+        return (bounds[0], bounds[1]) if bounds and not self.shape else None
+
+    @property
+    def least_usual_size(self) -> float:
+        return self.usual[2] if self.usual else 0.0
+
+    def _estimated_range(self) -> list[float]:
+        """Estimates the usual range for a model that was stored without `usual`."""
+        return []
 
     @property
     def is_pooled(self) -> bool:
-        """Whether its elements share their statistics."""
         return len(self.shape or []) > 1 or self.size > _LARGEST_SCALED_BY_ELEMENT
 
+    def _reads_text(self, column: Column) -> bool:
+        """Whether the value is a text, which counts as missing unless it is a number."""
+        trained_on_text = self.imputes and self.family == "text"
+        return self.key is not None or (trained_on_text and is_textual(column))
+
     def _convert(self, column: Column) -> Column:
+        if self._reads_text(column):
+            return text_as_number(column)
         column = as_numbers(column, self.family)
         if not column.type.is_numeric:
             raise MadgpuError(
@@ -117,15 +161,15 @@ class Numeric(Encoder):
         return column
 
     def wire(self, column: Column) -> Wire:
-        """Whatever float32 cannot hold travels whole, to be centred first."""
+        """A type that float32 cannot hold is sent as float64, to be centred before rounding."""
         name = column.type.scalar_name
-        # Pixels and tokens are small, and would take twice the memory.
+        # Pixels and token ids are small integers, and would take twice the memory as float64.
         narrow = name in ("bool", "int2", "float4") or (name == "int4" and self.is_pooled)
         return "singles" if narrow else "doubles"
 
     def sql(self, column: Column) -> str:
-        brackets = "[]" * bool(column.type.element)
-        through = f"::int4{brackets}" * (column.type.scalar_name == "bool")
+        brackets = "[]" if column.type.element else ""
+        through = f"::int4{brackets}" if column.type.scalar_name == "bool" else ""
         target = "float4" if self.wire(column) == "singles" else "float8"
         value, nan = f"{column.sql}{through}::{target}{brackets}", f"'NaN'::{target}"
         if not self.imputes:
@@ -137,7 +181,9 @@ class Numeric(Encoder):
 
     def parser(self, column: Column, trusted: bool) -> parsing.Parser | None:
         if self.key is not None:
-            return _parse_key
+            return lambda value: (parsing.number_in_text(value),)
+        if self._reads_text(column):
+            return _parse_text_or_number
         if not (column.type.is_numeric or column.type.is_vector):
             return None
         size, is_vector = self.size, column.type.is_vector
@@ -158,12 +204,36 @@ class Numeric(Encoder):
 
     def learn(self, shards: Measured) -> None:
         super().learn(shards)
-        # An image must keep its shape.
+        # A flag would flatten an image, which must keep its shape.
         self.flag &= not self.is_pooled
+        if not self.shape:
+            self.usual = self._usual_in(Distribution.by_element(shards)[0])
 
-    def indicators(self, values: Array) -> Array:
-        """Inputs that need no statistics. A worker reports the range of each."""
-        return values[:, :0]
+    def _usual_in(self, values: Distribution) -> list[float]:
+        return ranges.usual_values_of(values)
+
+    def summary(self, shards: Measured) -> Summary:
+        return Summary.with_gaps(shards) if self.imputes else Summary.of(shards)
+
+    def widen_range(self, shards: Measured) -> None:
+        if not self.usual_range:
+            return
+        if self.learns:
+            seen = copy.deepcopy(self)
+            seen.learn(shards)
+            usual = seen.usual
+        else:
+            summary = self.summary(shards)
+            low, *_, high = summary.percentiles[0]
+            usual = ranges.usual_values(summary.low, low, high, summary.high)
+        if usual:
+            before = [*self.usual_range, self.least_usual_size]
+            self.usual = [pick(*pair) for pick, pair in zip((min, max, min), zip(before, usual))]
+
+    def check_stored(self) -> None:
+        super().check_stored()
+        if len(self.usual) not in (0, 3) or not are_finite(self.usual):
+            raise ValueError(f"bad range of column {self.name!r}")
 
     def _check_by_element(self, *lists: list[float] | None) -> None:
         for values in filter(None, lists):
@@ -173,9 +243,8 @@ class Numeric(Encoder):
                 raise ValueError(f"bad scaling of column {self.name!r}")
 
 
-def _parse_key(value: Any) -> Sequence[float]:
-    is_number = isinstance(value, str) and re.fullmatch(KEYS_NUMBER, value)
-    return (float(value) if is_number else math.nan,)
+def _parse_text_or_number(value: Any) -> Sequence[float]:
+    return (parsing.number_in_text(value) if type(value) is str else parsing.number(value),)
 
 
 def in_words(values: Sequence[float]) -> str:
@@ -185,11 +254,20 @@ def in_words(values: Sequence[float]) -> str:
 @dataclass
 class Numbers(Numeric):
     kind = "numbers"
+    is_elementwise = True
 
     mean: list[float] | None = None
     divisor: list[float] | None = None
-    # The median, if it imputes.
+    # The median, which replaces a missing value. It is None unless the encoder imputes.
     stand_in: list[float] | None = None
+
+    @classmethod
+    def serves(cls, request: Request) -> bool:
+        return not request.robust
+
+    @property
+    def needs_description(self) -> bool:
+        return self.learns
 
     @property
     def expanded_shape(self) -> list[int]:
@@ -213,6 +291,11 @@ class Numbers(Numeric):
         super().learn(shards)
         self.stand_in = [each.median for each in Distribution.by_element(shards)]
 
+    def _estimated_range(self) -> list[float]:
+        if not (self.mean and self.divisor and self.divisor[0]):
+            return []
+        return [self.mean[0] + side * _FAR_DEVIATIONS * self.divisor[0] for side in (-1, 1)]
+
     def expand(self, values: Array) -> Array:
         if self.stand_in:
             np = numpy()
@@ -221,11 +304,50 @@ class Numbers(Numeric):
 
     def standardize(self, summary: Summary, column: Column) -> None:
         self.mean, self.divisor = summary.mean, summary.deviation
+        if not self.shape and not self.imputes and summary.deviation[0]:
+            low, *_, high = summary.percentiles[0]
+            self.usual = ranges.usual_values(summary.low, low, high, summary.high)
         if self.wire(column) == "singles":
-            # Then the same value is scaled alike, whichever type it has when it is scored.
+            # With these rounded to float32, a value is scaled alike whichever type it has when it
+            # is scored.
             self.mean, self.divisor = (
                 array.array("f", each).tolist() for each in (self.mean, self.divisor)
             )
+
+    @property
+    def _was_constant(self) -> bool:
+        return 0 in (self.divisor or [])
+
+    def _may_lose_digits(self, column: Column) -> bool:
+        return self.mean is None and not self.is_pooled and self.wire(column) == "doubles"
+
+    def scaling_needs_rows(self, column: Column, scale: str | float) -> bool:
+        return scale == "standard" or self._was_constant or self._may_lose_digits(column)
+
+    def fit_scaling(
+        self, column: Column, scale: str | float, shards: Measured
+    ) -> list[ScalingProblem]:
+        problems: list[ScalingProblem] = []
+        if scale == "standard":
+            summary = self.summary(shards)
+            self.standardize(summary, column)
+            if not any(summary.deviation) and not self.flag:
+                problems.append("constant")
+            if summary.is_flattened:
+                problems.append("flattened")
+        elif not isinstance(scale, str):
+            self.divisor = [scale]
+        elif self._was_constant:
+            pairs = zip(self.divisor or [], self.summary(shards).deviation)
+            if any(now and not then for then, now in pairs):
+                problems.append("no longer constant")
+        if self._may_lose_digits(column) and self.summary(shards).needs_centring:
+            problems.append("uncentred")
+        return problems
+
+    def follow_label(self, other: Encoder) -> None:
+        if scaled := as_quantity(other):
+            self.mean, self.divisor = scaled.mean, scaled.divisor
 
     def describe(self) -> str:
         if self.divisor is None:
@@ -248,3 +370,8 @@ class Numbers(Numeric):
     def check_stored(self) -> None:
         super().check_stored()
         self._check_by_element(self.mean, self.divisor, self.stand_in)
+
+
+def as_quantity(label: Encoder) -> Numbers | None:
+    """Returns the label if it has numbers that can be scaled, and None for classes or a picture."""
+    return label if isinstance(label, Numbers) else None

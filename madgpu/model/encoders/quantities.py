@@ -5,39 +5,56 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from madgpu.model.encoders.base import Array, Measured, Statistic, are_finite, numpy
+from madgpu.model.encoders import ranges
+from madgpu.model.encoders.base import Array, Measured, Request, Statistic, are_finite, numpy
 from madgpu.model.encoders.distribution import Distribution
 from madgpu.model.encoders.numbers import Numeric, in_words
 
-# For a regression. An error from an outlier is squared, so the clipping is tighter. But the label
-# may follow a long tail, so a second input has that: smaller, which makes it cost more to use.
+# These apply to a regression. An error from an outlier is squared, so the clipping is tighter. But
+# the label may follow a feature's long tail, so a second input keeps the tail. That input is scaled
+# down, which makes it cost the network more to use.
 _REGRESSION_BOUND, _TAIL_SCALE, _LONGEST_TAIL = 1.0, 0.25, 30
 
 
 @dataclass
 class Quantities(Numeric):
-    """Scaled by median and quartiles, then bent towards a bound. A missing value is the median.
+    """Scales numbers by their median and quartiles, and then clips them softly at a bound.
 
-    A scalar may also have bins. Each rises from 0 to 1 between two quantiles, which lets a network
-    learn a threshold as readily as a tree does.
+    A missing value is replaced by the median. A scalar may also have bins. Each bin is an input
+    that rises from 0 to 1 between two quantiles, which lets a network learn a threshold as readily
+    as a tree does.
     """
 
     kind = "quantities"
 
     median: list[float] = field(default_factory=list)
-    # 0 for a constant.
+    # The divisor: see `Distribution.spread`. It is 0 for a constant.
     spread: list[float] = field(default_factory=list)
     # No scaled value is further than this from 0.
     bound: float = 3.0
-    # How many are wanted. Quantiles that are equal make fewer.
+    # The number of bins that is wanted. There are fewer if some quantiles are equal.
     bins: int = 0
     edges: list[float] = field(default_factory=list)
-    # If it has the second input: the range of the scaled values in training.
+    # How many of the bins were appended by warm starts. Those do not change the scale of the
+    # others.
+    later_bins: int = 0
+    # The range of the scaled values in training, if the feature has a second input for its tail.
     tail: list[float] = field(default_factory=list)
+
+    @classmethod
+    def serves(cls, request: Request) -> bool:
+        return request.robust
 
     @property
     def expanded_shape(self) -> list[int]:
         return self.shape or [max(1, len(self.edges)) + bool(self.tail)]
+
+    def suit_text(self, written_as: str | None) -> None:
+        # A text such as "N/A" counts as missing only if the encoder imputes.
+        self.imputes = True
+
+    def use_bins(self, bins: int) -> None:
+        self.bins = self.bins or bins
 
     def suit_regression(self) -> None:
         if not self.shape:
@@ -66,6 +83,9 @@ class Quantities(Numeric):
             edges = {elements[0].quantile(n / self.bins) for n in range(self.bins + 1)}
             self.edges = sorted(edges) if len(edges) > 2 else []
 
+    def _estimated_range(self) -> list[float]:
+        return ranges.around(self.edges[0], self.edges[-1]) if self.edges else []
+
     def expand(self, values: Array) -> Array:
         np = numpy()
         median, spread = np.array(self.median), np.array(self.spread)
@@ -78,8 +98,9 @@ class Quantities(Numeric):
             if self.edges:
                 starts, widths = np.array(self.edges[:-1]), np.diff(self.edges)
                 filled, usual = (((x - starts) / widths).clip(0, 1) for x in (values, median))
-                # So that a column's bins together vary about as much as one scaled number.
-                parts.append((filled - usual) * (2 / math.sqrt(len(widths))))
+                # This factor makes a column's bins together vary about as much as one scaled
+                # number.
+                parts.append((filled - usual) * (2 / math.sqrt(len(widths) - self.later_bins)))
         return np.hstack(parts)
 
     def describe(self) -> str:
@@ -87,7 +108,7 @@ class Quantities(Numeric):
             return "constant in training"
         text = f"scaled by median ({in_words(self.median)}) and quartiles, with outliers clipped"
         text += f"; {len(self.edges) - 1} bins" if self.edges else ""
-        return text + "; missing: the median" * self.imputes
+        return text + ("; missing: the median" if self.imputes else "")
 
     def check_stored(self) -> None:
         super().check_stored()
@@ -104,5 +125,6 @@ class Quantities(Numeric):
             or not are_finite(edges)
             or edges != sorted(set(edges))
             or len(edges) == 1
+            or self.later_bins not in range(max(1, len(edges) - 1))
         ):
             raise ValueError(f"bad bins of column {self.name!r}")

@@ -1,4 +1,4 @@
-"""Arrays of text, as sets: which of the frequent values a row has, and how many values in all."""
+"""Encodes an array of texts as a set: which frequent values it has, and how long it is."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import MadgpuError
-from madgpu.model.columns import TEXTS, Column
+from madgpu.common import limits
+from madgpu.common.columns import TEXT, TEXTS, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
 from madgpu.model.encoders import parsing
-from madgpu.model.encoders.base import Array, Statistic, numpy
-from madgpu.model.encoders.categories import speller
+from madgpu.model.encoders.base import Array, Request, Statistic, numpy
+from madgpu.model.encoders.categories import UNSEEN, speller
 from madgpu.model.encoders.frequent import FrequentCategories
-from madgpu.model.names import quote
+from madgpu.model.encoders.reading import json_texts
 
 
 @dataclass
@@ -22,6 +24,14 @@ class Tags(FrequentCategories):
 
     kind = "tags"
     plain_type = TEXTS
+    has_bounded_field = False
+    needs_finite_numbers = False
+    gives_one_code = False
+    most_values = limits.TAGS
+
+    @classmethod
+    def serves(cls, request: Request) -> bool:
+        return request.is_named and request.is_array
 
     @property
     def size(self) -> int:
@@ -35,12 +45,21 @@ class Tags(FrequentCategories):
     def statistic(self) -> Statistic:
         return "marks"
 
+    def _member(self, column: Column) -> Column:
+        return json_texts(column, self.path)
+
     def _convert(self, column: Column) -> Column:
         if not column.type.element:
             raise MadgpuError(
                 f"column {quote(column.name)} is {column.declared}, but the model takes an array "
                 "there; convert it in a view"
             )
+        name = column.type.scalar_name
+        # A model of an earlier release stored its timestamps as text in the time zone of its
+        # training.
+        in_utc = name == "timestamptz" and all(str(each).endswith("+00") for each in self.values)
+        if in_utc or name in ("date", "timestamp", "interval"):
+            return column.derived(f"madgpu._exact_text({column.sql})::text[]", TEXTS)
         return column
 
     def sql(self, column: Column) -> str:
@@ -49,21 +68,24 @@ class Tags(FrequentCategories):
         array = f"CASE WHEN pg_catalog.array_ndims({column.sql}) > 1 THEN {flat}"
         return f"pg_catalog.array_to_json({array} ELSE {column.sql}::text[] END)::text"
 
+    def elements_sql(self, column: Column) -> str:
+        return f"pg_catalog.unnest({column.sql}::text[])"
+
     def parser(self, column: Column, trusted: bool) -> parsing.Parser | None:
-        spell = column.type.element and speller(column.type.element, trusted)
+        in_key = self.key is not None
+        element = TEXT if in_key else column.type.element
+        spell = element and speller(element, trusted)
         if not spell:
             return None
 
         def parse(value: Any) -> Sequence[float]:
-            if value is None:
+            if value is None or (in_key and type(value) is not list):
                 return [math.nan] * self.size
-            elements, shape = parsing.flattened(value)
-            if not shape or any(isinstance(each, (list, dict)) for each in elements):
-                raise parsing.WrongType("an array of single values")
+            elements = value if in_key else _single_values(value)
             marks = [0] * len(self.values)
             for text in (spell(each) for each in elements if each is not None):
-                if text in self.codes:
-                    marks[self.codes[text]] = 1
+                if (code := self.code_of(text)) != UNSEEN:
+                    marks[code] = 1
             return [*marks, len(elements)]
 
         return parse
@@ -75,3 +97,10 @@ class Tags(FrequentCategories):
 
     def describe(self) -> str:
         return f"one input for each of {self.kept} frequent elements, and one for the length"
+
+
+def _single_values(value: Any) -> list[Any]:
+    elements, shape = parsing.flattened(value)
+    if not shape or any(isinstance(each, (list, dict)) for each in elements):
+        raise parsing.WrongType("an array of single values")
+    return elements

@@ -2,52 +2,132 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from madgpu.errors import MadgpuError
-from madgpu.model.columns import TIMES, Column
-from madgpu.model.encoders import parsing
-from madgpu.model.encoders.base import Array, Measured, numpy
+from madgpu.common.columns import TIMES, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.model.encoders import parsing, ranges
+from madgpu.model.encoders.base import Array, Encoder, Measured, Request, numpy
+from madgpu.model.encoders.distribution import Distribution
 from madgpu.model.encoders.quantities import Quantities
-from madgpu.model.encoders.reading import as_seconds
-from madgpu.model.names import quote
+from madgpu.model.encoders.reading import OF_A_DAY, ZONED, as_seconds, is_textual
 
 _DAY = 86_400
 _YEAR = 365.2425 * _DAY
-# In the order of `indicators`, each with its number of values.
+# The parts of the calendar, in the order of `indicators`, each with its number of inputs.
 _PARTS = {"hour": 24, "weekday": 7, "month": 12, "day of month": 1, "time of day": 2, "season": 2}
 _NAMES = [part for part, count in _PARTS.items() for _ in range(count)]
-_OF_A_DAY = ("time", "timetz")
+# The number of leading indicators that are hours and weekdays, and that number with the months.
+SHORT_CYCLES, CYCLES_WITH_MONTHS = 31, 43
+_TREND_BINS = 48
 
 
 @dataclass
 class Times(Quantities):
-    """Its seconds are the trend. The calendar's values follow, and are 0 for a missing time."""
+    """Encodes a time as its seconds, which carry any trend, followed by calendar inputs.
+
+    The calendar inputs are 0 for a missing time.
+
+    For times in a text column or in a JSON key, `family` is as for any such column or key ("text",
+    or None), and `written_as` gives their type. A text that is not such a time counts as missing.
+    """
 
     kind = "times"
     choice = "time"
+    shaped_by = ()
+    grows = True
 
-    # The positions, among `indicators`, of those that varied in training.
+    # The positions of the `indicators` that varied in training.
     calendar: list[int] = field(default_factory=list)
+    # For times in text, their type: "timestamp" (also for dates and months) or "time", or else
+    # "timestamptz" or "timetz" if the texts have offsets. The patterns in `reading` tell these
+    # apart.
+    written_as: str = "timestamp"
+
+    @classmethod
+    def is_default_for(cls, column: Column) -> bool:
+        return False
+
+    @classmethod
+    def is_usual_for(cls, column: Column) -> bool:
+        return column.type.builtin_name in TIMES
+
+    @classmethod
+    def suits(cls, column: Column) -> bool:
+        return cls.is_usual_for(column) or column.type.is_text
+
+    @classmethod
+    def serves(cls, request: Request) -> bool:
+        return True
+
+    @classmethod
+    def initial_fields(cls, request: Request) -> dict[str, Any]:
+        return {"bins": _TREND_BINS if request.robust else 0}
+
+    @property
+    def has_dates(self) -> bool:
+        return not self.is_time_of_day
+
+    @property
+    def trend_lines(self) -> dict[int, list[list[float]]]:
+        """The line of each label's trend along this time, by the label's position."""
+        return {}
+
+    @property
+    def _is_of_text(self) -> bool:
+        return self.key is not None or self.family == "text"
+
+    @property
+    def time_type(self) -> str:
+        """Every value is cast to this type. A date stands for its midnight."""
+        return self.family if self.family in TIMES else self.written_as
+
+    @property
+    def is_time_of_day(self) -> bool:
+        return self.time_type in OF_A_DAY
 
     @property
     def expanded_shape(self) -> list[int]:
         return [super().expanded_shape[0] + len(self.calendar)]
 
+    @property
+    def usual_range(self) -> tuple[float, float] | None:
+        return None if self.is_time_of_day else super().usual_range
+
+    def _usual_in(self, values: Distribution) -> list[float]:
+        return ranges.around(values.low, values.high)
+
     def _convert(self, column: Column) -> Column:
         name = column.type.builtin_name
-        if name not in TIMES or (name in _OF_A_DAY) != (self.family in _OF_A_DAY):
-            wanted = "a time of day" if self.family in _OF_A_DAY else "a date or a timestamp"
+        suits = name in TIMES and (name in OF_A_DAY) == self.is_time_of_day
+        if not suits and not (self._is_of_text and is_textual(column)):
+            wanted = "a time of day" if self.is_time_of_day else "a date or a timestamp"
             raise MadgpuError(
                 f"column {quote(column.name)} is {column.declared}, but the model takes {wanted} "
                 "there; cast it in a view"
             )
-        return as_seconds(column)
+        return as_seconds(column, self.time_type)
 
     def parser(self, column: Column, trusted: bool) -> parsing.Parser:
-        seconds = parsing.time_of_day if self.family in _OF_A_DAY else parsing.instant
-        return lambda value: (math.nan if value is None else seconds(value),)
+        read = parsing.time_of_day if self.is_time_of_day else parsing.instant
+        if self._is_of_text and column.type.builtin_name not in TIMES:
+            read = parsing.time_of_day_in_text if self.is_time_of_day else parsing.instant_in_text
+        wanted, is_zoned = self.time_type, self.time_type in ZONED
+
+        def parse(value: Any) -> Sequence[float]:
+            if value is None:
+                return (math.nan,)
+            seconds, has_offset = read(value)
+            if has_offset != is_zoned and not math.isnan(seconds):
+                raise parsing.NeedsZone(seconds, wanted)
+            return (seconds,)
+
+        return parse
 
     def indicators(self, values: Array) -> Array:
         np = numpy()
@@ -67,23 +147,55 @@ class Times(Quantities):
 
     def learn(self, shards: Measured) -> None:
         super().learn(shards)
-        ranges = zip(*(shard["indicators"] for shard in shards if shard["indicators"]))
-        varying = [n for n, own in enumerate(ranges) if len({x for pair in own for x in pair}) > 1]
-        self.calendar = [
-            n for n in varying if self.family not in _OF_A_DAY or _NAMES[n] != "season"
+        extremes = zip(*(shard["indicators"] for shard in shards if shard["indicators"]))
+        varying = [
+            n for n, own in enumerate(extremes) if len({x for pair in own for x in pair}) > 1
         ]
+        self.calendar = [n for n in varying if not self.is_time_of_day or _NAMES[n] != "season"]
 
     def expand(self, values: Array) -> Array:
         np = numpy()
         calendar = np.nan_to_num(self.indicators(values)[:, self.calendar])
         return np.hstack([super().expand(values), calendar])
 
+    def cycles(self, values: Array, with_months: bool) -> Array:
+        count = CYCLES_WITH_MONTHS if with_months else SHORT_CYCLES
+        return numpy().nan_to_num(self.indicators(values)[:, :count])
+
+    def suit_text(self, written_as: str | None) -> None:
+        super().suit_text(written_as)
+        self.written_as = written_as or self.written_as
+
+    def grown(self, shards: Measured) -> Encoder:
+        seen = copy.deepcopy(self)
+        seen.learn(shards)
+        edges = list(self.edges)
+        if edges:
+            # New bins are about as wide as the earlier ones, however few rows there are.
+            width = (edges[-1] - edges[0]) / len(edges)
+            for edge in seen.edges:
+                if edge - edges[-1] >= (width / 2 if edge == seen.edges[-1] else width):
+                    edges.append(edge)
+        later_bins = self.later_bins + len(edges) - len(self.edges)
+        calendar = sorted({*self.calendar, *seen.calendar})
+        return replace(self, edges=edges, later_bins=later_bins, calendar=calendar)
+
+    def input_meanings(self) -> list[Hashable]:
+        return [*range(super().expanded_shape[0]), *(("calendar", n) for n in self.calendar)]
+
     def describe(self) -> str:
         parts = ", ".join(["trend", *dict.fromkeys(_NAMES[n] for n in self.calendar)])
-        zone = ", in UTC" * (self.family in ("timetz", "timestamptz"))
-        return parts + zone + "; missing: the median" * self.imputes
+        zone = ", in UTC" if self.time_type in ZONED else ""
+        return parts + zone + ("; missing: the median" if self.imputes else "")
 
     def check_stored(self) -> None:
         super().check_stored()
+        if self.written_as not in TIMES:
+            raise ValueError(f"bad description of column {self.name!r}")
         if self.shape or not all(type(n) is int and 0 <= n < len(_NAMES) for n in self.calendar):
             raise ValueError(f"bad calendar of column {self.name!r}")
+
+
+def times_among(encoders: Iterable[Encoder]) -> list[Times]:
+    """Returns the encoders of dates, timestamps and times of day."""
+    return [each for each in encoders if isinstance(each, Times)]

@@ -1,4 +1,7 @@
-"""The member madgpu.json of an exported file: how columns become its inputs, and its classes."""
+"""Writes and reads madgpu.json, a member of an exported file.
+
+It says how columns become the network's inputs, and lists the labels' classes.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.common.errors import BAD_DATA, MadgpuError
+from madgpu.common.sql_names import some_of
 from madgpu.model.description import Json
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding, encoder_from, stored_form
-from madgpu.model.names import some_of
+from madgpu.model.encoding import Encoding, encoder_from, stored_form
 
 
 def _feature(encoder: Encoder) -> Json:
     fields = stored_form(encoder.exported())
     categories = fields.pop("values", None)
     named = {"name": encoder.name, "categories": categories, "shape": encoder.shape}
-    return {**fields, **named, "column": encoder.column_name} if encoder.learns else named
+    return (
+        {**fields, **named, "column": encoder.column_name} if encoder.needs_description else named
+    )
 
 
 def notes_for(encoding: Encoding) -> Json:
     return {
         "features": list(map(_feature, encoding.features)),
         "labels": [
-            {"name": each.name, "classes": each.values if isinstance(each, Categories) else None}
+            {"name": each.name, "classes": each.classes if each.has_classes else None}
             for each in encoding.labels
         ],
     }
@@ -45,11 +49,14 @@ def _encoder(noted: Json, column: str) -> Encoder:
     )
     if encoder.key is None:
         return replace(encoder, column=None)
-    return replace(encoder, name=f"{column}.{encoder.key}", column=column)
+    return replace(encoder, name=".".join([column, *encoder.path]), column=column)
 
 
 def noted_features(notes: Any, columns: Sequence[str]) -> list[Encoder] | None:
-    """None unless the file's inputs need more than numbers and one-hot categories."""
+    """Returns the features' encoders that the file's madgpu.json describes, for these columns.
+
+    Returns None if the file's inputs need only numbers and one-hot categories.
+    """
     features = notes.get("features") if isinstance(notes, dict) else None
     if not isinstance(features, list) or not any(
         isinstance(f, dict) and "kind" in f for f in features

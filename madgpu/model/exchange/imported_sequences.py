@@ -1,6 +1,7 @@
 """The features of an imported model that take arrays of varying length.
 
-An imported model has never seen a table, so such a feature becomes a sequence when it meets one.
+An imported model has never read a table, so such a feature becomes a sequence only when the model
+is used on one.
 """
 
 from __future__ import annotations
@@ -8,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
 from madgpu.model.architecture import readers
 from madgpu.model.architecture.padding import InputUse
 from madgpu.model.description import Json
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.encoders.sequences import Sequences
-from madgpu.model.names import quote
+from madgpu.model.encoders.sequences import Sequences, as_sequences
+from madgpu.model.encoding import Encoding
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class SequenceInput:
     """An input of the network, with the one feature that it takes."""
 
     feature: Encoder
-    # The input's shape. None is an axis that it leaves open.
+    # The input's shape. None stands for an axis of unspecified length.
     declared: list[int | None]
     use: InputUse
 
@@ -33,18 +34,19 @@ class SequenceInput:
 
     @property
     def is_asked_for(self) -> bool:
-        """Whether the option "encode" made it a sequence. If not, it takes one axis of ids."""
-        return isinstance(self.feature, Sequences)
+        """Whether the option "encode" made the feature a sequence.
+
+        If it did not, the feature is a sequence only because its input takes one axis of ids.
+        """
+        return self.feature.choice == "sequence"
 
     def encoder(self, steps: int | None) -> Sequences:
-        """Without a number of steps, it gets its shape when it meets rows."""
+        """Returns the feature as a sequence. If `steps` is None, the rows decide its shape."""
         shape = None if steps is None else [steps, *(axis or 1 for axis in self.declared[1:])]
-        if isinstance(self.feature, Sequences):
-            return replace(self.feature, shape=shape)
-        return Sequences(self.feature.name, shape, column=self.feature.column)
+        return as_sequences(self.feature, shape)
 
     def padding_notice(self, steps: int) -> str | None:
-        """For rows that have fewer steps. There is none if a mask hides the padding."""
+        """Returns the notice for rows with fewer steps, or None if a mask hides the padding."""
         if self.use.ignores_padding:
             return None
         text = f"short arrays in column {quote(self.feature.column_name)} are padded to "
@@ -63,13 +65,16 @@ def _input_of(feature: Encoder, encoding: Encoding, architecture: Json) -> Seque
 
 
 def _takes_token_ids(found: SequenceInput, encoding: Encoding) -> bool:
-    # MADlib divides ids by its normalizing constant, like any other number.
-    is_scaled = encoding.first_format == 1 and found.feature.scaling not in (None, ([0.0], [1.0]))
+    has_scaling = found.feature.scaling not in (None, ([0.0], [1.0]))
+    is_scaled = encoding.conventions.scales_ids and has_scaling
     return found.use.is_ids and len(found.declared) == 1 and found.steps != 1 and not is_scaled
 
 
 def open_inputs(encoding: Encoding, architecture: Json) -> dict[str, SequenceInput]:
-    """By feature: those that have no shape yet, and may be given arrays of any length."""
+    """Returns the inputs whose feature has no shape yet, and may be given arrays of any length.
+
+    The keys are the features' names.
+    """
     shapeless = [each for each in encoding.features if each.shape is None]
     inputs = filter(None, (_input_of(each, encoding, architecture) for each in shapeless))
     return {
@@ -80,7 +85,7 @@ def open_inputs(encoding: Encoding, architecture: Json) -> dict[str, SequenceInp
 
 
 def take_sequences(encoding: Encoding, architecture: Json, steps: Mapping[str, int]) -> None:
-    """Makes sequences of these features, each with its number of steps."""
+    """Turns each feature that `steps` names into a sequence with that number of steps."""
     inputs = open_inputs(encoding, architecture) if steps else {}
     encoding.features = [
         inputs[each.name].encoder(steps[each.name]) if each.name in steps else each
@@ -89,7 +94,7 @@ def take_sequences(encoding: Encoding, architecture: Json, steps: Mapping[str, i
 
 
 def as_sequence(feature: Encoder, encoding: Encoding, architecture: Json) -> Sequences:
-    """For the kind "sequence" in the option "encode" of an import."""
+    """Returns the encoder of a feature that an import's option "encode" calls a "sequence"."""
     found = _input_of(feature, encoding, architecture)
     if not found or len(found.declared) not in (1, 2) or None in found.declared[1:]:
         raise MadgpuError(
@@ -106,7 +111,10 @@ def as_sequence(feature: Encoder, encoding: Encoding, architecture: Json) -> Seq
 
 
 def as_fixed_numbers(feature: Encoder, encoding: Encoding, architecture: Json) -> Encoder:
-    """For the kind "number", with which an array of another length is an error, also of ids."""
+    """Returns the encoder of a feature that an import's option "encode" calls a "number".
+
+    An array of another length than the input's is then an error, even if it is an array of ids.
+    """
     found = open_inputs(encoding, architecture).get(feature.name)
     if not found:
         return feature

@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Optional
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
-from madgpu.model import assembly, limits, pairing
-from madgpu.model.columns import Type
+from madgpu.common import limits
+from madgpu.common.columns import Type
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError, suggestion
+from madgpu.common.sql_names import parse_name, quote
+from madgpu.model.assembly import assembler, pairing
 from madgpu.model.compile.metric_rules import check_metric
 from madgpu.model.compile.outputs import by_position, metrics_for, with_metrics
 from madgpu.model.compile.params import loss_family, parse_compile_params
@@ -16,8 +18,7 @@ from madgpu.model.description import Json, Model
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.model.imported_sequences import as_fixed_numbers, as_sequence
-from madgpu.model.names import parse_name, quote
+from madgpu.model.exchange.imported_sequences import as_fixed_numbers, as_sequence
 
 Classes = Optional[list[Optional[str]]]
 Shape = Sequence[Optional[int]]
@@ -26,7 +27,10 @@ _INTEGER = Type(0, "pg_catalog", "int4")
 
 
 def noted(notes: Any, kind: str, key: str, count: int) -> list[Classes]:
-    """What a file that madgpu exported says about its categories or classes."""
+    """Returns the categories or classes that a file exported by madgpu lists for each column.
+
+    Each is None if the file has no such notes, or has them for another number of columns.
+    """
     with contextlib.suppress(KeyError, TypeError):
         found = [
             each[key] and [v if v is None else str(v) for v in each[key]] for each in notes[kind]
@@ -37,7 +41,7 @@ def noted(notes: Any, kind: str, key: str, count: int) -> list[Classes]:
 
 
 def compile_params(given: Json | None, architecture: Json, labels: Sequence[str]) -> Json:
-    names = assembly.output_names(architecture, labels)
+    names = assembler.output_names(architecture, labels)
     return by_position(given or parse_compile_params(None), names)
 
 
@@ -55,7 +59,7 @@ def label_for(
         array = list(shape[:-1] if sparse else shape)
         if array in ([], [1]):
             return Numbers(name, [], type_name="float4")
-        # With an open axis, the features' shape decides.
+        # If an axis of the output has no fixed length, the features' shape decides the label's.
         known = None if None in array else [axis or 1 for axis in array]
         return Numbers(name, known, type_name="_int4" if sparse else "_float4")
     if len(classes) > limits.CLASSES:
@@ -75,12 +79,12 @@ def labels_for(
     compiled: Json,
     shapes: Sequence[Shape],
 ) -> list[Encoder]:
-    """A classifier whose classes nobody names has the integers from 0."""
+    """Returns the labels' encoders. A classifier's unnamed classes are the integers from 0."""
     labels, heads = [], pairing.heads_of(architecture, len(names))
     losses = compiled["loss"] or [None] * len(names)
     for name, values, head, shape, loss in zip(names, classes, heads, shapes, losses):
         classifies = head.activation in ("softmax", "sigmoid")
-        if loss and not pairing.is_open(loss):
+        if loss and not pairing.leaves_task_to_label(loss):
             classifies = loss_family(loss) != "regression"
         if values is None and classifies and len(shape) == 1 and shape[0]:
             numbers: Classes = [str(number) for number in range(max(2, shape[0]))]
@@ -91,7 +95,10 @@ def labels_for(
 
 
 def size_pictures(model: Model, size: Sequence[int]) -> None:
-    """Every input with a height, a width and channels then reads files."""
+    """Applies the option "image_size" of an import.
+
+    Every input that has a height, a width and channels then takes picture files.
+    """
     encoding, architecture = model.encoding, model.architecture
     declared = {f.column_name: encoding.declared_for(f, architecture) for f in encoding.features}
     columns = [name for name, shape in declared.items() if len(shape or []) == 3]
@@ -144,7 +151,7 @@ def reconcile(model: Model, shapes: Sequence[Shape], notify: Callable[[str], Non
     heads = pairing.heads_of(model.architecture, len(encoding.labels))
     given, losses = model.compile["loss"] or [None] * len(heads), []
     for label, head, shape, loss in zip(encoding.labels, heads, shapes, given):
-        classes = isinstance(label, Categories)
+        classes = label.has_classes
         regression = not classes and head.activation not in ("softmax", "sigmoid")
         usual = pairing.default_loss(label, regression, head._replace(units=[1, *shape][-1]))
         loss = loss and pairing.fitted_loss(

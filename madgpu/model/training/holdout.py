@@ -1,17 +1,95 @@
-"""Which rows validation_split holds out.
+"""Which rows are held out for validation.
 
-Each row has a key, a hash of its content and the seed. It is held out if the key is below its
-class's threshold. The model stores the thresholds, so a row keeps its side as the table grows.
+Each row has a key, which is a hash of the seed and of the row's content or group. A row is held out
+if its key is below its class's threshold. The model stores the thresholds, so a row stays in
+training or in validation as the table grows. Alternatively, all rows from a cutoff time on are held
+out.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 KEY_BITS = 47
 _KEYS = 1 << KEY_BITS
-# Copies of a row on several shards have one key, and then no threshold gives the count exactly.
-_MOST_ROUNDS = 32
+# The search for thresholds stops after this many rounds. If many rows have the same key, no
+# threshold gives the wanted count exactly.
+_MOST_ROUNDS = 24
+# With fewer different rows than this, none can be spared for validation.
+FEWEST_DIFFERENT_ROWS = 20
+# Up to this share of the rows may have the features of another row, but a different class. Beyond
+# it, the classes are left out of the key.
+_MIXED = 0.05
+
+# What a key is a hash of:
+# - "row": the features and the labels, so that identical rows stay together;
+# - "features": the same without the classes;
+# - "copy": the row and its number among its copies, so that each copy counts as a row of its own;
+# - "group": the column of `validation_by`.
+Unit = Literal["row", "features", "copy", "group"]
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """How the rows of a sample repeat. Rows that differ only in their classes count as alike."""
+
+    rows: int
+    different: int
+    # How many different rows the columns' values could make, or infinity if there are many values.
+    possible: float
+    # The number of rows that have the same features as a row of another class. Rows of the
+    # `frequent` kinds are not counted.
+    mixed: int
+    # The hashes of the kinds of row that are too frequent to be mere duplicates. A kind is a set of
+    # rows that are alike.
+    frequent: list[int]
+
+    @property
+    def are_inevitable(self) -> bool:
+        """Whether nearly every possible row is there, so that new rows will be repeats too."""
+        covered = self.possible <= 1.25 * self.different or self.different < FEWEST_DIFFERENT_ROWS
+        return covered and self.rows >= 2 * self.different
+
+    def unit(self, differ_elsewhere: bool) -> Unit:
+        """Chooses what a row's key is a hash of.
+
+        `differ_elsewhere` says that the source has further columns, such as an id.
+        """
+        if self.are_inevitable and (differ_elsewhere or self.different < FEWEST_DIFFERENT_ROWS):
+            return "copy"
+        # If one class of a kind of row were held out, training would show only the others.
+        return "features" if self.mixed > _MIXED * self.rows else "row"
+
+
+def are_frequent(counts: Any, are_mixed: Any, rows: int) -> Any:
+    """Returns which kinds of row are too frequent to be held out as a whole.
+
+    The arrays have an element for each kind. A frequent kind, such as the rows of all who answered
+    "no comment", would make up either all of the validation rows or none of them.
+    """
+    shares = counts / max(1, rows)
+    return (counts >= 10) & ((shares > 1 / FEWEST_DIFFERENT_ROWS) | (are_mixed & (shares >= 0.01)))
+
+
+def find_cutoff(
+    shards: Sequence[tuple[int, Sequence[float]]], share: float, after: float = -math.inf
+) -> float | None:
+    """Returns the time from which rows are held out, or None if none beyond `after` divides them.
+
+    Each shard gives its number of rows that have a time, and evenly spaced quantiles of the times.
+    """
+    points = sorted((time, rows / len(times)) for rows, times in shards for time in times)
+    total, earlier, best = sum(weight for _, weight in points), 0.0, None
+    for time, same in itertools.groupby(points, lambda point: point[0]):
+        miss = abs(1 - earlier / total - share)
+        if earlier and time > after and (best is None or miss < best[0]):
+            best = miss, time
+        earlier += sum(weight for _, weight in same)
+    return best[1] if best else None
 
 
 def total_held_out(rows: int, share: float) -> int:
@@ -19,13 +97,16 @@ def total_held_out(rows: int, share: float) -> int:
 
 
 def can_stratify(counts: Sequence[int], share: float) -> bool:
-    """Whether each side has room for a row of every class."""
+    """Whether training and validation each have room for a row of every class."""
     held_out = total_held_out(sum(counts), share)
     return sum(map(bool, counts)) <= min(held_out, sum(counts) - held_out)
 
 
 def targets(counts: Sequence[int], share: float) -> list[int]:
-    """How many rows of each class to hold out. A class of two or more is on both sides."""
+    """Returns how many rows of each class to hold out.
+
+    A class with two or more rows gets rows in both training and validation.
+    """
     least = [int(count > 1) for count in counts]
     most = [max(0, count - 1) for count in counts]
     wanted = [min(max(int(c * share), low), high) for c, low, high in zip(counts, least, most)]
@@ -47,7 +128,10 @@ async def find_thresholds(
     share: float,
     count_below: Callable[[list[int]], Awaitable[list[int]]],
 ) -> list[int]:
-    """Searches for all classes at once. `count_below` counts over all shards."""
+    """Finds the thresholds of all classes at once.
+
+    `count_below` counts each class's rows whose keys are below its threshold, over all shards.
+    """
     wanted = targets(counts, share)
     # For each class: a threshold that holds out too few rows, and one that holds out enough.
     lows, highs = [(0, 0)] * len(counts), [(_KEYS, count) for count in counts]
@@ -69,7 +153,9 @@ async def find_thresholds(
     def threshold(index: int) -> int:
         if not counts[index]:
             return int(share * _KEYS)
-        high, enough = highs[index]
-        return high if enough < counts[index] else lows[index][0]
+        (low, few), (high, enough) = lows[index], highs[index]
+        # One large group may lie just at the threshold.
+        overshoots = few and enough > 1.5 * wanted[index]
+        return low if overshoots or enough == counts[index] else high
 
     return list(map(threshold, range(len(counts))))

@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.model.columns import Column
-from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.encoders.numbers import Numbers, Summary
-from madgpu.model.names import quote, some_of
-
-
-def _was_constant(feature: Encoder) -> bool:
-    return isinstance(feature, Numbers) and 0 in (feature.divisor or [])
-
-
-def _may_lose_digits(feature: Encoder, column: Column) -> bool:
-    uncentred = isinstance(feature, Numbers) and feature.mean is None and not feature.is_pooled
-    return uncentred and feature.wire(column) == "doubles"
+from madgpu.common.columns import Column
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.common.sql_names import quote, some_of
+from madgpu.model.encoders.base import Encoder, Measured, ScalingProblem
+from madgpu.model.encoders.numbers import Summary, as_quantity
+from madgpu.model.encoding import Encoding
 
 
 def columns_to_measure(
@@ -30,15 +21,8 @@ def columns_to_measure(
     features = [
         each
         for each in encoding.features
-        if (is_new and each.learns)
-        or (
-            isinstance(each, Numbers)
-            and (
-                scale == "standard"
-                or _was_constant(each)
-                or _may_lose_digits(each, columns[each.name])
-            )
-        )
+        if (each.learns if is_new else each.usual_range)
+        or each.scaling_needs_rows(columns[each.name], scale)
     ]
     return [each.name for each in (*features, *encoding.labels) if each.statistic != "nothing"]
 
@@ -46,20 +30,23 @@ def columns_to_measure(
 def given_class_weights(
     encoding: Encoding, weights: str | Mapping[str, float] | None
 ) -> list[float] | None:
-    """None also for "balanced", which takes the rows."""
+    """Returns the weight that the user gave each class, or None if there are none.
+
+    It also returns None for "balanced", whose weights are computed later from the rows.
+    """
     if weights is None:
         return None
     label, *others = encoding.labels
-    if others or not isinstance(label, Categories):
+    if others or not label.has_classes:
         raise MadgpuError("class_weight needs a classifier with one label; leave it out")
     if isinstance(weights, str):
         return None
-    for name in weights.keys() - label.values:
+    for name in weights.keys() - label.classes:
         raise MadgpuError(
             f"class_weight names {name!r}, which is not one of the label's classes"
-            + suggestion(name, filter(None, label.values))
+            + suggestion(name, filter(None, label.classes))
         )
-    return [1.0 if name is None else weights.get(name, 1.0) for name in label.values]
+    return [1.0 if name is None else weights.get(name, 1.0) for name in label.classes]
 
 
 def uncentred(name: str) -> str:
@@ -73,73 +60,66 @@ def _flattened(names: Sequence[str], is_feature: bool = False) -> str:
     return (
         f"extreme values in column {some_of(names)} leave its other values almost equal once it is "
         "scaled; if they are outliers or stand for NULL, filter them, or take a logarithm, in a "
-        "view" + '; or give {"scale": "robust"}' * is_feature
+        "view" + ('; or give {"scale": "robust"}' if is_feature else "")
     )
 
 
 @dataclass
-class Findings:
-    # Those of each shard that has rows, by column.
+class RowStatistics:
+    # The statistics of each shard that has rows, by column.
     shards: Sequence[Mapping[str, Mapping[str, Any]]]
 
-    def counts(self, label: Categories) -> list[int]:
+    def counts(self, label: Encoder) -> list[int]:
         listed = [shard[label.name]["counts"] for shard in self.shards]
-        return [sum(each) for each in zip([0] * len(label.values), *listed)]
+        return [sum(each) for each in zip([0] * len(label.classes), *listed)]
 
-    def _summary(self, encoder: Encoder) -> Summary:
-        shards = [shard[encoder.name] for shard in self.shards]
-        return Summary.with_gaps(shards) if encoder.imputes else Summary.of(shards)
+    def of(self, encoder: Encoder) -> Measured:
+        """One column's statistics from each shard. Empty if the column was not measured."""
+        return [shard[encoder.name] for shard in self.shards if encoder.name in shard]
 
-    def teach(self, encoding: Encoding) -> None:
+    def fit_encoders(self, encoding: Encoding) -> None:
         for each in encoding.features:
             if each.learns and each.statistic != "nothing":
-                each.learn([shard[each.name] for shard in self.shards])
+                each.learn(self.of(each))
+
+    def widen_ranges(self, encoding: Encoding) -> None:
+        """Widens the features' usual ranges in a warm start, to take in the new training rows."""
+        for each in encoding.features:
+            each.widen_range(self.of(each))
 
     def fit_features(
         self, encoding: Encoding, columns: Mapping[str, Column], scale: str | float
     ) -> Iterator[str]:
         """Sets the features' scaling, and yields notices."""
-        constant, flattened, woken = [], [], []
-        for feature in encoding.features:
-            if type(feature) is Categories and scale in ("standard", "robust"):
-                feature.constant = len(feature.values) == 1 and not feature.flag
-                constant += [feature.name] * feature.constant
-            elif isinstance(feature, Numbers) and scale == "standard":
-                summary = self._summary(feature)
-                feature.standardize(summary, columns[feature.name])
-                constant += [feature.name] * (not any(summary.deviation) and not feature.flag)
-                flattened += [feature.name] * summary.is_flattened
-            elif isinstance(feature, Numbers) and not isinstance(scale, str):
-                feature.divisor = [scale]
-            elif isinstance(feature, Numbers) and _was_constant(feature):
-                pairs = zip(feature.divisor or [], self._summary(feature).deviation)
-                woken += [feature.name] * any(now and not then for then, now in pairs)
+        names: dict[ScalingProblem, list[str]] = defaultdict(list)
         for each in encoding.features:
-            if _may_lose_digits(each, columns[each.name]) and self._summary(each).needs_centring:
-                yield uncentred(each.name)
-        if constant:
+            for problem in each.fit_scaling(columns[each.name], scale, self.of(each)):
+                names[problem].append(each.name)
+        yield from map(uncentred, names["uncentred"])
+        if constant := names["constant"]:
             yield f"column {some_of(constant)} is constant, so it has no effect on predictions"
-        if flattened:
+        if flattened := names["flattened"]:
             yield _flattened(flattened, is_feature=True)
-        if woken:
+        if varied := names["no longer constant"]:
             yield (
-                f"column {some_of(woken)} was constant when the model was first trained, so it "
+                f"column {some_of(varied)} was constant when the model was first trained, so it "
                 "still has no effect; to use it, train a new model with replace"
             )
 
     def label_summaries(
         self, encoding: Encoding, notify: Callable[[str], None]
     ) -> dict[str, Summary]:
-        found = {e.name: self._summary(e) for e in encoding.labels if isinstance(e, Numbers)}
+        quantities = filter(None, map(as_quantity, encoding.labels))
+        found = {each.name: each.summary(self.of(each)) for each in quantities}
         if flattened := [name for name, summary in found.items() if summary.is_flattened]:
             notify(_flattened(flattened))
         return found
 
     def shares(self, encoding: Encoding, weights: list[float] | None) -> dict[str, list[float]]:
-        """By label: each class's part of the training rows' weight."""
+        """Returns, for each label with classes, each class's share of the training rows' weight."""
         found = {}
         for label in encoding.labels:
-            if isinstance(label, Categories):
+            if label.has_classes:
                 counts = [
                     n * (weights[i] if weights else 1) for i, n in enumerate(self.counts(label))
                 ]
@@ -148,7 +128,6 @@ class Findings:
 
     def balanced_weights(self, encoding: Encoding) -> list[float]:
         (label,) = encoding.labels
-        assert isinstance(label, Categories)
         counts = self.counts(label)
         share = sum(counts) / sum(map(bool, counts))
         return [share / count if count else 1.0 for count in counts]

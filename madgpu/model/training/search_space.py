@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
-from madgpu.model import limits
+from madgpu.common import limits
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.common.options import bad_value, boolean, check_options, load_json, number
 from madgpu.model.architecture.network import check_architecture, parse_architecture
 from madgpu.model.compile.params import override
-from madgpu.model.options import bad_value, boolean, check_options, load_json, number
-from madgpu.model.training_options import check_batch_size, hidden_units
+from madgpu.model.training.training_options import check_batch_size, hidden_units
 
 Json = dict[str, Any]
 
@@ -45,11 +45,16 @@ class Choices:
 
 
 class Space:
-    """Each dimension is a list of choices, or a range: low, high, log and whole."""
+    """The space that `tune` searches.
+
+    Each dimension is a list of choices, or a range with the keys low, high, log and whole.
+    """
 
     def __init__(self, text: str | None) -> None:
         if text is not None and len(text) > limits.ARCHITECTURE_BYTES:
-            raise MadgpuError(f"space may have {limits.ARCHITECTURE_BYTES} bytes", LIMIT_EXCEEDED)
+            raise MadgpuError(
+                f"space may have at most {limits.ARCHITECTURE_BYTES} bytes", LIMIT_EXCEEDED
+            )
         given = load_json(text or "null", "space")
         if not isinstance(given, dict) or not given:
             raise bad_value("space", 'an object such as {"learning_rate": [0.01, 0.001]}', given)
@@ -62,7 +67,7 @@ class Space:
         return math.prod(map(len, self.dimensions.values()))
 
     def for_sampler(self) -> Json:
-        """Choices are replaced by their count; the sampler picks an index."""
+        """Replaces each list of choices by its length, so that the sampler picks an index."""
         return {k: len(v) if isinstance(v, list) else v for k, v in self.dimensions.items()}
 
     def point(self, sample: Mapping[str, Any]) -> Json:
@@ -72,7 +77,7 @@ class Space:
         }
 
     def probes(self) -> Iterator[Json]:
-        """Points that between them hold every choice and both ends of every range."""
+        """Yields points that together have every choice, and both ends of every range."""
         values = {
             key: each if isinstance(each, list) else [each["low"], each["high"]]
             for key, each in self.dimensions.items()

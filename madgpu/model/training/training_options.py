@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from madgpu.model import limits
+from madgpu.common import limits
+from madgpu.common.options import Rule, bad_value, boolean, choice, integer, number, short_text
 from madgpu.model.architecture.layer_arguments import layer_name
 from madgpu.model.compile.params import check_compile_params
-from madgpu.model.encoders.choosing import KINDS
-from madgpu.model.options import Rule, bad_value, boolean, choice, integer, number, short_text
+from madgpu.model.encoders.registry import CHOICES
 
 _UNITS = integer(1, limits.PARAMETERS)
 _POSITIVE = number(0, 1e30, above_low=True)
 _TAG_CHARACTERS = 1000
 _MOST_THRESHOLDS = 10_001
 
-# As in the SQL functions' signatures.
+# This must match the default in the SQL functions' signatures.
 DEFAULT_BATCH_SIZE = 32
 
 
@@ -46,6 +46,14 @@ def _fraction(key: str, value: Any) -> float:
     if fraction == 1:
         raise bad_value(key, "below 1, to leave rows for training", value)
     return fraction
+
+
+def _validation_by(key: str, value: Any) -> str | dict[str, str]:
+    if value == "random":
+        return "random"
+    if not isinstance(value, dict) or list(value) not in (["time"], ["group"]):
+        raise bad_value(key, '"random", {"time": "a column"} or {"group": "a column"}', value)
+    return {kind: short_text(f"{key}'s {kind}", name) for kind, name in value.items()}
 
 
 def _tag(key: str, value: Any) -> str:
@@ -139,10 +147,11 @@ _ANY_TRAINING: dict[str, Rule] = {
     "class_weight": _class_weight,
     "tag": _tag,
     "exclude": _columns,
-    "encode": _kinds('{"zip": "category"}', *KINDS),
+    "encode": _kinds('{"zip": "category"}', *CHOICES),
     "image_size": _image_size,
     "weight": short_text,
     "validation_split": _fraction,
+    "validation_by": _validation_by,
 }
 AUTOFIT_RULES: dict[str, Rule] = {**_ANY_TRAINING, "max_seconds": number(0, 1e9, above_low=True)}
 _SHARED: dict[str, Rule] = {

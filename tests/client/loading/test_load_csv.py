@@ -1,6 +1,8 @@
+import bz2
 import csv
 import gzip
 import io
+import lzma
 import struct
 from datetime import date, datetime, timezone
 from decimal import Decimal
@@ -64,6 +66,9 @@ FORMS = {
     "separate accents": CLEAN.replace("ö", "o\u0308"),
     "no-break space": CLEAN.replace("New York", "New\xa0York"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2 at level 1": bz2.compress(CLEAN.encode(), 1),
+    "bzip2 at level 9": bz2.compress(CLEAN.encode(), 9),
+    "xz of utf-16": lzma.compress(CLEAN.encode("utf-16")),
     "sep line": "sep=;\n" + SEMICOLONS,
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n") + ",,\n  \n",
     "title": "Prices 2024\n" + CLEAN,
@@ -105,6 +110,11 @@ QUESTIONS = {
     "empty": ("\n\n", "is empty", None),
     "header only": ("a,b\n", "no rows", None),
     "workbook": (b"\xd0\xcf\x11\xe0\xa1\xb1", "Excel workbook; save it as CSV", None),
+    "json lines": ('{"a": 1}\n{"a": 2}\n', "line 1 is JSON", None),
+    "web page": ("<!DOCTYPE html>\n<p>Sign in</p>\n", "web page", None),
+    "sqlite": (b"SQLite format 3\0" + bytes(100), "sqlite3; save it as CSV", None),
+    "spaces": ("a b\n1 2\n3 4\n", 'separated by spaces.* delimiter=" "', None),
+    "garbled gzip": (gzip.compress(CLEAN.encode())[:10] + b"\xff" * 40, "damaged", None),
     "cut-off gzip": (gzip.compress(CLEAN.encode())[:-12], "damaged", None),
 }
 
@@ -330,7 +340,7 @@ def test_a_row_of_sums_is_noticed_whatever_its_label(load):
 @pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京都", "cp932")])
 def test_other_code_pages_are_asked_about(load, word, encoding):
     content = f"n,city\n1,{word}\n".encode(encoding)
-    with pytest.raises(MadgpuError, match=r"line 2 .* encoding="):
+    with pytest.raises(MadgpuError, match=f'not UTF-8.* encoding="{encoding}"'):
         load(content)
     assert load(content, encoding=encoding) == [{"n": 1, "city": word}]
 
@@ -359,6 +369,11 @@ def test_a_new_name_never_takes_the_place_of_another_column(load, header, names)
 def test_one_western_word_far_down_is_read(load, word):
     rows = load(("n,v\n" + "1,x\n" * 60_000 + f"2,{word}\n").encode("cp1252"))
     assert rows[-1] == {"n": 2, "v": word}
+
+
+def test_a_file_that_a_browser_unpacked_loads_under_its_old_name(client, table, tmp_path):
+    (tmp_path / "data.csv.gz").write_text(CLEAN, encoding="utf-8")
+    assert client.load(tmp_path / "data.csv.gz", table)["rows"] == 3
 
 
 def test_two_possible_delimiters_are_asked_about(load):

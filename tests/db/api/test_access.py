@@ -11,8 +11,8 @@ import pytest
 from psycopg.errors import InsufficientPrivilege
 
 from madgpu import protocol
-from tests.database import Database, eventually
-from tests.networks import dense, layer, sequential
+from tests.helpers.database import Database, eventually
+from tests.helpers.networks import dense, layer, sequential
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +225,10 @@ def send(db, secret, op, **arguments):
 
 
 def test_direct_calls_are_checked_like_any_other(bob, tripwire):
-    start = {"hostname": "any", "threads": 1, "gpu_uuid": None, "backend": "tensorflow"}
+    start = {"hostname": "any", "gpu_uuid": None, "workload": "keras", "backend": "tensorflow"}
+    for workload in ("os", "keras.framework", "../keras", 1):
+        with pytest.raises(psycopg.Error, match='"workload" must be'):
+            send(bob, "mine", "start", **{**start, "workload": workload})
     with pytest.raises(psycopg.Error, match='"backend" must be'):
         send(bob, "mine", "start", **{**start, "backend": "os"})
     with pytest.raises(psycopg.Error, match="not among this segment's usable GPUs"):
@@ -266,7 +269,7 @@ def test_leases_are_private_to_the_servers_user(db, configure, hold_gpus):
     hold_gpus()
     code = (
         "place = installation()\n"
-        "from madgpu.host import ledger\n"
+        "from madgpu.devices.host import ledger\n"
         "run = ledger.run_directory(place)\n"
         "result = [os.stat(os.path.join(run, n)).st_mode & 0o77 for n in ['.', *os.listdir(run)]]"
     )

@@ -5,7 +5,7 @@ import contextlib
 import psycopg
 import pytest
 
-from tests.database import Database, eventually
+from tests.helpers.database import Database, eventually
 
 CLUSTER = '{"segments": [{"content": 0, "hostname": "a"}], "hosts": {"a": {"cores": 2}}}'
 QUICK = """features := 'pl', epochs := 1, options := '{"replace": true, "hidden_units": [], %s}'"""

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.pictures import as_file, insert, shuffled_digits
+from tests.helpers.pictures import as_file, insert, shuffled_digits
 
 SETTINGS = [
     "bytea_output = escape",
@@ -83,7 +83,8 @@ def test_classes_do_not_depend_on_a_segments_time_zone(connect, table):
 @pytest.mark.parametrize("key", ["unused", "sl"])
 @pytest.mark.parametrize("depth", [600, 5000])
 def test_deep_json_gets_a_class_or_a_clear_refusal(db, iris_model, key, depth):
-    row = f'{{"sl": 5, "sw": 3, "pl": 1, "pw": 0.2, "{key}": {"[" * depth}{"]" * depth}}}'
+    values = {"sl": 5, "sw": 3, "pl": 1, "pw": 0.2, key: "[" * depth + "]" * depth}
+    row = "{" + ", ".join(f'"{name}": {value}' for name, value in values.items()) + "}"
     try:
         assert db.value("SELECT madgpu.predict_class(%s, %s)", iris_model, row) == "setosa"
     except psycopg.Error as error:

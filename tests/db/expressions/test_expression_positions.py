@@ -11,7 +11,7 @@ from madgpu.devserver import server
 from madgpu.devserver.account import Account
 from madgpu.devserver.layout import Layout
 from madgpu.install.pg_config import PgConfig
-from tests.database import Database, eventually
+from tests.helpers.database import Database, eventually
 
 ROW = json.dumps({"pl": 1.5})
 CALL = "madgpu.predict_value('live', {})"

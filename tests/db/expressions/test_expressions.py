@@ -1,17 +1,17 @@
 """predict_class and its kin give what predict gives, for every kind of model and of input."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import psycopg
 import pytest
 
-from tests.doc_examples import run_page
-from tests.networks import dense, layer, sequential, to_file
-from tests.sql.scoring import assert_as_predict, scorers
+from tests.helpers import paths
+from tests.helpers.doc_examples import run_page
+from tests.helpers.expressions import assert_as_predict, scorers
+from tests.helpers.networks import dense, layer, sequential, to_file
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = paths.CASES
 FLOWER = {"sl": 5.1, "sw": 3.5, "pl": 1.4, "pw": 0.2}
 
 
@@ -253,7 +253,7 @@ def test_a_changed_column_is_read_by_its_new_type(db, table, iris, iris_model):
 
 
 def test_an_onnx_file_gives_what_predict_gives(db, iris, iris_model):
-    from madgpu.worker.onnx_runtime import onnxruntime
+    from madgpu.worker.workloads.keras.onnx_runtime import onnxruntime
 
     data = db.value("SELECT madgpu.export_onnx(%s)", iris_model)
     session = onnxruntime.InferenceSession(data)

@@ -3,8 +3,8 @@
 import psycopg
 import pytest
 
-from tests.database import eventually
-from tests.sql.scoring import scorers
+from tests.helpers.database import eventually
+from tests.helpers.expressions import scorers
 
 ROW = """'{"sl": 5.1, "sw": 3.5, "pl": 1.4, "pw": 0.2}'"""
 

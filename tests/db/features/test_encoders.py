@@ -8,8 +8,8 @@ import numpy as np
 import psycopg
 import pytest
 
-from tests.networks import dense, layer, sequential
-from tests.sql.messy import COLUMNS, hashed, keras_answers
+from tests.helpers.messy import COLUMNS, hashed, keras_answers
+from tests.helpers.networks import dense, layer, sequential
 
 KINDS = {
     **dict.fromkeys(["price", "wait"], "number"),

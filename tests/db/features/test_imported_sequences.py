@@ -10,9 +10,9 @@ import pytest
 from keras import layers
 
 import madgpu
-from tests.database import Database
-from tests.networks import from_file, to_file
-from tests.sql.scoring import assert_as_predict
+from tests.helpers.database import Database
+from tests.helpers.expressions import assert_as_predict
+from tests.helpers.networks import from_file, to_file
 
 ROWS = "token_rows"
 STILL = {"warm_start": True, "epochs": 1, "compile_params": "optimizer=SGD(0), loss='mse'"}
@@ -46,7 +46,11 @@ def store(db, model, features, **options):
 
 
 def predicted(db, model, source=ROWS):
-    return np.array([[row["prediction"]] for row in db.predict(model, source, keep="id")], float)
+    db.predict(model, source, keep="id")
+    # Greenplum 6 would print a real with only six digits.
+    return np.array(
+        db.run("SELECT prediction::float8 FROM predicted ORDER BY id").fetchall(), float
+    )
 
 
 def averaging(steps, mask_zero=True):
@@ -85,6 +89,7 @@ def test_token_ids_are_padded_by_every_route(db, steps):
     assert db.fit("token_model", ROWS, "y", encode={"ids": "sequence"}, **STILL)["epochs"] == 2
 
 
+@pytest.mark.long
 def test_several_inputs_each_have_their_own_length(db):
     inputs = [keras.Input((None,), name="ids"), keras.Input((5,), name="others")]
     inputs.append(keras.Input((2,), name="pair"))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from madgpu.model.compile import allowed_compile
-from tests import networks
-from tests.networks import dense, layer, sequential
+from tests.helpers import networks
+from tests.helpers.networks import dense, layer, sequential
 
 # Whole numbers, which stay exact at every offset.
 ROWS = "SELECT i AS id, (i * 37 % 101)::float8 AS x FROM generate_series(1, 240) i"

@@ -6,9 +6,9 @@ import numpy as np
 import psycopg
 import pytest
 
-from tests.networks import dense, from_file, layer, sequential, to_file
-from tests.pictures import as_file, insert, shuffled_digits
-from tests.sql.scoring import assert_as_predict
+from tests.helpers.expressions import assert_as_predict
+from tests.helpers.networks import dense, from_file, layer, sequential, to_file
+from tests.helpers.pictures import as_file, bars, deep_file, insert, on_clear, shuffled_digits
 
 SMALL = sequential([14, 14, 1], layer("Flatten"), dense(10, "softmax"))
 
@@ -39,6 +39,36 @@ def test_expressions_and_the_exported_file_agree_with_predict(db, few, scan_mode
         db.run("SET LOCAL bytea_output = escape")
         sql = f"SELECT madgpu.predict_vector('{scan_model}', s) FROM {few} s WHERE id = 0"
         assert db.value(sql) == pytest.approx(expected[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("function", ["fit", pytest.param("autofit", marks=pytest.mark.long)])
+def test_white_on_clear_and_ten_bits_are_seen_by_every_route(db, table, function):
+    table("bars", "(id int PRIMARY KEY, photo bytea, stands boolean)")
+    noise = np.random.default_rng(0).integers(0, 30, (120, 16, 16))
+    kinds = (
+        lambda mask, _: on_clear(mask, [255] * 3),
+        lambda mask, noise: deep_file(300 + 150 * mask + noise),
+        lambda mask, noise: deep_file(1e-3 * mask + 1e-5 * noise, "f4", "TIFF"),
+    )
+    masks = enumerate(bars(120))
+    insert(db, "bars", [(n, kinds[n % 3](mask, noise[n]), n % 2 == 0) for n, mask in masks])
+    if function == "autofit":
+        assert db.autofit("barred", "bars", "stands")["val_metrics"]["accuracy"] >= 0.9
+    else:
+        network = sequential([16, 16, 1], layer("Flatten"), dense(32, "relu"), dense(2, "softmax"))
+        given = {"architecture": network, "compile_params": "optimizer=Adam(0.01)", "scale": 255}
+        db.fit("barred", "bars", "stands", epochs=20, **given)
+    assert db.evaluate("barred", "bars")["metrics"]["accuracy"] >= 0.97
+    assert db.said("transparent parts on black") and not db.said("all come out")
+    assert "float values from 0 to" in db.features("barred")["photo"]["detail"]
+    assert_as_predict(db, "barred", "bars")
+
+
+def test_blank_tiff_files_are_recognized_and_get_a_warning(db, table):
+    table("blanks", "(photo bytea, y int)")
+    insert(db, "blanks", [(as_file(np.zeros((n, n)), "TIFF"), n % 2) for n in range(4, 12)])
+    db.fit("blank", "blanks", "y", epochs=1)
+    assert db.said('pictures of column "photo" all come out blank')
 
 
 def test_files_train_as_their_pixels_do(parallel, table, few):

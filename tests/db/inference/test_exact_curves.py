@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from tests.database import Database
-from tests.networks import to_file
+from tests.helpers.database import Database
+from tests.helpers.networks import to_file
 
 ROWS, CLASSES = 60_000, 40
 METRICS = ["auc", "AUC(curve='PR', name='pr')", "PrecisionAtRecall(0.6, name='at')"]
@@ -52,6 +52,7 @@ def test_two_classes(parallel, scores):
         assert found["metrics"] == expected(truths, chances)
 
 
+@pytest.mark.long
 def test_pooled_classes_over_several_stretches(parallel, configure, scores):
     """The network only multiplies, so that every batch and every device gives the same scores."""
     db, factors = parallel, np.linspace(0.3, 1, CLASSES, dtype="f4")

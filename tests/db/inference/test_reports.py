@@ -5,7 +5,7 @@ import psycopg
 import pytest
 from sklearn import metrics
 
-from tests.sql.messy import hashed
+from tests.helpers.messy import hashed
 
 LABEL = "(ARRAY['ant', 'bee', 'cat'])[1 + (r(1) + r(2) / 2) / 500]"
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from tests.database import Database, eventually
+from tests.helpers.database import Database, eventually
 
 CONNECTIONS = 6
 CANCELS = int(os.environ.get("MADGPU_TEST_CANCELS", "30"))

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.database import eventually
+from tests.helpers.database import eventually
 
 GPU = {"device": "gpu", "max_gpus": 1, "epochs": 1, "hidden_units": []}
 

@@ -6,9 +6,8 @@ import tempfile
 import psycopg
 import pytest
 
-from tests.database import eventually
-from tests.host import nvml_stand_in
-from tests.worker import cuda_stand_in
+from tests.helpers import cuda_stand_in, nvml_stand_in
+from tests.helpers.database import eventually
 
 # JAX without its plug-in leaves the driver alone. TensorFlow would ask it for more than it has.
 OPTIONS = {"backend": "jax", "hidden_units": []}

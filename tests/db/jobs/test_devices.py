@@ -1,15 +1,14 @@
 import json
 from collections import Counter
-from pathlib import Path
 
 import psycopg
 import pytest
 
-from tests.database import eventually
-from tests.host import nvml_stand_in
-from tests.networks import PACKAGE
+from tests.helpers import nvml_stand_in, paths
+from tests.helpers.database import eventually
+from tests.helpers.networks import PACKAGE
 
-CASES = json.loads((Path(__file__).parents[1] / "cases" / "placement.json").read_text())
+CASES = json.loads((paths.CASES / "placement.json").read_text())
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])

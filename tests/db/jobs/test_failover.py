@@ -9,8 +9,8 @@ import time
 import psycopg
 import pytest
 
-from tests.background import Submitted, statement
-from tests.database import eventually
+from tests.helpers.background import Submitted, statement
+from tests.helpers.database import eventually
 
 ON_HOST = shlex.split(os.environ.get("MADGPU_TEST_ON_HOST", ""))
 RECOVER = os.environ.get("MADGPU_TEST_RECOVER")

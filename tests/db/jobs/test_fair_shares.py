@@ -1,10 +1,10 @@
-"""Priorities, limits and accounts, on a real server. The rules are in tests/placement."""
+"""Priorities, limits and accounts, on a real server. The rules are in tests/devices."""
 
 import psycopg
 import pytest
 
-from tests.background import BRIEF, FOR_EVER, Submitted, job_of, statement
-from tests.database import eventually
+from tests.helpers.background import BRIEF, FOR_EVER, Submitted, job_of, statement
+from tests.helpers.database import eventually
 
 
 def usage_of(db, own):

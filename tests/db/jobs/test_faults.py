@@ -6,8 +6,8 @@ import socket
 import psycopg
 import pytest
 
-from tests import networks
-from tests.database import Database, eventually
+from tests.helpers import networks
+from tests.helpers.database import Database, eventually
 
 CLEAN_UP_SECONDS = 5
 PHASES = ["queueing", "loading", "training"]
@@ -171,6 +171,7 @@ def test_a_dead_worker(victim, bystander, phase, name, cause):
     victim.can_fit_again()
 
 
+@pytest.mark.long
 def test_out_of_memory(victim, bystander, iris):
     hungry = {**victim.options, "architecture": networks.too_hungry(4, 3)}
     with pytest.raises(psycopg.errors.OutOfMemory, match=r"segment 0 on host \S+: .*batch_size"):
@@ -235,7 +236,7 @@ def after_recovery(victim):
     victim.can_fit_again()
     leftovers = (
         "place = installation()\n"
-        "from madgpu.host import ledger\n"
+        "from madgpu.devices.host import ledger\n"
         "result = [*{*os.listdir(ledger.run_directory(place))} - {'job.counter', 'job.totals'}]"
     )
     assert not any(victim.db.probe(leftovers).values())

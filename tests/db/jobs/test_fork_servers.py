@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.database import eventually
+from tests.helpers.database import eventually
 
 ENDLESS = {"epochs": 10**6, "hidden_units": []}
 
@@ -107,6 +107,7 @@ def test_no_gpu_is_held_while_the_framework_is_imported(db, connect, configure, 
     assert job.result(120)["gpu_workers"]
 
 
+@pytest.mark.long
 def test_compiled_code_is_kept_under_the_cache_directory(db, configure):
     configure(simulated_gpus=1)
     code = (

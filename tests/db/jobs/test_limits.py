@@ -5,8 +5,8 @@ import contextlib
 import psycopg
 import pytest
 
-from tests.background import BRIEF, FOR_EVER, Submitted, job_of, statement
-from tests.database import Database, eventually
+from tests.helpers.background import BRIEF, FOR_EVER, Submitted, job_of, statement
+from tests.helpers.database import Database, eventually
 
 
 def last_user(db):

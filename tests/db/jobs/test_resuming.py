@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.background import Submitted, statement
-from tests.database import eventually
+from tests.helpers.background import Submitted, statement
+from tests.helpers.database import eventually
 
 ONE_GPU = {"device": "gpu", "max_gpus": 1}
 CHECKPOINTS = """
@@ -135,3 +135,18 @@ def test_a_search_keeps_its_trials(db, waves, runner):
     for column in ("params", "state", "epochs", "val_loss", "best"):
         assert [row[column] for row in resumed] == [row[column] for row in unbroken]
     assert db.state("search_resumed") == db.state("search_unbroken")
+
+
+@pytest.mark.long
+def test_autofit_resumes_in_its_second_pass(db, waves, table, runner):
+    day = "date '2024-01-01' + (row_number() OVER (ORDER BY a))::int AS day"
+    table("dated_waves", f"AS SELECT {day}, b, kind, a + b AS y FROM {waves}")
+    job = Submitted(db, statement("autofit", "twice_resumed", "dated_waves", "y", **ONE_GPU))
+    # Its epochs have no validation.
+    eventually(lambda: (p := saved(db, job)) and p["loop"]["kept"].get("val_loss", 0) is None, 180)
+    job.kill_a_worker()
+    job.finishes()
+    db.autofit("twice_unbroken", "dated_waves", "y", **ONE_GPU)
+    assert resumed_after(job) >= 1
+    assert figures(db, "twice_resumed") == figures(db, "twice_unbroken")
+    assert db.state("twice_resumed") == db.state("twice_unbroken")

@@ -5,7 +5,7 @@ import time
 import psycopg
 import pytest
 
-from tests.database import Database, eventually
+from tests.helpers.database import Database, eventually
 
 FOR_EVER = {"epochs": 10**6}
 

@@ -9,8 +9,8 @@ from decimal import Decimal
 import psycopg
 import pytest
 
-from tests.background import FOR_EVER, Submitted, statement
-from tests.database import eventually
+from tests.helpers.background import FOR_EVER, Submitted, statement
+from tests.helpers.database import eventually
 
 
 def runner_check(db):

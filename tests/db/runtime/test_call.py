@@ -4,18 +4,18 @@ import types
 
 import pytest
 
+from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime import statements
 from madgpu.db.runtime.call import Call
 from madgpu.db.runtime.process import Process
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
 
 
 @pytest.fixture
 def session(monkeypatch):
-    # A real lifeline is one of the server's files.
+    # A real abort pipe is one of the server's files.
     unused = types.SimpleNamespace(close=lambda: None)
-    monkeypatch.setattr("madgpu.db.runtime.call.Lifeline", lambda: unused)
+    monkeypatch.setattr("madgpu.db.runtime.call.AbortPipe", lambda: unused)
     return Session(Process(150000), None, None)
 
 

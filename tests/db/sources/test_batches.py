@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.database import Database
+from tests.helpers.database import Database
 
 TINY = {"epochs": 1, "batch_size": 4096, "hidden_units": [], "shuffle": False}
 

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.networks import dense, layer, sequential
+from tests.helpers.networks import dense, layer, sequential
 
 
 def test_every_ordinary_type(db, table):

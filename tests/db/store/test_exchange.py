@@ -1,14 +1,13 @@
 """Keras files, MADlib's tables, and models with several inputs and outputs."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import psycopg
 import pytest
 
-from tests import networks
-from tests.database import Database
+from tests.helpers import networks, paths
+from tests.helpers.database import Database
 
 
 def probabilities(rows, column="probabilities"):
@@ -18,7 +17,7 @@ def probabilities(rows, column="probabilities"):
 @pytest.fixture(scope="module")
 def madlib(dsn):
     with Database(dsn) as db:
-        db.run((Path(__file__).parents[1] / "cases" / "madlib_iris.sql").read_text())
+        db.run((paths.CASES / "madlib_iris.sql").read_text())
 
 
 def test_a_madlib_model_gives_madlibs_probabilities(db, madlib):

@@ -1,44 +1,21 @@
 """The released extension, from the project's history, is updated in place."""
 
-import io
 import subprocess
-import tarfile
 import uuid
-from pathlib import Path
 
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
 from madgpu.devserver import server
-from tests.background import Runner, Submitted
-from tests.database import Database, install_probes
+from tests.helpers import paths
+from tests.helpers.background import Runner, Submitted
+from tests.helpers.database import Database, install_probes
+from tests.helpers.second_installation import EXTENSION_DIR, installed
 
 RELEASES = {"0.1.0": "763fa30", "0.2.0": "3e51ebd"}
 CLUSTER = '{"segments": [{"content": 0, "hostname": "a"}], "hosts": {"a": {"cores": 2}}}'
 
-# Gives a host the released package, with an interpreter and a record of its own.
-UNPACK = """
-import io, subprocess, tarfile
-place = installation()
-if not os.path.exists(root):
-    tarfile.open(fileobj=io.BytesIO(bytes.fromhex(archive))).extractall(root)
-    def python(program, code):
-        return subprocess.check_output([program, '-I', '-c', code], text=True, env={}).strip()
-    python(place.python, f'import venv; venv.create("{root}/env", symlinks=True)')
-    own = root + '/env/bin/python'
-    with open(python(own, 'import site; print(site.getsitepackages()[0])') + '/a.pth', 'w') as file:
-        file.write(root + '\\n' + python(place.python, 'import sys; print(*sys.path, sep="\\\\n")'))
-    with open(root + '/madgpu.json', 'w') as file:
-        directories = {'run_dir': place.run_dir, 'cache_dir': place.cache_dir}
-        json.dump({'python': own, 'package_dir': root + '/madgpu', **directories}, file)
-"""
-EXTENSION_DIR = """
-import ctypes
-server, share = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
-server.get_share_path(server.my_exec_path, share)
-result = share.value.decode() + '/extension'
-"""
 SCHEMA = """
 SELECT pg_describe_object(classid, objid, 0) FROM pg_depend
 WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'madgpu')
@@ -58,46 +35,19 @@ UNION ALL SELECT extconfig::regclass[]::text FROM pg_extension WHERE extname = '
 """
 
 
-def released_script(archive, version, record):
-    """That release's extension script, made to load the package that `record` names."""
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        texts = {
-            each.name: files.extractfile(each).read().decode()
-            for each in files
-            if each.name.startswith("sql/") and each.isfile()
-        }
-    script = "\n".join(texts[name] for name in sorted(texts) if name.endswith(".sql"))
-    if version == "0.1.0":
-        return script.replace("@INSTALLATION_HEX@", record.encode().hex())
-    own_record = 'os.path.join(os.fsdecode(share.value), "extension", "madgpu.json")'
-    loader = texts["sql/load.py"].replace(own_record, repr(record))
-    assert record in loader
-    return script.replace("@LOAD@\n", loader).replace("@VERSION@", version)
-
-
 @pytest.fixture(params=RELEASES)
 def released(request, db, private_server, scratch_database):
     """The connection string of a database that has that release's extension and package."""
-    version, root = request.param, f"/tmp/madgpu-released-{uuid.uuid4().hex[:8]}"
-    git = ["git", "-c", "safe.directory=*", "-C", Path(__file__).parent.parent.parent]
+    version = request.param
+    git = ["git", "-c", "safe.directory=*", "-C", paths.ROOT]
     command = [*git, "archive", "--format=tar.gz", RELEASES[version], "madgpu", "sql"]
     archive = subprocess.run(command, capture_output=True).stdout
     if not archive:
         pytest.skip("needs the project's git history")
-    script = released_script(archive, version, f"{root}/madgpu.json")
-    path = f"{db.probe_coordinator(EXTENSION_DIR)}/madgpu--{version}.sql"
-    # One at a time, since a host may have several segments.
-    for content in db.backend_pids():
-        db.run_on(content, f"root, archive = {root!r}, {archive.hex()!r}{UNPACK}")
-    if private_server:
-        Path(path).write_text(script)
-    else:
-        db.probe(f"open({path!r}, 'wb').write(bytes.fromhex({script.encode().hex()!r}))")
-    with scratch_database() as dsn:
+    with installed(db, private_server, archive, version), scratch_database() as dsn:
         with Database(dsn) as old:
             old.run(f"CREATE EXTENSION madgpu VERSION '{version}'")
         yield dsn
-    db.probe(f"import shutil; shutil.rmtree({root!r}, ignore_errors=True)")
 
 
 def test_an_update_keeps_what_users_made(db, released):

@@ -6,7 +6,7 @@ import uuid
 import psycopg
 import pytest
 
-from tests.database import Database
+from tests.helpers.database import Database
 
 ROW = "json_build_object('a', a)"
 # A dump lists objects by name, so these come both before the models and after them.
@@ -144,6 +144,28 @@ def test_a_restores_rows_pass_a_constraint_that_is_there_already(original, model
         if model != "public.m":
             with pytest.raises(psycopg.Error, match=r"does not exist|is empty|cannot read model"):
                 load()
+
+
+def test_a_parallel_restore_loads_a_small_model_before_a_large_tables_constraint(
+    postgresql, programs, scratch_database, tmp_path
+):
+    """pg_restore goes by size, so here it would load the model last."""
+    padded = "SELECT i % 40, md5(i::text) FROM generate_series(1, {}) i".format
+    with scratch_database() as dsn, Database(dsn) as db:
+        db.run("CREATE EXTENSION madgpu; CREATE TABLE parent (a int, padding text)")
+        db.run("CREATE TABLE t AS SELECT i AS a, i < 15 AS y FROM generate_series(1, 40) i")
+        db.fit("m", "t", "y", epochs=1)
+        for name in "abcdef":
+            db.run(f"CREATE TABLE {name} () INHERITS (parent); INSERT INTO {name} {padded(30_000)}")
+        db.run(f"INSERT INTO parent {padded(40_000)}")
+        db.run(f"ALTER TABLE parent ADD CHECK (madgpu.predict_class('m', {ROW}) NOTNULL) NOT VALID")
+        subprocess.run([programs / "pg_dump", "-Fc", "-f", tmp_path / "dump", dsn], check=True)
+    with scratch_database() as dsn:
+        command = [programs / "pg_restore", "--jobs=2", "--dbname", dsn, tmp_path / "dump"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        with Database(dsn) as restored:
+            assert restored.value("SELECT count(*) FROM parent") == 220_000
 
 
 def test_only_constraints_that_score_are_marked(original):

@@ -1,15 +1,15 @@
 """Models that a release stored with each kind of encoder still do what they did then."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from madgpu.model.encoders.encoding import KINDS
-from tests.database import Database
+from madgpu.model.encoders.registry import KINDS
+from tests.helpers import paths
+from tests.helpers.database import Database
 
-FIXTURE = Path(__file__).parents[1] / "cases" / "encoders_format_2.sql"
+FIXTURES = [paths.CASES / f"encoders_format_{n}.sql" for n in (2, 3)]
 SCHEMA = "released_encoders"
 MODELS = [
     "autoencoder",
@@ -18,6 +18,7 @@ MODELS = [
     "ensemble",
     "from_format_1",
     "from_madlib",
+    "icons",
     "imported",
     "imported_any_size",
     "imported_ids",
@@ -29,16 +30,19 @@ MODELS = [
     "robust",
     "robust_without_gaps",
     "standard",
+    "trending",
     "tuned",
     "unscaled",
     "without_gaps",
 ]
-# The kinds of format 2, each with the stored fields that change what it computes.
+# The kinds, each with the stored fields that change what it computes.
 _OF_A_COLUMN = ("imputes", "flag", "key")
 RELEASED_KINDS = {
     "numbers": (*_OF_A_COLUMN, "shape", "mean", "divisor", "stand_in", "rounded"),
-    "quantities": (*_OF_A_COLUMN, "shape", "edges", "tail"),
-    "times": ("flag", "edges"),
+    "quantities": (*_OF_A_COLUMN, "shape", "edges", "tail", "parents"),
+    "times": ("flag", "edges", "parents"),
+    "trending_times": (),
+    "presence": (),
     "categories": ("imputes", "flag", "constant", "positive", "rounded"),
     "frequent_categories": ("flag", "key", "rare"),
     "embedded_categories": ("rare",),
@@ -57,7 +61,8 @@ CLOSE = {"rtol": 2e-5, "atol": 1e-5}
 def cases(dsn):
     """By model: the table of its rows, its loss on them, and its stored description."""
     with Database(dsn) as db:
-        db.run(FIXTURE.read_text(encoding="utf-8"))
+        for fixture in FIXTURES:
+            db.run(fixture.read_text(encoding="utf-8"))
         found = {row["model"]: row for row in db.rows(f"SELECT * FROM {SCHEMA}.cases")}
         for name, case in found.items():
             info = db.value(f"SELECT info FROM {SCHEMA}.{name} WHERE piece = 0")
@@ -70,9 +75,9 @@ def released_predictions(db, model):
     return db.rows(f"SELECT * FROM {SCHEMA}.{model}_predicted ORDER BY id")
 
 
-def assert_predicts_as_released(db, model, source):
-    predicted = db.predict(f"{SCHEMA}.{model}", source, keep="id")
-    expected = released_predictions(db, model)
+def assert_predicts_as_released(db, model, source, rows=None):
+    predicted = db.predict(f"{SCHEMA}.{model}", source, keep="id")[:rows]
+    expected = released_predictions(db, model)[:rows]
     assert list(predicted[0]) == list(expected[0])
     for column in expected[0]:
         now, then = ([row[column] for row in rows] for rows in (predicted, expected))
@@ -94,7 +99,7 @@ def test_the_fixture_has_every_released_kind_and_variant(cases):
         (kind, field)
         for kind, fields in RELEASED_KINDS.items()
         for field in fields
-        if {bool(each[field]) for each in encoders if each["kind"] == kind} != {False, True}
+        if {bool(each.get(field)) for each in encoders if each["kind"] == kind} != {False, True}
     ]
     assert not missing
 
@@ -107,7 +112,14 @@ def test_predict_and_evaluate_give_what_the_release_gave(db, cases, model):
     assert loss == pytest.approx(cases[model]["loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("model", MODELS)
+# Each network takes seconds to convert to ONNX. `make long` converts those that are not listed.
+_ALWAYS_CONVERTED = ("branches", "ensemble", "from_format_1", "imputing", "trending")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [m if m in _ALWAYS_CONVERTED else pytest.param(m, marks=pytest.mark.long) for m in MODELS],
+)
 def test_expressions_give_what_the_release_predicted(db, cases, model):
     expected, labels = released_predictions(db, model), cases[model]["encoding"]["labels"]
     for label in labels:
@@ -139,4 +151,5 @@ def test_a_warm_start_goes_on_from_the_released_state(db, cases, model):
         )
         assert result["epochs"] == len(case["history"]) + 1
         assert not db.said("afresh")
-        assert_predicts_as_released(db, model, case["source"])
+        # The trend is measured anew beyond the 60 rows that this model was trained on.
+        assert_predicts_as_released(db, model, case["source"], 60 if model == "trending" else None)

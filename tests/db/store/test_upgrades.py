@@ -1,15 +1,15 @@
 """What users stored, and the programs they wrote, outlive this version."""
 
 import subprocess
-from pathlib import Path
 
 import psycopg
 import pytest
 
 import madgpu
-from tests.database import Database
+from tests.helpers import paths
+from tests.helpers.database import Database
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = paths.CASES
 
 SIGNATURES = """
 SELECT proname || '(' || pg_get_function_arguments(p.oid) || ') -> '
@@ -72,7 +72,7 @@ def test_format_2_keeps_its_label_scaling_and_its_held_out_rows(db):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("UPDATE copied SET madgpu_format = 3", "is in format 3, but this madgpu reads"),
+        ("UPDATE copied SET madgpu_format = 4", "is in format 4, but this madgpu reads"),
         ("DELETE FROM copied WHERE piece = 1", "piece 1 is missing"),
         ("DELETE FROM copied WHERE piece = 0", "is damaged"),
         ("UPDATE copied SET data = set_byte(data, 9, get_byte(data, 9) # 1)", "checksum"),
@@ -101,7 +101,11 @@ def test_a_model_survives_dump_restore_and_drop_extension(
 
 
 def pretend_version(db, content):
-    db.run_on(content, "installation(); sys.modules['madgpu'].__version__ = '9.9'")
+    db.run_on(
+        content,
+        "installation(); sys.modules['madgpu'].__version__ = '9.9'\n"
+        "sys.modules['madgpu.db.segment.dispatch'].VERSION = '9.9'",
+    )
 
 
 def test_a_package_of_another_version_names_its_host(connect):
@@ -122,9 +126,6 @@ def test_a_segment_of_another_version_names_its_host(greenplum, connect):
 
 def test_a_worker_of_another_version_names_its_host(connect, iris):
     db = connect()
-    db.probe(
-        "installation(); import types\n"
-        "sys.modules['madgpu.host.workers'].madgpu = types.SimpleNamespace(__version__='9.9')"
-    )
+    db.probe("installation(); sys.modules['madgpu.devices.host.workers'].VERSION = '9.9'")
     with pytest.raises(psycopg.Error, match=r"on host \S+: .*the database process has 9.9"):
         db.fit("mismatched", iris, "species")

@@ -4,7 +4,7 @@ import numpy as np
 import psycopg
 import pytest
 
-from tests.sql.messy import hashed
+from tests.helpers.messy import hashed
 
 
 def rows(columns, count=300):

@@ -3,9 +3,9 @@ import psycopg
 import pytest
 from mlxtend.data import autompg_data
 
-from tests import networks
-from tests.database import eventually
-from tests.networks import dense, layer, sequential
+from tests.helpers import networks
+from tests.helpers.database import eventually
+from tests.helpers.networks import dense, layer, sequential
 
 
 @pytest.fixture

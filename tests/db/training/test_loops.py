@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from tests import networks
+from tests.helpers import networks
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])

@@ -5,8 +5,8 @@ import psycopg
 import pytest
 
 from madgpu.model.compile import allowed_compile
-from tests import reference_metrics as reference
-from tests.networks import dense, sequential
+from tests.helpers import reference_metrics as reference
+from tests.helpers.networks import dense, sequential
 
 CLASS_LOSSES = [
     *(name for family in ("sparse", "categorical", "binary")

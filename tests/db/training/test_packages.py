@@ -6,9 +6,9 @@ import psycopg
 import pytest
 
 import madgpu
-from tests import madgpu_test_objects as sample
-from tests.networks import PACKAGE, dense, from_file, layer, sequential
-from tests.sql.scoring import assert_as_predict
+from tests.helpers import madgpu_test_objects as sample
+from tests.helpers.expressions import assert_as_predict
+from tests.helpers.networks import PACKAGE, dense, from_file, layer, sequential
 
 GATED = sequential([1], layer("Gated", units=4), dense(1))
 
@@ -125,7 +125,7 @@ def not_allowed(connect, delays):
     own.probe(
         "from dataclasses import replace\n"
         "GD['madgpu']._installation = replace(installation(), packages={})\n"
-        "from madgpu.model import packages\n"
+        "from madgpu.model.allow_lists import packages\n"
         "packages.allow({})"
     )
     return own

@@ -5,7 +5,7 @@ import psycopg
 import pytest
 
 from madgpu.model.compile import allowed_compile
-from tests.networks import dense, layer, sequential
+from tests.helpers.networks import dense, layer, sequential
 
 LOSSES = [
     *allowed_compile.LOSSES,

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests import networks
-from tests.networks import dense, layer, sequential
+from tests.helpers import networks
+from tests.helpers.networks import dense, layer, sequential
 
 ROWS = 61
 NUMBERED = f"SELECT i AS id, i::text AS tag, 1000.0::real AS y FROM generate_series(1, {ROWS}) i"

@@ -7,8 +7,8 @@ import pytest
 
 import madgpu
 from madgpu.cli.main import main
-from tests.networks import dense, from_file, sequential, to_file
-from tests.sql.conftest import SPECIES
+from tests.db.conftest import SPECIES
+from tests.helpers.networks import dense, from_file, sequential, to_file
 
 STILL = "optimizer=SGD(0.0)"
 FEATURES = "sl, sw, pl, pw"
@@ -232,8 +232,12 @@ def test_an_autoencoder_needs_no_copy_of_its_column(db, table, iris):
 
 def embeddings(db, model, source, **options):
     db.call("embed", model, source, "embedded_rows", "id", {"replace": True, **options})
+    return stored_embeddings(db, "embedded_rows")
+
+
+def stored_embeddings(db, table):
     # As text, Greenplum 6 would round a real to six digits.
-    rows = db.connection.execute("SELECT embedding FROM embedded_rows ORDER BY id", binary=True)
+    rows = db.connection.execute(f"SELECT embedding FROM {table} ORDER BY id", binary=True)
     return [row[0] for row in rows]
 
 
@@ -273,9 +277,7 @@ def test_the_client_and_the_command_embed(db, dsn, table, iris, nested):
             dsn,
         ]
     )
-    np.testing.assert_allclose(
-        db.column("SELECT embedding FROM by_command ORDER BY id"), expected, atol=1e-5
-    )
+    np.testing.assert_allclose(stored_embeddings(db, "by_command"), expected, atol=1e-5)
 
 
 def test_a_pgvector_index_finds_neighbours_of_the_same_class(db, request):

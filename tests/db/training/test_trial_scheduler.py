@@ -6,7 +6,7 @@ from collections import Counter, namedtuple
 
 import pytest
 
-from madgpu.placement.scheduler import Scheduler, explain
+from madgpu.db.coordinator.training.trial_scheduler import Scheduler, explain
 
 Run = namedtuple("Run", "trial slot gpu start end")
 

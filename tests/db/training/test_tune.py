@@ -4,10 +4,10 @@ import numpy as np
 import psycopg
 import pytest
 
-from tests import networks
-from tests.database import eventually
-from tests.networks import dense, sequential
-from tests.sql.test_parallel import COUNTER, NUMBERED, ROWS
+from tests.db.training.test_parallel import COUNTER, NUMBERED, ROWS
+from tests.helpers import networks
+from tests.helpers.database import eventually
+from tests.helpers.networks import dense, sequential
 
 RATES = {"learning_rate": {"low": 1e-4, "high": 0.1, "log": True}}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from madgpu.model.compile.allowed_compile import OPTIMIZERS
-from tests.networks import dense, layer, sequential
+from tests.helpers.networks import dense, layer, sequential
 
 SCHEDULE = "Adam(learning_rate=CosineDecay(initial_learning_rate=0.01, decay_steps=50), clipnorm=1)"
 

@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 import madgpu
-from tests.database import Database
-from tests.networks import from_file, layer, sequential, to_file
+from tests.helpers.database import Database
+from tests.helpers.networks import from_file, layer, sequential, to_file
 
 X = np.arange(1.0, 13.0)
 DOUBLING = sequential([1], layer("Rescaling", scale=2.0))

@@ -1,13 +1,12 @@
 """Each script in cases/wrong_answers, with the result that its first line expects."""
 
-from pathlib import Path
-
 import psycopg
 import pytest
 
-from tests.networks import dense, sequential
+from tests.helpers import paths
+from tests.helpers.networks import dense, sequential
 
-CASES = Path(__file__).parents[1] / "cases/wrong_answers"
+CASES = paths.CASES / "wrong_answers"
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from madgpu.host import cores
+from madgpu.devices.host import cores
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"
@@ -48,7 +48,7 @@ def test_the_quota_bounds_the_affinity(monkeypatch, quota, expected):
 
 def test_a_process_pinned_to_one_core():
     script = (
-        "import os; from madgpu.host.cores import usable_cores\n"
+        "import os; from madgpu.devices.host.cores import usable_cores\n"
         "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(usable_cores())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"

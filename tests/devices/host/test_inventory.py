@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from madgpu.host import discovery
-from madgpu.host.installation import Installation
-from madgpu.host.inventory import settled_inventory, take_inventory
-from madgpu.host.leases import Leases
-from madgpu.host.settings import HostSettings
-from madgpu.placement import shares
-from madgpu.placement.cluster import Host
-from tests.host import nvml_stand_in
-from tests.host.nvml_stand_in import Device, hung_processes, write_scenario
-from tests.host.waiting import until
+from madgpu.devices.host import discovery
+from madgpu.devices.host.installation import Installation
+from madgpu.devices.host.inventory import settled_inventory, take_inventory
+from madgpu.devices.host.leases import Leases
+from madgpu.devices.host.settings import HostSettings
+from madgpu.devices.placement import gpu_memory
+from madgpu.devices.placement.cluster import Host
+from tests.helpers import nvml_stand_in
+from tests.helpers.nvml_stand_in import Device, hung_processes, write_scenario
+from tests.helpers.waiting import until
 
 INSTALLATION = Installation(sys.executable, "")
 THREE = [Device("GPU-aa11"), Device("GPU-aa22"), Device("GPU-bb33")]
@@ -177,7 +177,7 @@ def test_a_cancel_ends_the_probe(scenario):
 
 def test_a_hung_probe_exits_cleanly_when_its_parent_is_gone(scenario):
     write_scenario(scenario, init="hang")
-    command = INSTALLATION.command("madgpu.host.nvml_probe", "0")
+    command = INSTALLATION.command("madgpu.devices.host.nvml_probe", "0")
     with subprocess.Popen(command, stdin=subprocess.PIPE) as probe, contextlib.ExitStack() as stack:
         stack.callback(probe.kill)
         until(lambda: hung_processes(scenario))
@@ -268,9 +268,9 @@ def test_cards_that_answer_only_some_questions(scenario):
 def test_a_cap_leaves_room_for_the_libraries_of_the_card(scenario):
     write_scenario(scenario, *(Device(f"GPU-{n}", capability=n) for n in (6, 7, 8, 9, 12, 0)))
     gpus = inventory().gpus
-    left = [16000 - 600 - shares.memory_limit(gpu, 1, 0) for gpu in gpus]
+    left = [16000 - 600 - gpu_memory.memory_limit(gpu, 1, 0) for gpu in gpus]
     assert left == [675, 1050, 1536, 1800, 1800, 1800]
-    assert [shares.memory_limit(gpus[3], share, 0) for share in (0.1, 0.05, 0.04)] == [
+    assert [gpu_memory.memory_limit(gpus[3], share, 0) for share in (0.1, 0.05, 0.04)] == [
         500,
         128,
         None,

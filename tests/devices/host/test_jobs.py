@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from madgpu.host import journal
-from madgpu.host.jobs import Jobs
+from madgpu.devices.host import journal
+from madgpu.devices.host.jobs import Jobs
 
 
 def register(jobs):
@@ -70,7 +70,7 @@ def test_ids_only_rise(tmp_path):
 
 def test_a_killed_job_disappears(tmp_path):
     script = (
-        "import sys; from madgpu.host.jobs import Jobs\n"
+        "import sys; from madgpu.devices.host.jobs import Jobs\n"
         "job = Jobs(sys.argv[1]).register('s', 1, 'u', 'd', None, None); print(flush=True); input()"
     )
     jobs = Jobs(str(tmp_path))

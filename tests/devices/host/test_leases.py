@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from madgpu.host.leases import Leases
-from madgpu.placement.cluster import fits
+from madgpu.devices.host.leases import Leases
+from madgpu.devices.placement.cluster import fits
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def test_capacity_holds_when_many_ask_at_once(leases, monkeypatch, fraction, roo
         time.sleep(0.003)
         return fits(*arguments)
 
-    monkeypatch.setattr("madgpu.host.leases.fits", slow_fits)
+    monkeypatch.setattr("madgpu.devices.host.leases.fits", slow_fits)
     with ThreadPoolExecutor(8) as pool:
         taken = list(filter(None, pool.map(lambda n: leases.take("GPU-a", fraction, n), range(24))))
     assert len(taken) == room

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from madgpu.errors import DISK_FULL, MadgpuError
-from madgpu.host import ledger
-from madgpu.host.installation import Installation
-from madgpu.host.ledger import Ledger, run_directory
+from madgpu.common.errors import DISK_FULL, MadgpuError
+from madgpu.devices.host import ledger
+from madgpu.devices.host.installation import Installation
+from madgpu.devices.host.ledger import Ledger, run_directory
 
 
 def run_directory_at(path):

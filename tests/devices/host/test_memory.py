@@ -1,7 +1,7 @@
 import pytest
 
-from madgpu.host.memory import WORKER_MB, Memory
-from madgpu.host.settings import HostSettings
+from madgpu.devices.host.memory import WORKER_MB, Memory
+from madgpu.devices.host.settings import HostSettings
 
 GB = 2**30
 V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"

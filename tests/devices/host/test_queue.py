@@ -3,14 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from madgpu.errors import LOCK_NOT_AVAILABLE, MadgpuError
-from madgpu.host import queue
-from madgpu.host.jobs import Jobs
-from madgpu.host.leases import Leases
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.placement.options import Placement
-from tests.host import blocking
-from tests.host.waiting import until
+from madgpu.common.errors import LOCK_NOT_AVAILABLE, MadgpuError
+from madgpu.devices.host import queue
+from madgpu.devices.host.jobs import Jobs
+from madgpu.devices.host.leases import Leases
+from madgpu.devices.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.options import Placement
+from tests.helpers import blocking_queue
+from tests.helpers.waiting import until
 
 # A GPU's UUID is its host's name and its index.
 GPU_COUNTS = {"a": 1, "b": 1, "pair": 2, "four": 4, "bare": 0}
@@ -25,7 +25,7 @@ class Cancelled(BaseException):
 
 
 class Client:
-    """One job, admitted on a thread. A gate that is cleared holds it at that step."""
+    """One job, admitted on a thread. Clearing a gate makes the job wait at that step."""
 
     def __init__(self, run_dir, pool, hostnames, hold_at=None, lost_races=0, **options):
         self.jobs, self.leases = Jobs(run_dir), Leases(run_dir)
@@ -38,7 +38,7 @@ class Client:
         segments = [Segment(content, name) for content, name in enumerate(hostnames)]
         callbacks = (self.hosts_now, self.start, self.pause, self.notices.append)
         self.admission = pool.submit(
-            blocking.admit, self.job, segments, Placement(**options), (), *callbacks
+            blocking_queue.admit, self.job, segments, Placement(**options), (), *callbacks
         )
 
     def step(self, name):

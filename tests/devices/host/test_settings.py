@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from madgpu.errors import MadgpuError
-from madgpu.host.settings import HostSettings
+from madgpu.common.errors import MadgpuError
+from madgpu.devices.host.settings import HostSettings
 
 
 def test_defaults():

@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
-from madgpu.host.jobs import Jobs
-from madgpu.host.leases import Leases
-from tests.host.waiting import until
+from madgpu.devices.host.jobs import Jobs
+from madgpu.devices.host.leases import Leases
+from tests.helpers import paths
+from tests.helpers.waiting import until
 
 JOBS = 200
 BACKENDS = 8
@@ -56,7 +56,7 @@ def test_jobs_with_random_fractions_and_kills(tmp_path):
     run_dir, log_path = tmp_path / "run", tmp_path / "log"
     run_dir.mkdir()
     orders = random_orders()
-    command = [sys.executable, "-I", Path(__file__).with_name("stress_backend.py"), run_dir]
+    command = [sys.executable, "-I", paths.ROOT / "tests/helpers/stress_backend.py", run_dir]
     with contextlib.ExitStack() as stack, log_path.open("ab") as log:
         backends = []
         for number in range(BACKENDS):

@@ -1,15 +1,16 @@
 import json
-from pathlib import Path
 
 import pytest
 
-from madgpu.errors import MadgpuError
-from madgpu.model.options import parse_options
-from madgpu.placement.described import describe
-from madgpu.placement.options import PLACEMENT_RULES, Placement
-from madgpu.placement.planner import plan
+from madgpu.common.errors import MadgpuError
+from madgpu.common.options import parse_options
+from madgpu.common.placement_options import PLACEMENT_RULES
+from madgpu.devices.placement.described import describe
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.planner import plan
+from tests.helpers import paths
 
-CASES = json.loads((Path(__file__).parents[1] / "cases" / "placement.json").read_text())
+CASES = json.loads((paths.CASES / "placement.json").read_text())
 
 
 def rows(case):

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from madgpu.errors import MadgpuError
-from madgpu.placement.cluster import Host, Segment
-from madgpu.placement.described import describe
+from madgpu.common.errors import MadgpuError
+from madgpu.devices.placement.cluster import Host, Segment
+from madgpu.devices.placement.described import describe
 
 SEGMENT = {"content": 0, "hostname": "h1"}
 GPU = {"uuid": "GPU-a", "name": "T4", "memory_mb": 16000}

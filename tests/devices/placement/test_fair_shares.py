@@ -4,8 +4,8 @@ from statistics import mean
 
 import pytest
 
-from madgpu.placement.fairness import HALF_LIFE_SECONDS, STARVING_SECONDS, Balance, Phase
-from tests.placement.simulation import LOAD, ROUND, Cluster, day
+from madgpu.devices.placement.fairness import HALF_LIFE_SECONDS, STARVING_SECONDS, Balance, Phase
+from tests.helpers.queue_simulation import LOAD, ROUND, Cluster, day
 
 HOUR = 3600
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from madgpu.errors import NO_RESOURCES, MadgpuError
-from madgpu.placement.cluster import Gpu, Host, Segment
-from madgpu.placement.options import Placement
-from madgpu.placement.planner import plan
+from madgpu.common.errors import NO_RESOURCES, MadgpuError
+from madgpu.devices.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.planner import plan
 
 
 def on_one_host(segments, *gpus, idle=(), **options):

@@ -1,6 +1,6 @@
 import pytest
 
-from madgpu.placement.roles import Allowance
+from madgpu.devices.placement.roles import Allowance
 
 STORED = {
     "*": {"max_gpus": 4},

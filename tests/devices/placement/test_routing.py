@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from madgpu.placement import routing
+from madgpu.devices.placement import routing
 
 
 def received(rows, workers, hostnames):
-    """Who gets how many rows from whom."""
+    """The number of rows that each worker gets from each segment."""
     moves = Counter()
     for segment, deal in routing.balance(rows, workers, hostnames).items():
         for position in itertools.islice(routing.destinations(deal), rows[segment]):

@@ -1,34 +1,34 @@
-"""Has a worker complete the encoders of pictures, texts and sequences, ahead of the scan."""
+"""Before the scan, has a worker complete the encoders of pictures, texts and sequences."""
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
-from madgpu.db.coordinator.source import Source
-from madgpu.db.coordinator.transfers import in_pieces
-from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.db.coordinator.jobs.transfers import in_pieces
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.model.architecture import readers
-from madgpu.model.columns import INTEGERS
 from madgpu.model.description import Json
-from madgpu.model.encoders.encoding import Encoding, encoder_from, stored_form
-from madgpu.model.encoders.pictures import WHITE, Pictures, Pixels
-from madgpu.model.encoders.raw import Raw
-from madgpu.model.encoders.sequences import Sequences
-from madgpu.model.encoders.texts import Tokens
-from madgpu.model.names import quote
-from madgpu.protocol import requests
+from madgpu.model.encoders.raw import FirstLayers, Raw
+from madgpu.model.encoding import Encoding, encoder_from, stored_form
+from madgpu.worker.workloads.keras.messages.datasets import Adapt
 
 
 async def _sample(source: Source, encoder: Raw) -> list[bytes]:
-    """Distinct values, chosen by their hash: the same in any order and on any segments."""
+    """Returns a sample of the column's distinct values.
+
+    They are chosen by their hash, so the sample does not depend on the order of the rows or on how
+    they are spread over the segments.
+    """
     (most, most_bytes), value = encoder.sample, encoder.sql(source.read_by(encoder))
     hashed = (
         f"(SELECT pg_catalog.decode(pg_catalog.md5({value}), 'hex'), {value} FROM {source.sql})"
         " AS t(hash, value)"
     )
-    # The hashes first, so that only the chosen values are ever sorted or sent between segments.
+    # The hashes are chosen first, so that only the chosen values are ever sorted or sent between
+    # segments.
     found = await source.session.scan(
         "SELECT pg_catalog.encode(hash, 'hex') AS hash, bytes FROM (SELECT hash,"
         f" pg_catalog.max(pg_catalog.octet_length(value)) AS bytes FROM {hashed}"
@@ -47,7 +47,7 @@ async def _sample(source: Source, encoder: Raw) -> list[bytes]:
 
 
 def assign(encoder: Raw, stored: Json) -> None:
-    """In place, since the row loaders have it already."""
+    """Copies the stored fields into the encoder in place, because row loaders already hold it."""
     adapted = encoder_from(stored)
     for each in fields(encoder):
         setattr(encoder, each.name, getattr(adapted, each.name))
@@ -57,7 +57,7 @@ def assign(encoder: Raw, stored: Json) -> None:
 class Adapter:
     source: Source
     encoding: Encoding
-    # None if madgpu makes the network.
+    # The user's network, or None if madgpu makes the network.
     architecture: Json | None
     image_size: list[int] | None
     scale: str | float
@@ -69,32 +69,23 @@ class Adapter:
         return readers.of_input(self.architecture, position, class_name)
 
     def _ids(self, encoder: Raw) -> int | None:
-        whole = self.source.read_by(encoder).type.scalar_name in INTEGERS
-        tables = self._readers(encoder, "Embedding") if whole or isinstance(encoder, Tokens) else []
+        may_be_ids = encoder.may_give_ids(self.source.read_by(encoder))
+        tables = self._readers(encoder, "Embedding") if may_be_ids else []
         return min((each["input_dim"] for each in tables), default=None)
 
-    def suit_network(self, encoder: Raw) -> Iterator[str]:
-        """Settles what takes no look at the rows, and yields notices."""
-        column, scale, ids = quote(encoder.column_name), self.scale, self._ids(encoder)
-        if type(encoder) is Pictures and scale != "none":
-            encoder.divisor = [WHITE if isinstance(scale, str) else scale]
-        elif type(encoder) is Tokens and ids is None:
-            yield f"column {column} becomes token ids, but the network has no Embedding for them"
-        elif isinstance(encoder, Sequences) and ids is None:
-            encoder.divisor = None if isinstance(scale, str) else [scale]
-            if masks := self._readers(encoder, "Masking"):
-                encoder.masked, encoder.padding = True, masks[0].get("mask_value", 0.0)
-            elif self.architecture:
-                yield (
-                    f"short arrays in column {column} are padded with zeros, which the network "
-                    "takes for steps; start it with a Masking layer"
-                )
+    def suit_network(self, encoder: Raw) -> list[str]:
+        """Makes the encoder's choices that do not depend on the rows, and returns notices."""
+        masks = self._readers(encoder, "Masking")
+        mask_value = masks[0].get("mask_value", 0.0) if masks else None
+        layers = FirstLayers(self._ids(encoder), mask_value, bool(self.architecture))
+        return encoder.suit_network(layers, self.scale)
 
     def _declared(self, encoder: Raw) -> list[int | None] | None:
-        if isinstance(encoder, Pixels):
-            # An autoencoder, or a network that maps one picture to another.
+        if any(encoder is label for label in self.encoding.labels):
+            # A label is a picture in an autoencoder, or in a network that maps one picture to
+            # another.
             shapes = [
-                each.shape or [] for each in self.encoding.features if isinstance(each, Pictures)
+                each.shape or [] for each in self.encoding.features if each.choice == encoder.choice
             ]
             same = any(each.column_name == encoder.name for each in self.encoding.features)
             return [*shapes[0][:2], shapes[0][2] if same else None] if shapes else None
@@ -102,7 +93,7 @@ class Adapter:
 
     async def adapted(self, group: WorkerGroup, worker: int, encoder: Raw) -> Json:
         sample, ids = await _sample(self.source, encoder), self._ids(encoder)
-        request = requests.Adapt(
+        request = Adapt(
             stored_form(encoder),
             list(map(len, sample)),
             own_network=not self.architecture,
@@ -113,4 +104,9 @@ class Adapter:
         )
         first = await group.ask_one(worker, request, in_pieces(b"".join(sample)))
         stored: Json = json.loads(b"".join([each async for each in group.download(worker, first)]))
+        if warning := stored.pop("warning"):
+            self.source.session.warning(warning)
+        assign(adapted := copy.copy(encoder), stored)
+        if notice := adapted.adaptation_notice():
+            self.source.session.notice(notice)
         return stored

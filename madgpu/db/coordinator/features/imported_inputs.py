@@ -1,21 +1,21 @@
-"""Settles how an imported model reads a source's pictures, and its arrays of varying length."""
+"""Decides how an imported model reads a source's pictures and its arrays of varying length."""
 
 from __future__ import annotations
 
 import json
 
-from madgpu.db.coordinator.source import Source
-from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model import imported_sequences
-from madgpu.model.columns import Column
+from madgpu.common.columns import Column
+from madgpu.common.errors import BAD_DATA, MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.model.description import Model
 from madgpu.model.encoders.sequences import Sequences
-from madgpu.model.imported_sequences import SequenceInput
-from madgpu.model.names import quote
+from madgpu.model.exchange import imported_sequences
+from madgpu.model.exchange.imported_sequences import SequenceInput
 
 
 async def suit_source(model: Model, source: Source) -> None:
-    """It changes only features that have no shape yet, so it leaves a trained model as it is."""
+    """Changes only the features that have no shape yet, so a trained model stays as it is."""
     encoding, architecture = model.encoding, model.architecture
     encoding.take_pictures(source.binary_columns, architecture)
     steps = {}
@@ -29,7 +29,7 @@ async def suit_source(model: Model, source: Source) -> None:
 
 
 async def _steps(source: Source, column: Column, found: SequenceInput) -> int:
-    """The input's length or, if it leaves that open, the length of the longest array."""
+    """Returns the input's fixed length or, if it has none, the length of the longest array."""
     if found.steps and found.use.ignores_padding:
         return found.steps
     length = f"pg_catalog.array_length({column.sql}, 1)"

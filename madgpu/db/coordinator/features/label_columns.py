@@ -6,27 +6,26 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from madgpu import errors
-from madgpu.db.coordinator import recognition
-from madgpu.db.coordinator.features import Features, shape_of
-from madgpu.db.coordinator.source import Source
-from madgpu.db.coordinator.vocabulary import learn_values
-from madgpu.errors import MadgpuError
-from madgpu.model import limits
-from madgpu.model.columns import FLOATS, INTEGERS, Column
+from madgpu.common import errors, limits
+from madgpu.common.columns import FLOATS, INTEGERS, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.db.coordinator.features import profiles, recognition
+from madgpu.db.coordinator.features.user_features import Features, shape_of
+from madgpu.db.coordinator.features.vocabulary import learn_values
+from madgpu.db.coordinator.sources.source import Source
+from madgpu.model.autofit import column_choice, task_choice
+from madgpu.model.autofit.task_choice import USUAL_CLASSES, is_a_run
 from madgpu.model.compile.params import loss_family
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.choosing import SOME_PICTURE
-from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.model.encoders.pictures import Pixels
+from madgpu.model.encoders.pictures import SOME_PICTURE, Pixels
 from madgpu.model.encoders.reading import as_numbers
-from madgpu.model.names import quote
+from madgpu.model.encoding import Encoding
 
-# More numbers than this are seldom classes; nor are half as many, if they have gaps or fractions.
-_USUAL_CLASSES = 20
 _SAMPLE_ROWS = 10_000
+_AMOUNTS = ("money", "interval")
 
 
 def is_regression(
@@ -39,52 +38,59 @@ def is_regression(
     regression = loss_family(loss) == "regression"
     if task and regression != (task == "regression"):
         raise MadgpuError(
-            f'task is "{task}", but the loss {loss["class_name"]} is not for that; leave one out'
+            f'task is "{task}", but the loss {loss["class_name"]} does not suit that task; '
+            "leave out the task or the loss"
         )
     return regression
 
 
-def _is_a_run(count: int, span: float) -> bool:
-    return count - 1 <= span <= 2 * count
+async def _starts_with_many_values(source: Source, label: Column) -> bool:
+    """Whether the first rows already have more distinct values than a label usually has classes.
+
+    If so, the values of a large table need not all be counted.
+    """
+    number = f"{label.sql}::float8"
+    found = await source.session.scan(
+        f"SELECT DISTINCT {number} AS x FROM {source.sample(_SAMPLE_ROWS).sql}"
+        f" WHERE pg_catalog.abs({number}) < 'Infinity'::float8 LIMIT {USUAL_CLASSES + 1}"
+    )
+    return len(found) > USUAL_CLASSES
 
 
 async def looks_like_a_quantity(source: Source, label: Column) -> bool:
-    """For autofit, which goes by a label's values and not by its type alone."""
-    if label.type.element or label.type.is_vector or await recognition.has_pictures(source, label):
-        return label.type.scalar_name != "bool"
-    if label.type.builtin_name not in (*INTEGERS, *FLOATS):
-        return False
-    number = f"{label.sql}::float8"
-    for rows in (source.sample(_SAMPLE_ROWS), source):
-        found = await source.session.scan(
-            f"SELECT DISTINCT {number} AS x FROM {rows.sql}"
-            f" WHERE pg_catalog.abs({number}) < 'Infinity'::float8 LIMIT {_USUAL_CLASSES + 1}"
-        )
-        if len(found) > _USUAL_CLASSES:
+    """Decides autofit's task from the label's name and values, and not from its type alone."""
+    kind, name = label.type, label.name
+    if kind.element or kind.is_vector or await recognition.has_pictures(source, label):
+        return kind.scalar_name != "bool"
+    if kind.builtin_name in (*INTEGERS, *FLOATS):
+        if not task_choice.is_named_as_classes(name) and await _starts_with_many_values(
+            source, label
+        ):
             return True
-    values = [row["x"] for row in found]
-    if len(values) <= 2:
-        return len(values) < 2
-    if any(value != int(value) for value in values) or await source.count_up_to(
-        3 * len(values)
-    ) < 3 * len(values):
-        return True
-    return len(values) > _USUAL_CLASSES // 2 and not _is_a_run(
-        len(values), max(values) - min(values)
-    )
+    elif not kind.is_text:
+        return kind.builtin_name in _AMOUNTS
+    _, profile = column_choice.in_plain_notation(await profiles.of_column(source, label))
+    if kind.is_text and not column_choice.holds_numbers(name, profile):
+        return False
+    numbers = profile.without(text for text in profile.sample if text not in profile.numbers)
+    return task_choice.is_quantity(name, numbers)
 
 
 async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> None:
-    """For a label whose task the user has not named. A loss or a network may still imply it."""
+    """Gives a notice or an error if a label that is taken for classes looks like a quantity.
+
+    It is called if the user has not named the task. `by_type_alone` is false if the user gave a
+    loss or a network, which may imply the task.
+    """
     kind = source.column(label.name).type.scalar_name
-    if not isinstance(label, Categories) or kind not in (*INTEGERS, *FLOATS):
+    if not label.has_classes or kind not in (*INTEGERS, *FLOATS):
         return
-    values = [value for value in label.values if value is not None]
+    values = [value for value in label.classes if value is not None]
     count, span = len(values), float(values[-1]) - float(values[0])
-    if not _is_a_run(count, span) or any("." in value for value in values):
-        most = _USUAL_CLASSES // 2
+    if not is_a_run(count, span) or any("." in value for value in values):
+        most = USUAL_CLASSES // 2
     else:
-        most = _USUAL_CLASSES if by_type_alone else limits.CLASSES
+        most = USUAL_CLASSES if by_type_alone else limits.CLASSES
     if count <= most:
         return
     doubt = (
@@ -99,7 +105,7 @@ async def doubt_classes(source: Source, label: Encoder, by_type_alone: bool) -> 
 
 async def _doubt_category(source: Source, feature: Categories) -> None:
     count = len(feature.values)
-    if count > _USUAL_CLASSES and await source.count_up_to(2 * count) < 2 * count:
+    if count > USUAL_CLASSES and await source.count_up_to(2 * count) < 2 * count:
         option = json.dumps({"encode": {feature.column_name: "text"}}, ensure_ascii=False)
         source.session.notice(
             f"column {quote(feature.column_name)} is taken for {count} categories, nearly one for "
@@ -108,12 +114,27 @@ async def _doubt_category(source: Source, feature: Categories) -> None:
         )
 
 
+async def _numbers_in_text(source: Source, column: Column) -> Numbers | None:
+    """Returns an encoder for a regression's label if the column is text that holds numbers."""
+    if not column.type.is_text:
+        return None
+    notation, profile = column_choice.in_plain_notation(await profiles.of_column(source, column))
+    if not column_choice.are_numbers(profile):
+        return None
+    # With `imputes`, a text such as "N/A" counts as missing. A missing label is never filled in.
+    return Numbers(column.name, [], "text", type_name="float8", imputes=True, notation=notation)
+
+
 async def _label(
     source: Source, column: Column, loss: dict[str, Any] | None, regression: bool
 ) -> Encoder:
     if await recognition.has_pictures(source, column):
         return Pixels(column.name, [*SOME_PICTURE], column.type.family, type_name="_float4")
-    family, column = column.type.family, as_numbers(column, None)
+    if regression and (in_text := await _numbers_in_text(source, column)):
+        return in_text
+    family = column.type.family
+    converts = regression and column.type.builtin_name in _AMOUNTS
+    column = as_numbers(column, family if converts else None)
     kind = column.type
     if (regression or kind.element) and not kind.is_numeric:
         raise MadgpuError(

@@ -4,36 +4,61 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Collection, Sequence
 
-from madgpu.db.coordinator.source import Source, one_shape, parse_dims
-from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model.columns import Column
+from madgpu.common.columns import Column
+from madgpu.common.errors import BAD_DATA, MadgpuError
+from madgpu.common.sql_names import ALL_NAMED, quote, some_of
+from madgpu.db.coordinator.jobs.row_feed import joined
+from madgpu.db.coordinator.sources.source import Source, parse_dims
+from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.tags import Tags
-from madgpu.model.names import ALL_NAMED, quote, some_of
-from madgpu.protocol.row_buffer import ARRAY_WIRES, NULL_TEXT, RowLayout
+from madgpu.model.row_layout import ARRAY_WIRES, NULL_TEXT, RowLayout
 
 _LARGEST = "3.4e38::float8"
 _NAMING_COLUMNS = 4
 _ELEMENTS = {"singles": "float4", "doubles": "float8"}
 
 
-def joined(function: str, parts: list[str]) -> str:
-    """In pairs, so that each part is copied a few times, and not once for every part after it."""
-    while len(parts) > 1:
-        pairs = itertools.zip_longest(parts[::2], parts[1::2])
-        parts = [f"pg_catalog.{function}({a}, {b})" if b else a for a, b in pairs]
-    return parts[0]
+async def check_fits(source: Source, encoders: Sequence[Encoder]) -> dict[str, list[int]]:
+    """Checks that the source's columns fit the encoders, and returns each column's shape.
+
+    An imported model's encoder that has no shape yet takes the shape of its column.
+    """
+    shapes: dict[str, list[int]] = {}
+    for each in encoders:
+        column = source.read_by(each)
+        if each.wire(column) == "raw":
+            shapes[each.name] = []
+            continue
+        shape = [] if each.wire(column) == "codes" else await source.shape_of(column)
+        shapes[each.name] = shape = shape if shape is not None else each.shape or [1]
+        if each.shape is None:
+            each.shape = shape
+        if math.prod(shape) != math.prod(each.shape):
+            raise MadgpuError(
+                f"column {quote(column.name)} of {source.table.sql} has {math.prod(shape)} "
+                f"values a row, but the model takes {each.size}; " + one_shape(column.name),
+                BAD_DATA,
+            )
+        column = source.column(each.column_name)
+        for change in filter(None, (changes.of_type(each, column), changes.of_shape(each, shape))):
+            source.session.notice(f"column {quote(column.name)} of {source.table.sql} {change}")
+    return shapes
+
+
+def one_shape(column: str) -> str:
+    option = json.dumps({"encode": {column: "sequence"}}, ensure_ascii=False)
+    return f"the arrays of a column must all have one shape, unless training has {option}"
 
 
 class RowSql:
     def __init__(
         self, source: Source, encoders: Sequence[Encoder], shapes: dict[str, list[int]]
     ) -> None:
-        """`shapes` comes from `Source.check_fits`."""
+        """`shapes` comes from `check_fits`."""
         self.source = source
         self._encoders = encoders
         self._shapes = shapes
@@ -43,7 +68,9 @@ class RowSql:
 
     @functools.cached_property
     def layout(self) -> RowLayout:
-        """Not ahead of the scan: a worker has yet to give a `Raw` encoder its size."""
+        """The layout of a row. Do not read it until a worker has sized the `Raw` encoders, which
+        happens just before the scan.
+        """
         return RowLayout(
             (each.name, each.wire(self._columns[each.name]), each.wire_size)
             for each in self._encoders
@@ -54,7 +81,10 @@ class RowSql:
 
     @property
     def array_shapes(self) -> dict[str, list[int]]:
-        """By wire, that of the one array in which a row's values travel; empty for none."""
+        """For each numeric wire type, the shape of the one array that carries a row's values.
+
+        The shape is empty if no column has that wire type.
+        """
         shapes = {}
         for wire in _ELEMENTS:
             own = [self._shapes[name] for name in self.layout.names(wire)]
@@ -63,7 +93,10 @@ class RowSql:
         return shapes
 
     def fields(self, marker: bytes, keep: Sequence[str] | None, in_utf8: bool) -> list[str]:
-        """See `protocol/row_buffer.py`. `in_utf8` describes the database."""
+        """Returns the SQL of a row's fields, in the format of `protocol/row_buffer.py`.
+
+        `in_utf8` says whether the database's encoding is UTF8.
+        """
 
         def constant(data: bytes) -> str:
             return f"pg_catalog.decode('{data.hex()}', 'hex')"
@@ -108,7 +141,11 @@ class RowSql:
         return joined("array_cat", parts)
 
     def _flattened(self, name: str, element: str) -> str:
-        """NaNs for a NULL array; nothing for one of the wrong shape, so the row comes out short."""
+        """Returns SQL that flattens an array column to one dimension.
+
+        A NULL array becomes NaNs. An array of the wrong shape becomes empty, so that the row comes
+        out too short.
+        """
         values, shape = self._values[name], self._shapes[name]
         if len(shape) > 1:
             values = f"ARRAY(SELECT pg_catalog.unnest({values}))"
@@ -129,7 +166,7 @@ class RowSql:
         return f"({' AND '.join([f'pg_catalog.array_ndims({array}) = {len(shape)}', *lengths])})"
 
     def _faults(self, field: Encoder, incomplete_allowed: bool) -> list[tuple[str, str]]:
-        """Conditions, each with an expression that says what is wrong."""
+        """Returns pairs of SQL: a test for a bad value, and a text that says what is wrong."""
         column = self._columns[field.name]
         value, faults = column.sql, []
         if self._shapes.get(field.name):
@@ -137,21 +174,25 @@ class RowSql:
                 f"NOT {self._is_null(field.name)} AND {self._has_shape(field.name)} IS NOT TRUE"
             )
             faults.append((ragged, f"COALESCE(pg_catalog.array_dims({value}), '[1:0]')"))
-        if incomplete_allowed or (isinstance(field, Categories) and field.values[:1] == [None]):
+        if incomplete_allowed or field.null_is_a_value:
             return faults
         faults.append((f"{value} IS NULL", "'is NULL'"))
-        if column.type.is_numeric and not isinstance(field, Tags):
+        if column.type.is_numeric and field.needs_finite_numbers:
             numbers = f"{value}::int4" if column.type.scalar_name == "bool" else value
             each = f"{numbers}::float8"
             if column.type.element:
-                each = f"ALL ({value}{'::int4[]' * (column.type.scalar_name == 'bool')}::float8[])"
+                through = "::int4[]" if column.type.scalar_name == "bool" else ""
+                each = f"ALL ({value}{through}::float8[])"
             finite = f"({_LARGEST} >= {each} AND -{_LARGEST} <= {each})"
             faults.append((f"{finite} IS NULL", "'has a NULL element'"))
             faults.append((f"NOT {finite}", "'has a NaN, an infinity or a number beyond 3.4e38'"))
         return faults
 
     async def faulty_columns(self, optional: Collection[str]) -> list[str]:
-        """Those with a bad value in any row. A value may be missing in `optional`."""
+        """Returns the columns that have a bad value in any row.
+
+        A missing value is allowed in the features that `optional` names.
+        """
         found = {}
         for field in self._encoders:
             if faults := self._faults(field, field.name in optional):
@@ -180,7 +221,7 @@ class RowSql:
         )
 
     async def row_with(self, name: str, length: int, digest: str) -> str:
-        """In words: a row whose field for this `Raw` encoder has that length and that MD5."""
+        """Describes a row whose value for the `Raw` encoder `name` has this length and MD5."""
         value = self._values[name]
         rows = await self.source.session.scan(
             f"SELECT {self._shown} AS shown FROM {self.source.sql} WHERE CASE WHEN"
@@ -192,7 +233,10 @@ class RowSql:
         return f"the row with {named or f'a value of {length} bytes'}"
 
     async def diagnose(self, optional: Collection[str], may_impute: bool) -> MadgpuError | None:
-        """Looks for a bad row. It takes more scans, so that good tables pay nothing for it."""
+        """Looks for a bad row, and returns an error that names it.
+
+        This takes extra scans, and runs only after a failure, so that good tables pay nothing.
+        """
         source = self.source
         cases = [
             f"WHEN {condition} THEN ARRAY['{index}', {fault}]"
@@ -210,15 +254,18 @@ class RowSql:
         field = self._encoders[int(index)]
         row = self._named(values)
         remedy = 'fix or filter such rows, or give the option {"nulls": "skip"}'
-        remedy += ' or {"nulls": "impute"}, or use autofit' * may_impute
+        if may_impute:
+            remedy += ' or {"nulls": "impute"}, or use autofit'
         if fault.startswith("["):
             fault = (
                 f"has shape {parse_dims(fault)}, where another row's is {self._shapes[field.name]},"
             )
             remedy = one_shape(field.column_name)
         others = [each for each in await self.faulty_columns(optional) if each != field.column_name]
-        also = f", and there are missing or bad values in {some_of(others, ALL_NAMED)} too" * bool(
-            others
+        also = (
+            f", and there are missing or bad values in {some_of(others, ALL_NAMED)} too"
+            if others
+            else ""
         )
         return MadgpuError(
             f"column {quote(field.column_name)} of {source.table.sql} {fault} in the row with {row}"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from madgpu.db.coordinator.source import Source
-from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model.columns import Column
+from madgpu.common.columns import Column
+from madgpu.common.errors import BAD_DATA, MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.model.encoders.base import LARGEST
-from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.model.encoders.weights import WEIGHTS, RowWeights
-from madgpu.model.names import quote
+from madgpu.model.encoders.row_weights import WEIGHTS, RowWeights
+from madgpu.model.encoding import Encoding
 
 
 def require_apart(weight: Column, encoding: Encoding) -> None:

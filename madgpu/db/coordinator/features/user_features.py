@@ -5,33 +5,36 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from madgpu import errors
-from madgpu.db.coordinator import recognition, vocabulary
-from madgpu.db.coordinator.row_sql import RowSql
-from madgpu.db.coordinator.source import Source
-from madgpu.errors import MadgpuError
-from madgpu.model import inheritance, limits
-from madgpu.model.columns import INTEGERS, Column
+from madgpu.common import errors
+from madgpu.common.columns import INTEGERS, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import ALL_NAMED, quote, some_of
+from madgpu.db.coordinator.features import json_keys, profiles, recognition, vocabulary
+from madgpu.db.coordinator.features.json_keys import Key
+from madgpu.db.coordinator.features.row_sql import RowSql
+from madgpu.db.coordinator.sources.source import Source
+from madgpu.model.assembly import inheritance
+from madgpu.model.autofit import column_choice
 from madgpu.model.description import Json, Model
 from madgpu.model.encoders import choosing
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.choosing import Style
-from madgpu.model.encoders.frequent import FrequentCategories
-from madgpu.model.encoders.numbers import Numeric
+from madgpu.model.encoders.frequent import frequent_among
 from madgpu.model.encoders.pictures import Pictures
+from madgpu.model.encoders.reading import is_textual, json_text
+from madgpu.model.encoders.registry import CHOICES_FOR_KEYS
 from madgpu.model.encoders.sequences import Sequences
-from madgpu.model.imported_sequences import open_inputs
-from madgpu.model.names import ALL_NAMED, quote, some_of
+from madgpu.model.encoders.times import times_among
+from madgpu.model.exchange.imported_sequences import open_inputs
 
 _NAMED_IN_A_NOTICE = 12
-# A refusal looks no further for missing values, so that it comes at once.
+# An error about unsupported columns also names those with missing values. It looks at only this
+# many rows, so that the error comes at once.
 _ROWS_BEFORE_A_REFUSAL = 100_000
-# A key is a number if this share of its values are. The others count as missing.
-_MOSTLY = 0.9
 
 
 class Features:
-    """Literal: a column is a feature unless it is a key or excluded, and its type decides."""
+    """fit's features: every column that is not a key or excluded, encoded according to its type."""
 
     def __init__(
         self, source: Source, listed: str | None, labels: list[Column], options: Json, style: Style
@@ -40,10 +43,17 @@ class Features:
         self._is_listed = listed is not None
         self._refuses_nulls = options.get("nulls", "error") == "error" and not style.imputes
         self._inherited: dict[str, list[Encoder]] = {}
-        # The reason, by column.
+        # For each column that is left out, the reason why.
         self._left_out: dict[str, str] = {}
-        self._kinds = {source.named(n).name: kind for n, kind in options.get("encode", {}).items()}
-        excluded = [source.named(name) for name in options.get("exclude", [])]
+        self._keys_left_out: list[Key] = []
+        # What the options say of JSON keys, by names such as "payload.cart.total".
+        encode, exclude = options.get("encode", {}), options.get("exclude", [])
+        self._key_kinds = {n: kind for n, kind in encode.items() if names_a_key(source, n)}
+        self._excluded_keys = [name for name in exclude if names_a_key(source, name)]
+        self._kinds = {
+            source.named(n).name: kind for n, kind in encode.items() if n not in self._key_kinds
+        }
+        excluded = [source.named(name) for name in exclude if name not in self._excluded_keys]
         weight = [source.named(options["weight"])] if "weight" in options else []
         if listed is None:
             self._left_out.update({each.name: 'named in "exclude"' for each in excluded})
@@ -78,19 +88,28 @@ class Features:
             choosing.require_suited(source.columns[name], kind)
 
     def _encodes_itself(self, label: Column, labels: list[Column]) -> bool:
-        """For an autoencoder. Any other label among the features is a mistake."""
+        """Whether the label may also be a feature, as in an autoencoder.
+
+        Any other label among the features is a mistake.
+        """
         whole = label.type.element or label.type.is_vector or Pictures.reads(label)
         return bool(whole) or (len(labels) > 1 and set(labels) == set(self.columns))
 
-    def inherit(self, donor: Model, options: Json) -> set[str]:
-        """Returns the columns whose encoders it takes from that model."""
-        if {column.name for column in self.columns} == set(theirs := donor.encoding.by_column()):
+    def inherit(self, source_model: Model, options: Json) -> set[str]:
+        """Takes over encoders from `source_model`, and returns the names of their columns."""
+        theirs = source_model.encoding.by_column()
+        if {column.name for column in self.columns} == set(theirs):
             self.columns = [self._source.columns[name] for name in theirs]
-        self._inherited = inheritance.features_from(donor, self.columns, self._kinds, options)
+        self._inherited = inheritance.features_from(
+            source_model, self.columns, self._kinds, options
+        )
         return set(self._inherited)
 
     def take_sequences_of(self, imported: Model) -> None:
-        """For a model that takes over this one's network, and with it its padded inputs."""
+        """Marks as sequences the columns that feed the imported model's padded inputs.
+
+        It is called when the new model takes over the imported model's network.
+        """
         only_one = len(self.columns) == len(imported.encoding.features) == 1
         for found in open_inputs(imported.encoding, imported.architecture).values():
             for column in self.columns:
@@ -124,9 +143,11 @@ class Features:
     @property
     def left_out(self) -> list[Json]:
         columns = self._source.columns
+        found = [(name, columns[name], reason) for name, reason in self._left_out.items()]
+        found += ((key.name, key.column, key.fault) for key in self._keys_left_out)
         return [
-            {"feature": name, "type": columns[name].declared, "detail": reason}
-            for name, reason in self._left_out.items()
+            {"feature": name, "type": column.declared, "detail": reason}
+            for name, column, reason in found
         ]
 
     async def encoders(self) -> list[Encoder]:
@@ -135,9 +156,10 @@ class Features:
         refused = [c for c in fresh if not (c.name in self._kinds or choosing.literal_kind(c))]
         if refused:
             raise await self._refusal(refused)
-        encoders = await self._drafts({c.name: self._kinds.get(c.name) for c in fresh})
+        encoders = await self._drafts(fresh)
+        await self._settle_times(encoders)
         for least in (1, 2):
-            own = [e for e in encoders if isinstance(e, FrequentCategories) and e.least == least]
+            own = [each for each in frequent_among(encoders) if each.least == least]
             found = await vocabulary.frequent_values(self._source, own, least)
             for each in own:
                 await vocabulary.give_values(self._source, each, found[each.name])
@@ -148,45 +170,89 @@ class Features:
         inherited = (each for own in self._inherited.values() for each in own)
         return sorted([*made, *inherited], key=lambda each: place[each.column_name])
 
-    async def _drafts(self, kinds: dict[str, str | None]) -> list[Encoder]:
-        """With their shapes, but not yet their values."""
+    async def _drafts(self, columns: Sequence[Column]) -> list[Encoder]:
+        """Returns encoders that have their shapes, but have not yet learnt their values."""
+        # A network that the user gave has inputs only for the top-level keys with scalar values.
+        keys = await self._keys(
+            [each for each in columns if self._kinds.get(each.name) == "keys"],
+            only_plain=not self._style.own_network,
+        )
         encoders: list[Encoder] = []
-        for name, kind in kinds.items():
-            column = self._source.columns[name]
-            if kind == "keys":
-                encoders += await self._keys(column, {each.name for each in encoders})
+        for column in columns:
+            if (kind := self._kinds.get(column.name)) != "keys":
+                encoders.append(await self._draft(column, kind))
                 continue
-            encoders.append(encoder := self._style.encoder(column, kind))
-            if isinstance(encoder, Numeric):
-                encoder.shape = await shape_of(self._source, self._source.read_by(encoder))
+            own = [key for key in keys if key.column == column]
+            if not own:
+                self._without_keys(column)
+            for key in own:
+                usual = "number" if key.is_number else "category"
+                encoders.append(self._key_draft(key, self._key_kinds.get(key.name, usual)))
+        return self._named_apart(encoders)
+
+    async def _draft(self, column: Column, kind: str | None) -> Encoder:
+        encoder = self._style.encoder(column, kind)
+        if encoder.takes_column_shape:
+            encoder.shape = await shape_of(self._source, self._source.read_by(encoder))
+        return encoder
+
+    def _key_draft(self, key: Key, kind: str) -> Encoder:
+        return self._style.encoder(key.column, kind, key.path, key.is_array)
+
+    def _named_apart(self, encoders: list[Encoder]) -> list[Encoder]:
+        taken = set(self._source.columns)
+        for each in encoders:
+            while each.path and each.name in taken:
+                each.name += "_"
+            taken.add(each.name)
         return encoders
 
-    async def _keys(self, column: Column, taken: set[str]) -> list[Encoder]:
-        prefix, source = f"pg_catalog.{column.type.name}", self._source
-        # Greenplum cannot always plan a function of the row in FROM.
-        pairs = (
-            f"SELECT {prefix}_each({column.sql}) AS pair FROM {source.sql}"
-            f" WHERE {prefix}_typeof({column.sql}) = 'object' OFFSET 0"
+    async def _keys(self, columns: Sequence[Column], only_plain: bool = False) -> list[Key]:
+        """Returns the JSON keys that can be features, and records the others as left out."""
+        keys = await json_keys.find(self._source, columns, only_plain)
+        for name in self._excluded_keys:
+            within = [key for key in keys if f"{key.name}.".startswith(f"{name}.")]
+            if not within and any(name.startswith(f"{each.name}.") for each in columns):
+                raise self._no_such_key("exclude", name, keys)
+            for key in within:
+                key.fault = 'named in "exclude"'
+        usable = [key for key in keys if not key.fault]
+        for name, kind in self._key_kinds.items():
+            if kind not in CHOICES_FOR_KEYS:
+                raise MadgpuError(
+                    f'key {quote(name)} cannot be encoded as "{kind}"; use one of '
+                    f"{', '.join(CHOICES_FOR_KEYS)}, or extract it in a view"
+                )
+            inherited = any(name.startswith(f"{each}.") for each in self._inherited)
+            if not inherited and all(key.name != name for key in usable):
+                raise self._no_such_key("encode", name, usable)
+        self._keys_left_out += (key for key in keys if key.fault)
+        return usable
+
+    def _no_such_key(self, option: str, name: str, keys: Sequence[Key]) -> MadgpuError:
+        remedy = errors.suggestion(name, [key.name for key in keys]) or "; take it out"
+        return MadgpuError(
+            f'"{option}" names {quote(name)}, which is not among the keys that the model can '
+            f"use{remedy}",
+            errors.UNDEFINED_COLUMN,
         )
-        found = await source.session.scan(
-            "SELECT key, pg_catalog.avg((kind = 'number')::int4) AS numbers FROM"
-            f" (SELECT (pair).key, {prefix}_typeof((pair).value) FROM ({pairs}) AS p) AS t(key,"
-            " kind)"
-            " WHERE kind IN ('number', 'string', 'boolean')"
-            f" AND pg_catalog.length(key) <= {limits.CATEGORY_CHARACTERS} GROUP BY key"
-            " HAVING pg_catalog.count(*) > 1"
-            f' ORDER BY pg_catalog.count(*) DESC, key COLLATE "C" LIMIT {limits.JSON_KEYS}'
-        )
-        if not found:
-            self._without_keys(column)
-        encoders = []
-        for row in sorted(found, key=lambda row: row["key"]):
-            kind = "number" if row["numbers"] >= _MOSTLY else "category"
-            encoders.append(encoder := self._style.encoder(column, kind, row["key"]))
-            while encoder.name in taken or encoder.name in source.columns:
-                encoder.name += "_"
-            taken.add(encoder.name)
-        return encoders
+
+    async def _settle_times(self, encoders: Sequence[Encoder]) -> None:
+        """Finds the format of each text column or JSON key that the user has encoded as a time."""
+        for each in times_among(encoders):
+            column = self._source.columns[each.column_name]
+            if each.path or is_textual(column):
+                texts = json_text(column, each.path) if each.path else column
+                profile = await profiles.of_column(self._source, texts)
+                each.notation, profile = column_choice.in_plain_notation(profile)
+                written_as = column_choice.time_type(profile)
+                if not written_as:
+                    raise MadgpuError(
+                        f'{quote(each.name)} cannot be encoded as "time"; use "category", or '
+                        'convert it in a view, since its values are not written like "2024-01-31", '
+                        '"2024-01-31 14:30" or "14:30"'
+                    )
+                each.written_as = written_as
 
     def _without_keys(self, column: Column) -> None:
         raise MadgpuError(
@@ -219,6 +285,13 @@ class Features:
         encoders = [self._style.encoder(column, kind) for column, kind in known]
         sample = self._source.sample(_ROWS_BEFORE_A_REFUSAL)
         return await RowSql(sample, encoders, {e.name: [] for e in encoders}).faulty_columns(())
+
+
+def names_a_key(source: Source, name: str) -> bool:
+    return name not in source.columns and any(
+        name.startswith(f"{column.name}.") and choosing.usual_kind(column) == "keys"
+        for column in source.columns.values()
+    )
 
 
 def typed(columns: Sequence[Column]) -> str:

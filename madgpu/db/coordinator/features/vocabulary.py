@@ -1,25 +1,22 @@
-"""A column's categories or classes, told apart as SQL tells its values apart."""
+"""Finds a column's categories or classes. Two values are the same if SQL finds them equal."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 
-from madgpu import errors
-from madgpu.db.coordinator.source import Source
+from madgpu.common import errors, limits
+from madgpu.common.columns import FLOATS, INTEGERS, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import ALL_NAMED, quote, some_of
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.statements import DatabaseError
-from madgpu.errors import MadgpuError
-from madgpu.model import limits
-from madgpu.model.columns import FLOATS, INTEGERS, Column
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories, has_one_spelling
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.encoders.frequent import EmbeddedCategories, FrequentCategories
-from madgpu.model.encoders.tags import Tags
-from madgpu.model.names import ALL_NAMED, quote, some_of
+from madgpu.model.encoders.categories import Categories, categories_among, has_one_spelling
+from madgpu.model.encoders.frequent import FrequentCategories
+from madgpu.model.encoding import Encoding
 
 _SAMPLE_ROWS = 2 * limits.CLASSES
 _MOST_SPELLINGS = 4 * limits.CLASSES
@@ -28,7 +25,7 @@ _MOST_SPELLINGS = 4 * limits.CLASSES
 async def _texts(
     source: Source, encoders: Sequence[Categories], most: int, sample: str = ""
 ) -> list[list[str]]:
-    """Each column's distinct texts; `most` in all."""
+    """Returns each column's distinct values as texts, and at most `most` of them in all."""
     columns = list(map(source.read_by, encoders))
     texts = ", ".join(each.sql(column) for each, column in zip(encoders, columns))
     pairs = f"pg_catalog.generate_series(1, {len(columns)}), pg_catalog.unnest(ARRAY[{texts}])"
@@ -36,7 +33,7 @@ async def _texts(
     if len(columns) == 1:
         pairs = f"1, {texts}"
         if columns[0].type.scalar_name in INTEGERS:
-            # Grouping the numbers first spares making a text of each.
+            # Grouping the numbers first saves converting every row's number to text.
             rows = f"(SELECT DISTINCT * FROM (SELECT {columns[0].sql} FROM {rows}) AS t) AS s"
     found: list[list[str]] = [[] for _ in columns]
     for row in await source.session.scan(
@@ -58,7 +55,10 @@ def equal_groups_sql(column: Column) -> str:
 
 
 async def _equal_groups(source: Source, column: Column, texts: Sequence[str]) -> list[list[str]]:
-    """Each text alone if the type cannot read them all, or has no equality."""
+    """Groups the texts that are equal as values of the column's type.
+
+    Each text is a group of its own if the type cannot parse them all, or has no equality operator.
+    """
     session = source.session
     try:
         rows = await session.rows(
@@ -82,10 +82,14 @@ async def _ordered(source: Source, column: Column, texts: list[str]) -> list[str
 async def _too_many(
     source: Source, encoding: Encoding, most: dict[str, int], over: list[Categories]
 ) -> MadgpuError:
-    """One column may have used up the query's limit, and so have hidden the others."""
+    """Returns the error that names the columns with too many distinct values.
+
+    One column may have used up the first query's limit and hidden the others, so each of the others
+    is checked again.
+    """
     names = []
-    for each in encoding.columns(True):
-        if isinstance(each, Categories) and each.name in most:
+    for each in categories_among(encoding.columns(True)):
+        if each.name in most:
             sample, limit = f"LIMIT {_SAMPLE_ROWS}", most[each.name]
             if each in over or len((await _texts(source, [each], limit + 1, sample))[0]) > limit:
                 names.append(each.name)
@@ -103,15 +107,16 @@ async def _too_many(
 
 
 async def learn_values(source: Source, encoding: Encoding) -> list[Categories]:
-    """Gives each plain `Categories` all its column's values, in their type's order."""
-    encoders = [each for each in encoding.columns(True) if type(each) is Categories]
+    """Gives each encoder that keeps every value all its column's values, in their type's order."""
+    encoders = [each for each in categories_among(encoding.columns(True)) if each.keeps_every_value]
     if source.packed_classes or not encoders:
         for each in encoders:
             each.values = source.packed_classes[each.name]
         return encoders
     most = [limits.CLASSES if each in encoding.labels else limits.CATEGORIES for each in encoders]
     # A column of identifiers is refused after a sample, before a large table is grouped.
-    for sample in [f"LIMIT {_SAMPLE_ROWS}"] * (source.table.kind != "v") + [""]:
+    samples = [""] if source.table.kind == "v" else [f"LIMIT {_SAMPLE_ROWS}", ""]
+    for sample in samples:
         found = await _texts(source, encoders, sum(most) + 1, sample)
         if over := [e for e, texts, limit in zip(encoders, found, most) if len(texts) > limit]:
             raise await _too_many(
@@ -122,31 +127,23 @@ async def learn_values(source: Source, encoding: Encoding) -> list[Categories]:
     return encoders
 
 
-@dataclass
-class Frequent:
-    """A column's values that at least so many rows have, the most frequent first."""
-
-    texts: list[str]
-    # How many rows have such a value, whether or not it is listed.
-    rows: int
-
-
 async def frequent_values(
     source: Source, encoders: Sequence[FrequentCategories], least: int
-) -> dict[str, Frequent]:
-    """The grouping runs on the segments, and spills to disk as any other does."""
-    found = {each.name: Frequent([], 0) for each in encoders}
-    scalars = [each for each in encoders if not isinstance(each, Tags)]
+) -> dict[str, list[str]]:
+    """Returns each column's values that occur at least `least` times, the most frequent first.
+
+    The grouping runs on the segments, and spills to disk as any other grouping does.
+    """
+    found: dict[str, list[str]] = {each.name: [] for each in encoders}
+    scalars = [each for each in encoders if each.gives_one_code]
     queries = []
     if scalars:
         texts = ", ".join(each.sql(source.read_by(each)) for each in scalars)
         pairs = f"pg_catalog.generate_series(1, {len(scalars)}), pg_catalog.unnest(ARRAY[{texts}])"
         queries.append((scalars, pairs, limits.EMBEDDED_CATEGORIES))
     for each in encoders:
-        if isinstance(each, Tags):
-            queries.append(
-                ([each], f"1, pg_catalog.unnest({source.read_by(each).sql}::text[])", limits.TAGS)
-            )
+        if elements := each.elements_sql(source.read_by(each)):
+            queries.append(([each], f"1, {elements}", each.most_values))
     for own, pairs, most in queries:
         counted = (
             f'SELECT i, v COLLATE "C" AS v, pg_catalog.count(*) AS n FROM (SELECT {pairs}'
@@ -156,33 +153,34 @@ async def frequent_values(
         )
         ranked = (
             "SELECT i, v, pg_catalog.row_number() OVER (PARTITION BY i ORDER BY n DESC, v)"
-            " AS place,"
-            f" pg_catalog.sum(n) OVER (PARTITION BY i) AS total FROM ({counted}) AS counted"
+            f" AS place FROM ({counted}) AS counted"
         )
         for row in await source.session.scan(
-            "SELECT i, pg_catalog.array_agg(v ORDER BY place) AS texts, pg_catalog.max(total) FROM"
+            "SELECT i, pg_catalog.array_agg(v ORDER BY place) AS texts FROM"
             f" (SELECT * FROM ({ranked}) AS ranked WHERE place <= {most}"
             f" ORDER BY place, i LIMIT {limits.ALL_FREQUENT_CATEGORIES}) AS kept GROUP BY i"
         ):
-            found[own[row["i"] - 1].name] = Frequent(row["texts"], row["max"])
+            found[own[row["i"] - 1].name] = row["texts"]
     return found
 
 
-async def give_values(source: Source, encoder: FrequentCategories, frequent: Frequent) -> None:
-    texts = frequent.texts
-    if isinstance(encoder, Tags):
-        encoder.values = [*sorted(texts)]
+async def give_values(source: Source, encoder: FrequentCategories, texts: list[str]) -> None:
+    if encoder.gives_one_code:
+        kept = texts[: encoder.most_values]
+        encoder.values = await _ordered(source, source.read_by(encoder), kept)
     else:
-        most = None if isinstance(encoder, EmbeddedCategories) else limits.CATEGORIES
-        encoder.values = await _ordered(source, source.read_by(encoder), texts[:most])
+        encoder.values = [*sorted(texts)]
 
 
 async def other_spellings(source: Source, encoders: Sequence[Encoder]) -> dict[str, dict[str, int]]:
-    """By column: each text that the model lacks but that equals a value of its, with the code."""
+    """Finds texts that the model does not know, but that SQL finds equal to one of its values.
+
+    For each column, the result maps such a text to the code of that value.
+    """
     spellings: dict[str, dict[str, int]] = {}
-    for each in encoders:
+    for each in categories_among(encoders):
         column = source.read_by(each)
-        if not isinstance(each, Categories) or isinstance(each, Tags) or has_one_spelling(column):
+        if not each.gives_one_code or has_one_spelling(column):
             continue
         codes = {value: code for code, value in enumerate(each.values) if value is not None}
         (texts,) = await _texts(source, [each], _MOST_SPELLINGS)

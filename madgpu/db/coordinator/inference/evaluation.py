@@ -4,37 +4,48 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-from madgpu.db.coordinator.transfers import State
-from madgpu.db.coordinator.worker_group import WorkerGroup
-from madgpu.protocol import requests
-from madgpu.protocol.replies import Scores
+from madgpu.db.coordinator.jobs.transfers import State
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.worker.workloads.keras.messages.inference import (
+    CutCurve,
+    FollowCurve,
+    KeepScores,
+    PlanCurves,
+)
+from madgpu.worker.workloads.keras.messages.training import Evaluate, Score, Scores
 
 
-async def evaluated(group: WorkerGroup, request: requests.Evaluate) -> Scores:
-    """From the workers' tallies alone, in which a large curve such as AUC's is not exact."""
+async def evaluated(group: WorkerGroup, request: Evaluate) -> Scores:
+    """Returns scores from the workers' tallies alone, so a metric such as AUC may be approximate.
+
+    A tally holds only a bounded number of a curve's points.
+    """
     tallies = [each.tally for each in (await group.ask(request)).values()]
-    return await group.ask_one(min(group.workers), requests.Score(tallies))
+    return await group.ask_one(min(group.workers), Score(tallies))
 
 
 async def evaluated_exactly(group: WorkerGroup) -> tuple[int, Scores]:
-    """The rows, and the scores over all of them: see `worker/metrics/exact_curves.py`."""
-    await group.ask(requests.KeepScores())
-    passes = (await group.ask(requests.Evaluate("evaluate"))).values()
+    """Returns the number of rows, and the exact scores over all of them.
+
+    `worker/workloads/keras/metrics/exact_curves.py` explains the method.
+    """
+    await group.ask(KeepScores())
+    passes = (await group.ask(Evaluate("evaluate"))).values()
     tallies, (first, *others) = [each.tally for each in passes], sorted(group.workers)
-    scores = await group.ask_one(first, requests.Score(tallies))
+    scores = await group.ask_one(first, Score(tallies))
     metrics = dict(scores.metrics)
-    for name, cuts in (await group.ask_one(first, requests.PlanCurves(tallies))).cuts.items():
+    for name, cuts in (await group.ask_one(first, PlanCurves(tallies))).cuts.items():
         for low, high in zip([*cuts, None], [None, *cuts]):
-            points = _points(group, others, requests.CutCurve(name, low, high))
-            followed = await group.ask_one(first, requests.FollowCurve(name, low, high), points)
+            points = _points(group, others, CutCurve(name, low, high))
+            followed = await group.ask_one(first, FollowCurve(name, low, high), points)
             metrics.update(followed.metrics)
     return sum(each.rows for each in passes), Scores(scores.loss, metrics)
 
 
 async def _points(
-    group: WorkerGroup, workers: list[int], request: requests.CutCurve
+    group: WorkerGroup, workers: list[int], request: CutCurve
 ) -> AsyncIterator[bytes]:
-    """They pass through the coordinator a piece at a time."""
+    """Yields the workers' points of a curve. They cross the coordinator a piece at a time."""
     if workers:
         await group.ask(request, workers)
     for worker in workers:

@@ -1,4 +1,4 @@
-"""What the calls share that apply a stored model to a source."""
+"""The steps that are common to all calls that apply a stored model to a source."""
 
 from __future__ import annotations
 
@@ -6,28 +6,31 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from madgpu.db.coordinator import imported_inputs, store, weights
-from madgpu.db.coordinator.cluster import Cluster, cluster_for
-from madgpu.db.coordinator.opening import open_source
-from madgpu.db.coordinator.row_loader import RowLoader
-from madgpu.db.coordinator.source import Source
-from madgpu.db.coordinator.store import Stored
-from madgpu.db.coordinator.worker_group import Threads, WorkerGroup, running_job
+from madgpu.db.coordinator.features import imported_inputs, row_weights
+from madgpu.db.coordinator.features.row_loader import RowLoader
+from madgpu.db.coordinator.jobs.cluster import Cluster, cluster_for
+from madgpu.db.coordinator.jobs.worker_group import Threads, WorkerGroup
+from madgpu.db.coordinator.keras_jobs import keras_job
+from madgpu.db.coordinator.sources.opening import open_source
+from madgpu.db.coordinator.sources.source import Source
+from madgpu.db.coordinator.store import model_table
+from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.runtime.session import Session
-from madgpu.model import packages, pairing
+from madgpu.devices.placement.options import Placement
+from madgpu.model.allow_lists import packages
 from madgpu.model.architecture.step_size import is_small_step
+from madgpu.model.assembly import pairing
 from madgpu.model.description import Json
-from madgpu.model.training_options import DEFAULT_BATCH_SIZE
-from madgpu.placement.options import Placement
-from madgpu.protocol import requests
+from madgpu.model.training.training_options import DEFAULT_BATCH_SIZE
+from madgpu.worker.workloads.keras.messages.datasets import Purpose, Seal
+from madgpu.worker.workloads.keras.messages.training import Build
 
 
 @dataclass
-class Scoring:
-    """A model and a source, as one snapshot has them."""
+class ModelJob:
+    """A model and a source, both read under the same snapshot."""
 
     cluster: Cluster
-    placement: Placement
     stored: Stored
     source: Source
     options: Json
@@ -35,23 +38,23 @@ class Scoring:
     @classmethod
     async def open(
         cls, session: Session, model: str | None, source: str | None, options: Json
-    ) -> Scoring:
+    ) -> ModelJob:
         placement = Placement.from_options(options)
         cluster = await cluster_for(session, placement.workers)
-        table = await store.lock_model(session, model)
+        table = await model_table.lock_model(session, model)
         cluster.prepare_scans()
         opened = await open_source(session, source, "source")
         stored = await Stored.read(session, table)
         packages.require(stored.model.architecture, stored.model.compile)
         await imported_inputs.suit_source(stored.model, opened)
-        for warning in pairing.distrust(stored.model):
+        for warning in pairing.activation_warnings(stored.model):
             session.warning(warning)
-        return cls(cluster, placement, stored, opened, options)
+        return cls(cluster, stored, opened, options)
 
-    async def loader(self, purpose: requests.Purpose) -> RowLoader:
+    async def loader(self, purpose: Purpose) -> RowLoader:
         model, weight = self.stored.model, None
         if "weight" in self.options:
-            weights.require_apart(
+            row_weights.require_apart(
                 weight := self.source.named(self.options["weight"]), model.encoding
             )
         nulls = self.options.get("nulls")
@@ -62,27 +65,28 @@ class Scoring:
         return loader
 
     @contextlib.asynccontextmanager
-    async def job(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:
+    async def running(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:
         model = self.stored.model
-        name = await store.display_name(self.cluster.session, self.stored.table)
-        # The scan sets a small model's pace, so the worker that trained it will do as it is.
+        name = await model_table.display_name(self.cluster.session, self.stored.table)
+        # The scan limits the speed of a small model, so the worker that trained it can be reused
+        # whatever its number of threads.
         small = is_small_step(model.architecture, model.encoding.input_size, DEFAULT_BATCH_SIZE)
         threads: Threads = "either" if small else "share"
-        async with running_job(self.cluster, self.placement, name, threads=threads) as group:
-            await loader.start(group)
+        async with keras_job(self.cluster, self.options, name, threads=threads) as group:
+            await loader.feed.start(group)
             await group.replace_failed_gpus()
             yield group
 
     async def load_model(self, group: WorkerGroup) -> None:
         await group.confirm_devices()
-        build = requests.Build(self.stored.model.recipe())
+        build = Build(self.stored.model.recipe())
         built = await group.ask(build, payload=self.stored.state(weights_only=True))
         self.stored.require_weights_for(built[min(built)])
 
     @contextlib.asynccontextmanager
     async def loaded(self, loader: RowLoader) -> AsyncIterator[WorkerGroup]:
-        """Workers that have the model, and the labelled rows as their dataset "evaluate"."""
-        async with self.job(loader) as group:
-            await loader.run(group, "evaluate", seal=requests.Seal(shuffle=loader.mixes))
+        """Yields workers that hold the model, and the labelled rows as the dataset "evaluate"."""
+        async with self.running(loader) as group:
+            await loader.run(group, "evaluate", seal=Seal(shuffle=loader.feed.mixes))
             await self.load_model(group)
             yield group

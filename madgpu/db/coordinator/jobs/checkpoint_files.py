@@ -19,7 +19,7 @@ _MANIFEST = "manifest.json"
 class CheckpointFiles:
     def __init__(self, directory: str) -> None:
         self._directory = directory
-        # By name: the file, and its CRC-32.
+        # Each part's file and its CRC-32, by the part's name.
         self.parts: dict[str, tuple[str, int]] = {}
 
     def _path(self, file: str) -> str:
@@ -55,7 +55,8 @@ class CheckpointFiles:
             async for piece in pieces:
                 file.write(piece)
                 file.flush()
-                # Piece by piece, so that no wait for the disk holds a cancel up for long.
+                # Each piece is synced by itself, so that no wait for the disk delays a cancel for
+                # long.
                 os.fdatasync(file.fileno())
                 checksum = zlib.crc32(piece, checksum)
         self.parts[name] = path, checksum

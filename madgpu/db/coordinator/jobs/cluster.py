@@ -9,31 +9,32 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Optional, cast
 
-from madgpu import errors
-from madgpu.db.coordinator.source import Source
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Parameter, Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.db.segment import dispatch
 from madgpu.db.segment.addresses import HELPER, Owner, describe
 from madgpu.db.segment.service import Loans, SegmentService
-from madgpu.errors import MadgpuError
-from madgpu.placement.cluster import Segment
-from madgpu.placement.routing import Split
+from madgpu.devices.placement.cluster import Segment
+from madgpu.devices.placement.routing import Split
 from madgpu.protocol import Header
 from madgpu.protocol.replies import Outbox
 from madgpu.protocol.requests import Drain
 from madgpu.protocol.row_buffer import batch_tag
 from madgpu.protocol.typed import Answer, Reply, Request
 
-# Part of the address of this connection's workers.
+# This is part of the address of each of this connection's workers.
 SECRET = secrets.token_hex(16)
 
 _PAGES_IN_A_BATCH = 32
-# Wider rows gain nothing from a scan by pages, of which each may point to hundreds of them.
+# Wider rows are not scanned by pages, because one page may point to hundreds of large values.
 _NARROW_ROW_BYTES = 4096
 
-# None where rows stay on their segments; else one split for all, or one for each segment.
+# How rows are dealt out to the workers: one split for all segments, or one for each. None leaves
+# the rows on their own segments.
 Splits = Optional[Sequence[Optional[Split]]]
 
 
@@ -44,12 +45,12 @@ class Scan(NamedTuple):
     fields: str
     source: Source
     splits: Splits
-    # What a row's fields take, roughly. None if that may vary without bound.
+    # The rough size of a row's fields, or None if it has no bound.
     row_bytes: int | None
 
 
 class Cluster(abc.ABC):
-    # What a table that madgpu creates needs after its columns.
+    # The clause that follows the columns of a table that madgpu creates.
     distribution = ""
 
     def __init__(
@@ -76,7 +77,7 @@ class Cluster(abc.ABC):
     async def relay(
         self, requests: Mapping[int, Request[Outbox]], loans: Loans | None = None
     ) -> None:
-        """Like `call`, and takes the parcels that the replies list to their workers' hosts."""
+        """Like `call`, and takes the packets that the replies list to their workers' hosts."""
         raise NotImplementedError("all workers share one host")
 
     def describe(self, worker: int) -> str:
@@ -99,7 +100,7 @@ class Cluster(abc.ABC):
         self.session.use_settings(self._job_settings())
 
     async def lock_own_tables(self) -> None:
-        """Ahead of a job, which must not wait for a lock once it has a GPU."""
+        """Locks madgpu's tables before a job starts, since it must not wait once it has a GPU."""
         await self.session.change("LOCK TABLE madgpu.host_settings IN ACCESS SHARE MODE")
 
     async def _scanned(self, sql: str, scan: Scan, *more: Parameter) -> Any:
@@ -123,7 +124,8 @@ class PostgreSQL(Cluster):
     async def feed(self, scan: Scan) -> None:
         source, fields = scan.source, scan.fields
         if scan.row_bytes is None:
-            # The faster ways take a number of rows, whatever their size.
+            # The faster ways below make batches of a fixed number of rows, which could then be too
+            # large.
             sql = f"SELECT madgpu._feed_batch($1, madgpu._feed($1, {fields})) FROM {source.sql}"
             await self._scanned(sql, scan)
         elif pages := await self._pages(source, scan.row_bytes):
@@ -139,7 +141,10 @@ class PostgreSQL(Cluster):
         return await catalog.pages_to_scan(self.session, source.table)
 
     async def _feed_by_pages(self, scan: Scan, pages: int) -> None:
-        """Python then sees no single row. Pages added since the snapshot have no row of it."""
+        """Has SQL join the rows of a few pages into each batch, so Python handles no single row.
+
+        Pages that were added after the snapshot are left out, as they have no row that it can see.
+        """
         first, end = (
             f"pg_catalog.format('(%s,0)', {page})::pg_catalog.tid"
             for page in ("r.page", f"r.page + {_PAGES_IN_A_BATCH}::int8")
@@ -160,7 +165,7 @@ class PostgreSQL(Cluster):
 
 def _moved_to_keys(query: str, columns: str) -> str:
     """A FROM item r with the query's rows, each on the segment of the key in its first column."""
-    # A full join cannot be planned as a broadcast.
+    # The planner cannot broadcast either side of a full join, so it must redistribute the rows.
     return (
         f"({query} OFFSET 0) AS r(key, {columns})"
         " FULL JOIN (SELECT key FROM madgpu._routes WHERE key < 0) AS n ON n.key = r.key"
@@ -196,7 +201,7 @@ class Greenplum(Cluster):
         envelope, payload = dispatch.pack(SECRET, requests, self.hostnames, loans)
         where = "gp_dist_random('gp_id')"
         if len(requests) == 1 and payload:
-            # Dispatched to that segment alone, so the others do not receive the payload.
+            # This is dispatched to that one segment, so the others do not receive the payload.
             where = f"madgpu._routes WHERE key = {await self._key(*requests)}"
         sql = f"SELECT madgpu._segment($1, $4) FROM {where}"
         return dispatch.unpack(await self.session.blobs(sql, envelope, data=payload))
@@ -206,15 +211,16 @@ class Greenplum(Cluster):
     ) -> None:
         envelope, _ = dispatch.pack(SECRET, requests, self.hostnames, loans or {})
         keys = [str(await self._key(segment.content)) for segment in self.segments]
-        parcels = (
-            "SELECT ($3::int4[])[(parcel ->> 0)::int4 + 1], madgpu._take_parcel($2, parcel) FROM ("
+        packets = (
+            "SELECT ($3::int4[])[(packet ->> 0)::int4 + 1], madgpu._take_packet($2, packet) FROM ("
             " SELECT json_array_elements(madgpu._fill_outbox($1)) FROM gp_dist_random('gp_id')"
-            " OFFSET 0) AS listed(parcel)"
+            " OFFSET 0) AS listed(packet)"
         )
-        # No row is left for the coordinator. An aggregate might be planned there, with its input.
+        # The query returns no rows. An aggregate could do the same, but the planner might move it
+        # to the coordinator, and all the packets with it.
         sql = (
-            "SELECT 1 FROM (SELECT madgpu._deliver_parcel($2, r.data)"
-            f" FROM {_moved_to_keys(parcels, 'data')} OFFSET 0) AS t(failed) WHERE failed"
+            "SELECT 1 FROM (SELECT madgpu._deliver_packet($2, r.data)"
+            f" FROM {_moved_to_keys(packets, 'data')} OFFSET 0) AS t(failed) WHERE failed"
         )
         await self.session.rows(sql, envelope, SECRET, keys)
 
@@ -243,7 +249,10 @@ class Greenplum(Cluster):
 
 
 async def _require_expanded(session: Session, segments: int) -> None:
-    """A new segment would otherwise ignore its host's settings, and be out of a row's reach."""
+    """Refuses to run until an expansion has reached madgpu's tables.
+
+    A new segment would otherwise ignore its host's settings, and could not be sent any rows.
+    """
     for row in await session.rows(
         "SELECT localoid::regclass::text AS name FROM gp_distribution_policy"
         " WHERE localoid IN ('madgpu.host_settings'::regclass, 'madgpu._routes'::regclass)"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from madgpu.db.coordinator.cluster import Cluster
-from madgpu.placement.cluster import Host
-from madgpu.placement.options import Placement
+from madgpu.db.coordinator.jobs.cluster import Cluster
+from madgpu.devices.placement.cluster import Host
+from madgpu.devices.placement.options import Placement
 from madgpu.protocol import requests
 from madgpu.protocol.typed import Answer, Request
 
@@ -24,10 +24,3 @@ async def inventory(cluster: Cluster, placement: Placement, probe: bool = False)
     cores_only = placement.device == "cpu" and not probe
     reports = await ask_hosts(cluster, lambda name: requests.Inventory(name, cores_only))
     return {hostname: Host.from_json(report.host) for hostname, report in reports.items()}
-
-
-async def preload_early(cluster: Cluster, placement: Placement) -> None:
-    """Lets the hosts import the framework while the source is surveyed."""
-    # PyTorch is imported differently for a GPU, and the devices are not known yet.
-    if placement.backend != "torch":
-        await ask_hosts(cluster, lambda _: requests.Preload(placement.backend, wait=False))

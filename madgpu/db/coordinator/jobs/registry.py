@@ -7,16 +7,16 @@ import os
 import subprocess
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from madgpu import errors
-from madgpu.db.coordinator.roles import Caller, Submission
-from madgpu.db.coordinator.server_files import path_of, server_name
-from madgpu.db.runtime.process import Lifeline, client_socket
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.jobs.roles import Caller, Submission
+from madgpu.db.coordinator.jobs.server_files import path_of, server_name
+from madgpu.db.runtime.process import AbortPipe, client_socket
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError
-from madgpu.errors import MadgpuError
-from madgpu.host.installation import Installation, child_environment
-from madgpu.host.jobs import Job, Jobs
-from madgpu.host.ledger import run_directory
+from madgpu.devices.host.installation import Installation, child_environment
+from madgpu.devices.host.jobs import Job, Jobs
+from madgpu.devices.host.ledger import run_directory
 
 _OWNER_ONLY = ("model", "epoch", "epochs", "loss", "reason")
 _JOURNAL = "usage.jsonl"
@@ -31,18 +31,18 @@ def registry(session: Session) -> Jobs:
 
 @contextlib.contextmanager
 def _watched(installation: Installation, job: Job) -> Iterator[None]:
-    """See `host/watcher.py`."""
+    """Runs `devices/host/watcher.py` beside the job, so that a lost client is noticed."""
     client = client_socket()
-    script = os.path.join(installation.package_dir, "host", "watcher.py")
+    script = os.path.join(installation.package_dir, "devices", "host", "watcher.py")
     arguments = client, os.getpid(), job.fileno()
     with contextlib.ExitStack() as stack:
-        lifeline = stack.enter_context(contextlib.closing(Lifeline()))
-        # Without an interpreter no worker starts either, and that error says more.
+        abort_pipe = stack.enter_context(contextlib.closing(AbortPipe()))
+        # If the interpreter is missing, no worker starts either, and that error is the clearer one.
         with contextlib.suppress(OSError):
             watcher = subprocess.Popen(
                 [installation.python, "-I", "-S", script, *map(str, arguments)],
                 env=child_environment(),
-                stdin=lifeline.readable,
+                stdin=abort_pipe.readable,
                 pass_fds=[each for each in (client, job.fileno()) if each >= 0],
                 start_new_session=True,
             )
@@ -96,7 +96,7 @@ async def registered(
 
 
 async def _masked(session: Session, jobs: Sequence[Row]) -> list[Row]:
-    """As in pg_stat_activity, all see who runs something, and only its role sees what."""
+    """Hides the details of other roles' jobs. As in pg_stat_activity, all can see who runs one."""
     roles = await session.rows("SELECT rolname FROM pg_roles WHERE pg_has_role(oid, 'USAGE')")
     own, hidden = {role["rolname"] for role in roles}, dict.fromkeys(_OWNER_ONLY)
     return [

@@ -1,51 +1,25 @@
-"""The table that predict or embed writes."""
+"""The table that receives the result rows of a job's workers."""
 
 from __future__ import annotations
 
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from madgpu import errors
-from madgpu.db.coordinator import store
-from madgpu.db.coordinator.cluster import SECRET, Cluster
-from madgpu.db.coordinator.source import Source
-from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
+from madgpu.db.coordinator.jobs.cluster import SECRET, Cluster
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.model.columns import Column
-from madgpu.model.description import Json
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.names import quote
 from madgpu.protocol import requests
-from madgpu.protocol.replies import Unanswered
 
-# Each one's type as SQL, by its name.
+# Each column's type as SQL, by the column's name.
 Columns = dict[str, str]
-
-
-def kept_columns(source: Source, encoding: Encoding, keep: str | None) -> list[Column]:
-    if keep is not None:
-        return source.listed(keep, "keep") if keep.strip() else []
-    features = encoding.by_column()
-    return [column for column in source.columns.values() if column.name not in features]
-
-
-async def columns_for(session: Session, kept: Sequence[Column], encoding: Encoding) -> Columns:
-    columns = [(column.name, column.declared) for column in kept]
-    for label in encoding.labels:
-        suffix = f"_{label.name}" if len(encoding.labels) > 1 else ""
-        label_type = await catalog.named_type(session, label.type_schema, label.type_name)
-        if label_type is None:
-            session.notice(f"the label's type, {label.type_name}, is gone: predictions are text")
-        columns.append((f"prediction{suffix}", label_type or "text"))
-        if isinstance(label, Categories):
-            columns += [(f"confidence{suffix}", "real"), (f"probabilities{suffix}", "real[]")]
-    return distinct(columns)
 
 
 def distinct(columns: Sequence[tuple[str, str]]) -> Columns:
@@ -63,7 +37,7 @@ async def _create(cluster: Cluster, table: Table, columns: Columns, more: str = 
 
 
 def _require_room(table: Table, present: Columns, columns: Columns) -> None:
-    """A cast might round a prediction."""
+    """Requires the table to have each column with its exact type, since a cast might round."""
     for name, declared in columns.items():
         if present.get(name) != declared:
             found = f"has it as {present[name]}" if name in present else "lacks it"
@@ -75,8 +49,8 @@ def _require_room(table: Table, present: Columns, columns: Columns) -> None:
 
 
 @dataclass
-class Output:
-    """It is locked ahead of the job, which must not wait for a lock once it has a GPU."""
+class ResultTable:
+    """The table is locked before the job starts, since a job must not wait once it has a GPU."""
 
     session: Session
     table: Table
@@ -87,14 +61,19 @@ class Output:
 
     @classmethod
     async def claim(
-        cls, cluster: Cluster, name: str | None, columns: Columns, options: Json, source: Table
-    ) -> Output:
+        cls,
+        cluster: Cluster,
+        name: str | None,
+        columns: Columns,
+        options: Mapping[str, Any],
+        source: Table,
+    ) -> ResultTable:
         session, replace, append = cluster.session, options.get("replace"), options.get("append")
         if replace and append:
             raise MadgpuError("give either replace, to start afresh, or append, to add rows")
         found = await catalog.find(session, name, "output") if append else None
         table = found or await catalog.target(session, name, "output")
-        await store.require_writable(session, table)
+        await catalog.require_writable(session, table)
         if table.oid is None:
             await _create(cluster, table, columns)
             return cls(session, table, columns, table)
@@ -104,7 +83,7 @@ class Output:
                 '{"append": true}',
                 errors.DUPLICATE_TABLE,
             )
-        if table.oid == source.oid or await store.is_model(session, table):
+        if table.oid == source.oid or await catalog.is_model(session, table):
             raise MadgpuError(f"output {table.sql} is the source or a model; choose another name")
         if table.kind not in ("r", "p"):
             raise MadgpuError(
@@ -117,7 +96,7 @@ class Output:
             if not same:
                 output.row_type = Table("pg_temp", f"madgpu_row_{secrets.token_hex(8)}")
                 await _create(cluster, output.row_type, columns, " ON COMMIT DROP")
-            # LOCK would take more than the right to insert.
+            # This locks the table. LOCK itself would need more than the right to insert.
             await output._insert(f"SELECT NULL::{output.row_type.sql} AS r LIMIT 0")
         elif same:
             await session.change(f"LOCK TABLE {table.sql} IN ACCESS EXCLUSIVE MODE")
@@ -131,7 +110,9 @@ class Output:
         return output
 
     async def clear(self) -> None:
-        """Only once the source has been read, since that may be a view of this table."""
+        """Removes the old rows. Call it after the source is read, which may be a view of this
+        table.
+        """
         if self.is_outdated:
             await self.session.change(f"TRUNCATE {self.table.sql}")
 
@@ -145,8 +126,8 @@ class Output:
             settings=settings,
         )
 
-    async def fill(self, group: WorkerGroup, keeps: bool) -> int:
-        """Stores the workers' predictions, a piece from each at a time, and counts the rows."""
+    async def fill(self, group: WorkerGroup) -> int:
+        """Stores the workers' result rows, a piece from each at a time, and counts the rows."""
         each, worker = group.cluster.on_each(sorted(group.workers))
         # OFFSET 0 keeps the planner from repeating a step for each of the row's columns.
         row = f"line::{self.row_type.sql}"
@@ -156,34 +137,20 @@ class Output:
         records = (
             f"SELECT {row} AS r FROM"
             " (SELECT pg_catalog.unnest(lines) AS line FROM"
-            f" (SELECT madgpu._predictions($1, {worker}, {keeps}) AS lines"
+            f" (SELECT madgpu._fetch_rows($1, {worker}) AS lines"
             f" FROM {each} OFFSET 0) AS pieces OFFSET 0) AS lines OFFSET 0"
         )
         rows, handed = 0, None
         while True:
             while stored := await self._insert(records):
                 rows += stored
-            # A trigger may have taken a whole piece elsewhere.
-            replies = [*(await group.ask(requests.CountUnanswered())).values()]
+            # A trigger may have sent a whole piece to another table, so a count of zero is not the
+            # end.
+            replies = [*(await group.ask(requests.CountFetched())).values()]
             if all(reply.finished for reply in replies):
-                _report_unanswered(self.session, replies)
                 return rows
             if handed == (handed := sum(reply.pieces for reply in replies)):
                 raise MadgpuError(
                     f"a rule on output {self.table.sql} discards inserts; choose another table",
                     errors.WRONG_OBJECT,
                 )
-
-
-def _report_unanswered(session: Session, replies: Sequence[Unanswered]) -> None:
-    for column in sorted({column for reply in replies for column in reply.bad_ids}):
-        found = [reply.bad_ids[column] for reply in replies if column in reply.bad_ids]
-        session.notice(
-            f"{sum(count for count, _ in found)} rows have no prediction, because column "
-            f"{quote(column)} has an id outside its embedding, such as {found[0][1]}"
-        )
-    if count := sum(reply.not_finite for reply in replies):
-        session.notice(
-            f"{count} rows have no prediction, because the model's output is not finite for them; "
-            "look for features far outside the training rows' range"
-        )

@@ -1,39 +1,39 @@
-"""What the caller's role may have, and the submission that the call belongs to."""
+"""The limits of the caller's role, and the submission that the call belongs to."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from madgpu.common import submissions
+from madgpu.common.errors import NO_PRIVILEGE, MadgpuError
+from madgpu.common.options import parse_options
 from madgpu.db.runtime import process
 from madgpu.db.runtime.configuration import ROLES
 from madgpu.db.runtime.session import Session
-from madgpu.errors import NO_PRIVILEGE, MadgpuError
-from madgpu.model import submissions
-from madgpu.model.options import parse_options
-from madgpu.placement.options import Placement
-from madgpu.placement.roles import Allowance
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.roles import Allowance
 
 _submitting_login: list[int] = []
 
 
 def require_superuser(action: str) -> None:
-    # No query, whose result a caller who runs the driver by hand could falsify.
+    # This runs no query, because a caller who steps the driver by hand could falsify its result.
     if not process.is_superuser():
         raise MadgpuError(f"only a superuser may {action}", NO_PRIVILEGE)
 
 
 def charge_to(login: int) -> None:
-    """For the rest of this connection, which is an attempt of a submission by that login."""
+    """Charges this connection's jobs to the login whose submission it runs."""
     _submitting_login[:] = [login]
 
 
 @dataclass(frozen=True)
 class Caller:
-    # The role that is charged: the one that logged in, so that SET ROLE escapes no limit. A
-    # superuser may be any role, and is taken for the one that it acts as.
+    # The role that is charged. It is the one that logged in, so that SET ROLE escapes no limit. A
+    # superuser's jobs are charged to the role that it acts as.
     login: str
     login_id: int
-    # current_user.
+    # The role that the call runs as, which is current_user.
     acting: str
 
     @classmethod
@@ -58,13 +58,13 @@ async def within_cap(session: Session, placement: Placement) -> Placement:
 @dataclass(frozen=True)
 class Submission:
     id: int = 0
-    # None if it has the role's.
+    # None means the role's own priority.
     priority: int | None = None
     submitted_at: int = 0
 
     @classmethod
     def this(cls) -> Submission | None:
-        """None in the foreground."""
+        """The submission that this connection runs, or None for an ordinary call."""
         text = process.setting(submissions.SETTING)
         return cls(**parse_options(text, submissions.SETTING_RULES, "setting")) if text else None
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 
-from madgpu import errors, private_directory
+from madgpu.common import errors, private_directory
+from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.host.model_cache import name_for
+from madgpu.scorer.model_cache import name_for
 
 
 def server_name() -> str:
@@ -16,7 +16,8 @@ def server_name() -> str:
 
 
 def path_of(session: Session, name: str) -> str:
-    # It starts with the system identifier, so a new cluster in an old place inherits nothing.
+    # This file starts with the system identifier. So a new cluster in the same data directory gets
+    # files of its own.
     with open("global/pg_control", "rb") as control:
         server = name_for(server_name(), control.read(8).hex())[:16]
     directory = os.path.join(session.installation.cache_dir, f"madgpu-{os.geteuid()}-{server}")

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 
-from madgpu import errors
-from madgpu.db.coordinator.server_files import path_of
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.jobs.server_files import path_of
 from madgpu.db.runtime.process import database_id
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.host.ledger import Ledger
+from madgpu.devices.host.ledger import Ledger
 
-# Any member can claim any highest id, and must not be able to use the numbers up.
+# One call raises the counter by at most this much, so that a member who claims a huge id cannot use
+# up the numbers.
 _LONGEST_STEP = 1000
 
 
 def next_id(session: Session, highest: int) -> int:
-    """The result may be at most `highest`. Then ask again."""
+    """Advances the counter. The caller must ask again if the result is not above `highest`."""
     if not session.process.dispatches:
         raise MadgpuError("only the coordinator numbers submissions", errors.NOT_SUPPORTED)
     directory, name = os.path.split(path_of(session, f"submissions-{database_id()}"))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote
 from madgpu.db.runtime import process
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.model.names import quote
 
 # These describe a connection or a transaction, and the attempt has its own.
 _LEFT_BEHIND = re.compile(
@@ -36,7 +36,10 @@ async def callers_settings(session: Session) -> dict[str, str]:
 
 
 async def refuse_temporary_names(session: Session, statement: str) -> None:
-    """In the background, such a name would silently mean the table that a temporary one hides."""
+    """Refuses a statement that names a temporary table which hides a permanent one.
+
+    The submission's own connection would silently read the permanent table.
+    """
     for row in await session.rows(
         "SELECT t.relname, nspname FROM pg_class t JOIN pg_class c ON c.relname = t.relname"
         " JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.relnamespace = pg_my_temp_schema()"

@@ -10,24 +10,24 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, 
 from dataclasses import replace
 from typing import Any, Literal, Union, cast
 
-from madgpu import errors
-from madgpu.db.coordinator import jobs, roles, transfers
-from madgpu.db.coordinator.cluster import Cluster
-from madgpu.db.coordinator.hosts import ask_hosts, inventory
-from madgpu.db.coordinator.roles import Caller
-from madgpu.db.coordinator.transfers import State
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.jobs import registry, roles, transfers
+from madgpu.db.coordinator.jobs.cluster import Cluster
+from madgpu.db.coordinator.jobs.hosts import ask_hosts, inventory
+from madgpu.db.coordinator.jobs.roles import Caller
+from madgpu.db.coordinator.jobs.transfers import State
 from madgpu.db.runtime.configuration import HOSTS, ROLES, Configuration
 from madgpu.db.runtime.session import Row
 from madgpu.db.segment.addresses import HELPER
-from madgpu.errors import MadgpuError
-from madgpu.host.jobs import Job
-from madgpu.host.queue import admit
-from madgpu.placement.admission import Demand, gpu_shares
-from madgpu.placement.cluster import Host
-from madgpu.placement.fairness import Claim
-from madgpu.placement.options import Placement
-from madgpu.placement.planner import Assignment, plan
-from madgpu.protocol import requests
+from madgpu.devices.host.jobs import Job
+from madgpu.devices.host.queue import admit
+from madgpu.devices.placement.admission import Demand, gpu_shares
+from madgpu.devices.placement.cluster import Host
+from madgpu.devices.placement.fairness import Claim
+from madgpu.devices.placement.options import Placement
+from madgpu.devices.placement.planner import Assignment, plan
+from madgpu.protocol import Program, requests
 from madgpu.protocol.replies import Piece
 from madgpu.protocol.typed import Answer, Request
 
@@ -35,30 +35,39 @@ from madgpu.protocol.typed import Answer, Request
 _PROBE_SECONDS = 10
 _STOP_ATTEMPTS = 3
 
-# What a worker on the CPU computes with: its share of the host's cores; one thread, unless a worker
-# with the whole share is already waiting; or what a function makes of its share.
+# How many threads a worker on the CPU gets. "share" is its share of the host's cores. "either" is
+# one thread, but reuses an idle worker that has the whole share. A function is given the share, and
+# returns the number.
 Threads = Union[Literal["share", "either"], Callable[[int], int]]
-# A value too large for one message: from the coordinator in pieces, or from workers.
+# A value that is too large for one message. It comes from the coordinator in pieces, or from other
+# workers.
 Payload = Union[AsyncIterable[bytes], State, None]
 
 
 class WorkerGroup:
     def __init__(
-        self, cluster: Cluster, placement: Placement, job: Job, caller: Caller, threads: Threads
+        self,
+        cluster: Cluster,
+        placement: Placement,
+        program: Program,
+        job: Job,
+        caller: Caller,
+        threads: Threads,
     ) -> None:
         self.cluster = cluster
         self.session = cluster.session
         self.placement = placement
         self.job = job
-        self._threads = threads if placement.backend == "tensorflow" else "share"
+        self._program = program
+        self._threads = threads
         self.workers: dict[int, Assignment] = {}
-        # What each worker says that it runs on.
+        # The device that each worker has really opened.
         self.devices: dict[int, Row] = {}
         self._started: set[int] = set()
         self._hosts: dict[str, Host] = {}
         self._probed = 0.0
         self._caller = caller
-        # The versions of the hosts' and the roles' settings that the job last heeded.
+        # The versions of the hosts' and the roles' settings that the job last read.
         self._versions: dict[Configuration, str] = {}
 
     async def _has_changed(self, settings: Configuration) -> bool:
@@ -87,19 +96,19 @@ class WorkerGroup:
         return self._hosts
 
     async def _preload(self) -> None:
-        """Ahead of the leases, so that no GPU is held while a host imports the framework."""
+        """Has the hosts import the framework before a lease is taken, so no GPU waits for that."""
         if any(host.gpus for host in self._hosts.values()):
             real = {
                 name: any(gpu.usable and not gpu.simulated for gpu in host.gpus)
                 for name, host in self._hosts.items()
             }
-            backend = self.placement.backend
-            await ask_hosts(self.cluster, lambda name: requests.Preload(backend, real[name]))
+            await ask_hosts(self.cluster, lambda name: requests.Preload(*self._program, real[name]))
 
     async def start(self, idle: Collection[int] = (), may_receive: bool = False) -> None:
-        """Waits for the devices and starts a worker on each. `idle` segments have no rows.
+        """Waits for the devices, and starts a worker on each.
 
-        With `may_receive`, they still compute if others have rows and no GPU to compute them on.
+        `idle` segments have no rows, and get no worker. With `may_receive` they do get one if the
+        job demands GPUs, and a segment that has rows cannot have one.
         """
         if idle and may_receive and self.placement.device == "gpu":
             with_rows, hosts = len(self.cluster.segments) - len(idle), await self._hosts_now()
@@ -134,8 +143,8 @@ class WorkerGroup:
         )
         if given < asked:
             self.session.notice(
-                f"this job shrinks from {asked} GPU{'s' * (asked > 1)} to {given}, to fit its "
-                "role's max_gpus; see madgpu.configure_role"
+                f"this job shrinks from {asked} {'GPUs' if asked > 1 else 'GPU'} to {given}, to "
+                "fit its role's max_gpus; see madgpu.configure_role"
             )
 
     def _threads_of(self, assignment: Assignment) -> int:
@@ -147,7 +156,7 @@ class WorkerGroup:
         starts = {
             each.segment.content: requests.Start(
                 each.segment.hostname,
-                self.placement.backend,
+                *self._program,
                 threads=self._threads_of(each),
                 or_threads=each.cpu_threads if self._threads == "either" else None,
                 gpu_uuid=each.gpu.uuid if each.gpu else None,
@@ -165,11 +174,11 @@ class WorkerGroup:
         await self.ask(requests.Stop(keep=False), starts)
         return False
 
-    async def start_helper(self) -> None:
-        """The coordinator's own worker, which never has a GPU."""
+    async def start_helper(self, program: Program) -> None:
+        """Starts the coordinator's own worker, which never has a GPU."""
         self._started.add(HELPER)
         await self.ask_helper(
-            requests.Start(self.cluster.coordinator, None, job_id=self.job.job_id)
+            requests.Start(self.cluster.coordinator, *program, job_id=self.job.job_id)
         )
 
     async def replace_failed_gpus(self) -> None:
@@ -223,7 +232,7 @@ class WorkerGroup:
         self.job.update(gpu_uuids=sorted(gpus))
 
     async def release(self, workers: Collection[int]) -> None:
-        """The others go on."""
+        """Ends these workers and frees their devices. The other workers go on."""
         await self.ask(requests.Stop(keep=False), workers)
         for worker in workers:
             del self.workers[worker]
@@ -235,7 +244,7 @@ class WorkerGroup:
         self.workers, self.devices, self._started, self._hosts = {}, {}, set(), {}
         self.job.claim(Claim())
         self.job.update(state="waiting", gpu_uuids=[])
-        # It did start in time.
+        # wait_seconds limits only the first start.
         self.placement = replace(self.placement, wait_seconds=None)
 
     def count(self, device: str) -> int:
@@ -244,7 +253,7 @@ class WorkerGroup:
     async def ask_each(
         self, asked: Mapping[int, Request[Answer]], payload: Payload = None
     ) -> dict[int, Answer]:
-        """All get the same payload, whose last piece travels with the request."""
+        """Sends each worker its own request. All get the same payload."""
         if isinstance(payload, State):
             return await self.cluster.call(
                 asked, await transfers.bring(self.cluster, payload, asked)
@@ -291,7 +300,7 @@ class WorkerGroup:
             yield piece
 
     async def stop(self, keep: bool) -> None:
-        """Tries again after a failure: a second cancel must not leave a GPU held."""
+        """Stops all workers. It retries, since a second cancel must not leave a GPU held."""
         first_failure = None
         for workers in (self._started & {HELPER}, self._started - {HELPER}):
             for _ in range(_STOP_ATTEMPTS):
@@ -308,19 +317,20 @@ class WorkerGroup:
 async def running_job(
     cluster: Cluster,
     placement: Placement,
+    program: Program,
     model: str | None,
     epochs: int | None = None,
     threads: Threads = "share",
 ) -> AsyncIterator[WorkerGroup]:
     await cluster.lock_own_tables()
     caller = await Caller.of(cluster.session)
-    async with jobs.registered(cluster.session, model, epochs, caller) as job:
-        group = WorkerGroup(cluster, placement, job, caller, threads)
+    async with registry.registered(cluster.session, model, epochs, caller) as job:
+        group = WorkerGroup(cluster, placement, program, job, caller, threads)
         await group.heed_role()
         try:
             yield group
         except Exception as error:
-            # A mistake in the request says nothing against the workers.
+            # After a mistake in the request the workers are still sound, so they may be kept.
             sqlstate = error.sqlstate if isinstance(error, MadgpuError) else None
             with contextlib.suppress(Exception):
                 await group.stop(keep=sqlstate in (errors.INVALID_PARAMETER, errors.BAD_DATA))

@@ -6,14 +6,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from madgpu import errors
-from madgpu.db.coordinator.source import Source
+from madgpu.common import errors
+from madgpu.common.columns import Column, Type
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import parse_name, quote
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.model.columns import Column, Type
-from madgpu.model.names import parse_name, quote
 
 _FLOATS = Type(0, "pg_catalog", "_float4", element=Type(0, "pg_catalog", "float4"))
 
@@ -25,7 +25,7 @@ class Summary:
     features: list[str]
     labels: list[str]
     label_types: list[Type]
-    # None for a label that was one-hot already.
+    # Each label's classes, or None for a label that was one-hot already.
     classes: list[list[str | None] | None]
     normalizing_constant: float
     compile_params: str | None
@@ -100,7 +100,7 @@ async def unpacked(source: Source) -> Source:
         literals = await session.value("SELECT quote_literal($1)", classes)
         columns.append(Column(name, kind, type_sql))
         values.append(f"madgpu._unpack_classes({arguments}, {literals})::{type_sql}")
-    # Set-returning functions side by side, with as many rows each, advance together.
+    # These set-returning functions give equally many rows, so they advance together.
     named = ", ".join(f"{value} AS {quote(c.name)}" for value, c in zip(values, columns))
     return Source(
         session,

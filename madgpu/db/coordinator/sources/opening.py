@@ -5,18 +5,18 @@ from __future__ import annotations
 import secrets
 from dataclasses import replace
 
-from madgpu import errors
-from madgpu.db.coordinator import madlib
-from madgpu.db.coordinator.source import Source
+from madgpu.common import errors
+from madgpu.common.sql_names import quote
+from madgpu.db.coordinator.sources import madlib
+from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
 from madgpu.db.runtime.statements import DatabaseError
-from madgpu.model.names import quote
 
 
 async def open_source(session: Session, name: str | None, what: str) -> Source:
-    """Any table or view. This takes a new snapshot, so open every source before reading one."""
+    """Opens any table or view. It takes a new snapshot, so open all sources before reading one."""
     table = await catalog.existing(session, name, what)
     copy = await _lock(session, table)
     await session.new_snapshot()
@@ -27,10 +27,10 @@ async def open_source(session: Session, name: str | None, what: str) -> Source:
 
 
 async def _lock(session: Session, table: Table) -> Table | None:
-    """Planning a query locks all that it reads, partitions and a view's tables included.
+    """Locks all that the source reads, such as partitions and a view's tables, by planning a query.
 
-    Returns a copy of a view that only ORCA can plan. ORCA cannot be made to leave rows on their
-    segments, so madgpu's own scans do without it.
+    madgpu's own scans do not use ORCA, which cannot be made to leave rows on their segments. So a
+    view that only ORCA can plan is copied to a temporary table, and that table is returned.
     """
     if not (session.greenplum and table.kind == "v"):
         await session.scan(f"SELECT 1 FROM {table.sql} LIMIT 0")

@@ -1,23 +1,27 @@
-"""A table or view that rows come from: its columns, and what a look at its values tells."""
+"""A table or view that rows come from, and its columns."""
 
 from __future__ import annotations
 
-import json
-import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from madgpu import errors
+from madgpu.common import errors, sql_names
+from madgpu.common.columns import Column
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.common.sql_names import quote
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError, suggestion
-from madgpu.model import names
-from madgpu.model.columns import Column
-from madgpu.model.encoders import changes
-from madgpu.model.encoders.base import Encoder
-from madgpu.model.names import quote
+
+
+class ColumnReader(Protocol):
+    """Takes a value out of one column, such as a key out of its JSON."""
+
+    @property
+    def column_name(self) -> str: ...
+
+    def read(self, column: Column) -> Column: ...
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Source:
     @classmethod
     async def of(cls, session: Session, table: Table) -> Source:
         columns = await catalog.columns_of(session, table)
+        zone = await session.callers_setting("TimeZone")
+        columns = {name: replace(each, zone=zone) for name, each in columns.items()}
         spread = await catalog.is_spread_over_segments(session, table)
         return cls(session, table, columns, table.sql, spread)
 
@@ -54,8 +60,8 @@ class Source:
             )
         return self.columns[name]
 
-    def read_by(self, encoder: Encoder) -> Column:
-        return encoder.read(self.column(encoder.column_name))
+    def read_by(self, reader: ColumnReader) -> Column:
+        return reader.read(self.column(reader.column_name))
 
     @property
     def binary_columns(self) -> list[str]:
@@ -63,10 +69,10 @@ class Source:
 
     def named(self, text: str) -> Column:
         """One column, written exactly or by SQL's rules."""
-        return self.column(text if text in self.columns else names.parse_name(text) or text)
+        return self.column(text if text in self.columns else sql_names.parse_name(text) or text)
 
     def sample(self, rows: int) -> Source:
-        """Its first rows."""
+        """A source that has only the first rows of this one."""
         readable = ", ".join(quote(each.name) for each in self.columns.values() if each.readable)
         return replace(
             self, relation=f"(SELECT {readable} FROM {self.sql} LIMIT {rows})", spread=False
@@ -74,11 +80,11 @@ class Source:
 
     def listed(self, text: str, what: str) -> list[Column]:
         """The columns of a comma-separated list. A name may also be written exactly, unquoted."""
-        if names.parse_name(text) not in self.columns and text in self.columns:
+        if sql_names.parse_name(text) not in self.columns and text in self.columns:
             return [self.columns[text]]
         columns = []
-        for part in names.split(text, ","):
-            name, exact = names.parse_name(part), part.strip()
+        for part in sql_names.split(text, ","):
+            name, exact = sql_names.parse_name(part), part.strip()
             if name not in self.columns and (name is None or exact in self.columns):
                 name = exact
             columns.append(self.column(str(name)))
@@ -87,7 +93,7 @@ class Source:
         return columns
 
     def key(self) -> list[Column]:
-        """The primary key; failing that the serial columns; failing that a column called id."""
+        """The columns that identify a row: the primary key, the serial ones, or one called id."""
         columns = self.columns.values()
         return (
             [column for column in columns if column.primary]
@@ -107,36 +113,6 @@ class Source:
         sql = f"SELECT {dims} FROM {self.sql} WHERE {dims} IS NOT NULL LIMIT 1"
         rows = await self.session.scan(sql)
         return parse_dims(rows[0]["array_dims"]) if rows else None
-
-    async def check_fits(self, encoders: Sequence[Encoder]) -> dict[str, list[int]]:
-        """Each column's shape here. Those of an imported model learn theirs."""
-        shapes: dict[str, list[int]] = {}
-        for each in encoders:
-            column = self.read_by(each)
-            if each.wire(column) == "raw":
-                shapes[each.name] = []
-                continue
-            shape = [] if each.wire(column) == "codes" else await self.shape_of(column)
-            shapes[each.name] = shape = shape if shape is not None else each.shape or [1]
-            if each.shape is None:
-                each.shape = shape
-            if math.prod(shape) != math.prod(each.shape):
-                raise MadgpuError(
-                    f"column {quote(column.name)} of {self.table.sql} has {math.prod(shape)} "
-                    f"values a row, but the model takes {each.size}; " + one_shape(column.name),
-                    errors.BAD_DATA,
-                )
-            column = self.column(each.column_name)
-            for change in filter(
-                None, (changes.of_type(each, column), changes.of_shape(each, shape))
-            ):
-                self.session.notice(f"column {quote(column.name)} of {self.table.sql} {change}")
-        return shapes
-
-
-def one_shape(column: str) -> str:
-    option = json.dumps({"encode": {column: "sequence"}}, ensure_ascii=False)
-    return f"the arrays of a column must all have one shape, unless training has {option}"
 
 
 def parse_dims(dims: str) -> list[int]:

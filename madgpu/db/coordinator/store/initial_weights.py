@@ -1,19 +1,21 @@
-"""The stored models that give a new one weights: see the options that name them."""
+"""The stored models that the options initial_weights and frozen_weights take weights from."""
 
 from __future__ import annotations
 
-from madgpu.db.coordinator import store
-from madgpu.db.coordinator.store import Stored
-from madgpu.db.coordinator.worker_group import WorkerGroup
+from typing import Any
+
+from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.db.coordinator.store import model_table
+from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.model.architecture.last_layers import new_names
+from madgpu.model.architecture.last_layers import last_layer_names
 from madgpu.model.architecture.network import input_shapes
 from madgpu.model.description import Json, Model
-from madgpu.protocol import requests
+from madgpu.worker.workloads.keras.messages.training import SetInitialWeights
 
 
-class Donors:
+class SourceModels:
     def __init__(self, session: Session, options: Json) -> None:
         self._session, self._gives_all = session, "initial_weights" in options
         if self._gives_all and options.get("frozen_weights"):
@@ -25,10 +27,10 @@ class Donors:
         )
 
     async def lock(self) -> None:
-        self._tables = [await store.lock_model(self._session, name) for name in self._names]
+        self._tables = [await model_table.lock_model(self._session, name) for name in self._names]
 
     async def read(self) -> None:
-        """Under the snapshot of the sources."""
+        """Reads the models. Call it under the same snapshot as the job's sources are read in."""
         self._stored = [await Stored.read(self._session, table) for table in self._tables]
 
     @property
@@ -41,9 +43,14 @@ class Donors:
 
     async def send(self, group: WorkerGroup, with_new_last_layers: Model | None) -> None:
         model = with_new_last_layers
-        fresh = new_names(model.architecture, len(model.encoding.labels)) if model else []
-        for donor in self._stored:
-            architecture = donor.model.architecture
-            shapes = input_shapes(architecture) or donor.model.encoding.shapes_for(architecture)
-            request = requests.Donate(architecture, list(map(list, shapes)), self._gives_all, fresh)
-            await group.ask(request, payload=donor.state(weights_only=True))
+        fresh = last_layer_names(model.architecture, len(model.encoding.labels)) if model else []
+        for source_model in self._stored:
+            await send_weights(group, source_model, gives_all=self._gives_all, fresh=fresh)
+
+
+async def send_weights(group: WorkerGroup, source_model: Stored, **how: Any) -> None:
+    """`how` has further fields of `SetInitialWeights`."""
+    architecture = source_model.model.architecture
+    shapes = input_shapes(architecture) or source_model.model.encoding.shapes_for(architecture)
+    request = SetInitialWeights(architecture, list(map(list, shapes)), **how)
+    await group.ask(request, payload=source_model.state(weights_only=True))

@@ -8,15 +8,15 @@ import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 
-from madgpu import errors
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
 from madgpu.model.description import Model
-from madgpu.protocol.replies import Built
+from madgpu.worker.workloads.keras.messages.training import Built
 
-FORMAT = 2
+FORMAT = 3
 _COLUMNS = "madgpu_format integer, piece integer, revision text, info json, data bytea"
 _LOCK_CLASS = 0x6D616467
 # On Greenplum each segment has a copy of a model up to this size, so that a trigger can read it.
@@ -24,7 +24,7 @@ _LARGEST_REPLICATED_BYTES = 8 * 2**20
 
 
 async def model_tables(session: Session) -> list[Table]:
-    """Those that the caller can read."""
+    """Returns the tables of the models that the caller can read."""
     rows = await session.rows(
         "SELECT n.nspname, c.relname, c.oid::int8 AS id FROM pg_attribute m"
         " JOIN pg_class c ON c.oid = m.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace"
@@ -35,12 +35,8 @@ async def model_tables(session: Session) -> list[Table]:
     return [Table(row["nspname"], row["relname"], row["id"], "r") for row in rows]
 
 
-async def is_model(session: Session, table: Table) -> bool:
-    return bool(await session.value("SELECT madgpu._is_model($1::oid)", str(table.oid)))
-
-
 async def require_model(session: Session, table: Table) -> None:
-    if not await is_model(session, table):
+    if not await catalog.is_model(session, table):
         raise MadgpuError(
             f"{table.sql} is not a madgpu model, or has gained a constraint, a policy or an index "
             "on an expression; see madgpu.models, or choose another name",
@@ -49,7 +45,10 @@ async def require_model(session: Session, table: Table) -> None:
 
 
 async def lock_model(session: Session, name: str | None) -> Table:
-    """Keeps the table in place until the transaction ends. Others may still replace its rows."""
+    """Locks the model's table, so that it cannot be dropped until the transaction ends.
+
+    Other transactions may still replace its rows.
+    """
     table = await catalog.existing(session, name, "model")
     return await _locked(session, table, "ACCESS SHARE")
 
@@ -57,7 +56,7 @@ async def lock_model(session: Session, name: str | None) -> Table:
 async def _locked(session: Session, table: Table, mode: str) -> Table:
     await require_model(session, table)
     await session.change(f"LOCK TABLE ONLY {table.sql} IN {mode} MODE")
-    # The lock's last holder may have put another table in its place.
+    # The transaction that last held the lock may have replaced the table with another one.
     await session.new_snapshot()
     table = await catalog.existing(session, table.sql, "model")
     await require_model(session, table)
@@ -78,7 +77,7 @@ class Stored:
 
     @classmethod
     async def read(cls, session: Session, table: Table, guarded: bool = False) -> Stored:
-        """Its state must be read under the same snapshot."""
+        """Reads the model's description. Its state must be read under the same snapshot."""
         rows = await session.rows(
             f"SELECT madgpu_format, info::text FROM ONLY {table.sql} WHERE piece = 0 LIMIT 2",
             guarded=guarded,
@@ -105,7 +104,10 @@ class Stored:
             raise _damaged(table, f"its description is not valid ({e})") from None
 
     async def state(self, weights_only: bool = False) -> AsyncIterator[bytes]:
-        """Every piece is read, so that the checksum vouches for the ones that are used."""
+        """Yields the model's state in pieces, and then verifies its checksum.
+
+        Every piece is read even with `weights_only`, because the checksum covers them all.
+        """
         checksum, left = 0, self.model.weights_bytes
         for number in range(1, self.pieces + 1):
             found = await self.session.blobs(
@@ -121,7 +123,7 @@ class Stored:
             raise _damaged(self.table, "its weights do not match their checksum")
 
     def require_weights_for(self, built: Built) -> None:
-        """A worker that is sent no weights keeps the random ones that it has built."""
+        """Refuses a model that lacks weights, since a worker would keep its random initial ones."""
         if built.weights_bytes and not self.model.weights_bytes:
             raise _damaged(self.table, "it has no weights, though its network needs some")
 
@@ -135,7 +137,7 @@ def _damaged(table: Table, cause: str) -> MadgpuError:
 
 @dataclass
 class Slot:
-    """The place of a model that this call will write.
+    """The table to which this call will write a model.
 
     It is claimed before the work starts, so that the write neither fails nor waits for a lock.
     """
@@ -154,7 +156,7 @@ class Slot:
         place = catalog.existing if warm_start else catalog.target
         found = await catalog.find(session, name, "model") if replace else None
         table = found or await place(session, name, "model")
-        await require_writable(session, table)
+        await catalog.require_writable(session, table)
         await _wait_for_other_writers(session, table)
         table = await place(session, table.sql, "model")
         if is_new := table.oid is None:
@@ -184,18 +186,8 @@ class Slot:
         await session.change(f"{insert}, 0, $1, $2::json, NULL)", revision, json.dumps(info))
 
 
-async def require_writable(session: Session, table: Table) -> None:
-    if await session.callers_setting("transaction_read_only") == "on" and not (
-        table.oid and table.is_temporary
-    ):
-        raise MadgpuError(
-            f"cannot write {table.sql} in a read-only transaction; run this in one that may write",
-            errors.READ_ONLY_TRANSACTION,
-        )
-
-
 async def _wait_for_other_writers(session: Session, table: Table) -> None:
-    """Writers of one name take turns, even if it has no table yet."""
+    """Makes transactions that write a model of one name take turns, even before it has a table."""
     if table.is_temporary:
         return
     key = f"({_LOCK_CLASS}, hashtext($1::name || '.' || $2::name))"
@@ -206,8 +198,8 @@ async def _wait_for_other_writers(session: Session, table: Table) -> None:
 
 
 async def _create(session: Session, table: Table) -> None:
-    # One piece is read at a time, and from a heap whatever the cluster's default storage.
-    layout = " WITH (appendonly = false) DISTRIBUTED REPLICATED" * session.greenplum
+    # Pieces are read one at a time, so the table is a heap whatever the cluster's default storage.
+    layout = " WITH (appendonly = false) DISTRIBUTED REPLICATED" if session.greenplum else ""
     await session.change(f"CREATE TABLE {table.sql} ({_COLUMNS}){layout}")
     # Weights do not compress, and trying is slow.
     await session.change(f"ALTER TABLE {table.sql} ALTER data SET STORAGE EXTERNAL")

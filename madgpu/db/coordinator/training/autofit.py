@@ -1,4 +1,4 @@
-"""autofit's preparation and training: those of fit, with madgpu's own choices."""
+"""autofit prepares and trains as fit does, but madgpu makes the choices for the user."""
 
 from __future__ import annotations
 
@@ -7,36 +7,75 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from madgpu import errors
-from madgpu.db.coordinator import columns
-from madgpu.db.coordinator.checkpoints import Checkpoints
-from madgpu.db.coordinator.chosen_features import ChosenFeatures
-from madgpu.db.coordinator.cluster import Cluster
-from madgpu.db.coordinator.phases import Phases
-from madgpu.db.coordinator.preparation import Arguments, Preparation
-from madgpu.db.coordinator.training import Training
-from madgpu.db.coordinator.worker_group import WorkerGroup
-from madgpu.errors import MadgpuError
-from madgpu.model import assembly, limits, regimen
+from madgpu.common import errors, limits
+from madgpu.common.columns import INTEGERS, Column
+from madgpu.common.errors import MadgpuError
+from madgpu.common.sql_names import quote, some_of
+from madgpu.db.coordinator.features import label_columns, row_structure
+from madgpu.db.coordinator.features.autofit_features import ChosenFeatures
+from madgpu.db.coordinator.jobs.cluster import Cluster
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.db.coordinator.store.model_table import Stored
+from madgpu.db.coordinator.training import holding_out, trends, validation_choice
+from madgpu.db.coordinator.training.arguments import Arguments
+from madgpu.db.coordinator.training.checkpoints import Checkpoints
+from madgpu.db.coordinator.training.designer import Designer
+from madgpu.db.coordinator.training.phases import Phases
+from madgpu.db.coordinator.training.preparation import Preparation
+from madgpu.db.coordinator.training.single_model import Training
 from madgpu.model.architecture.ensemble import Ensemble
-from madgpu.model.architecture.wiring import Lookup, width_after
-from madgpu.model.columns import INTEGERS, Column
+from madgpu.model.architecture.wiring import Lookup, Trend, width_after
+from madgpu.model.assembly import assembler
+from madgpu.model.autofit import training_plan
+from madgpu.model.autofit.training_plan import TrainingPlan
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.description import Json, Model
-from madgpu.model.encoders.categories import Categories
 from madgpu.model.encoders.choosing import Style
-from madgpu.model.encoders.quantities import Quantities
-from madgpu.model.encoders.raw import Raw
-from madgpu.model.names import quote, some_of
-from madgpu.model.regimen import Regimen
-from madgpu.protocol import requests
+from madgpu.model.encoding import Encoding
+from madgpu.worker.workloads.keras.messages.datasets import FindLeaks
+from madgpu.worker.workloads.keras.messages.training import Evaluate, Scores, Train
 
-_OPTIMIZER = {"class_name": "Adam", "config": {"learning_rate": regimen.LATER_RATE, "beta_2": 0.99}}
+_OPTIMIZER = {
+    "class_name": "Adam",
+    "config": {"learning_rate": training_plan.LATER_RATE, "beta_2": 0.99},
+}
 _OF_ERRORS = [{"class_name": "RootMeanSquaredError", "config": {"name": "rmse"}}, "mae"]
 
 
+class AutoDesigner(Designer):
+    """Chooses the features and the task by the columns' names and values."""
+
+    @property
+    def rows(self) -> int:
+        """How many rows the source has. It is known once the features are chosen."""
+        return self._chosen.rows
+
+    def _features(self, labels: list[Column]) -> ChosenFeatures:
+        style = Style(self.request.options["nulls"] == "impute", robust=True)
+        self._chosen = ChosenFeatures(
+            self.source, self.request.arguments.features, labels, self.request.options, style
+        )
+        return self._chosen
+
+    async def _is_regression(self, label: Column, loss: Json | None) -> bool:
+        if task := self.request.options.get("task"):
+            return bool(task == "regression")
+        return await label_columns.looks_like_a_quantity(self.source, label)
+
+    async def _doubt_labels(self, encoding: Encoding, losses: Sequence[Json | None]) -> None:
+        for label in encoding.labels:
+            if 2 * len(label.classes) > self.rows > 20:
+                raise MadgpuError(
+                    f"label {quote(label.name)} has {len(label.classes)} values in "
+                    f"{self.rows} rows, too many for classes; for a number, give the "
+                    'option {"task": "regression"}, and otherwise group it in a view',
+                    errors.BAD_DATA,
+                )
+
+
 class AutoPreparation(Preparation):
-    regimen: Regimen
+    plan: TrainingPlan
+    _learns_latest = True
 
     def __init__(self, arguments: Arguments, options: Json, checkpoints: Checkpoints) -> None:
         super().__init__(arguments, {"nulls": "impute", **options, "scale": "robust"}, checkpoints)
@@ -45,77 +84,121 @@ class AutoPreparation(Preparation):
                 "autofit needs rows to find its best epoch; leave validation_split out"
             )
         self._leaks: list[str] = []
+        self._groups: row_structure.Groups | None = None
+        self._has_share = "validation_split" in options
 
-    def _features(self, labels: list[Column]) -> ChosenFeatures:
-        style = Style(self.options["nulls"] == "impute", robust=True)
-        self._chosen = ChosenFeatures(
-            self._source, self._arguments.features, labels, self.options, style
+    def _designer(self, network: Json | None) -> Designer:
+        self._choices = AutoDesigner(
+            self._source, self.request, self.source_models, network, self.settled, self._say
         )
-        return self._chosen
-
-    async def _is_regression(self, label: Column, loss: Json | None) -> bool:
-        if task := self.options.get("task"):
-            return bool(task == "regression")
-        return await columns.looks_like_a_quantity(self._source, label)
-
-    async def _doubt_labels(self, losses: Sequence[Json | None]) -> None:
-        for label in self.encoding.labels:
-            if isinstance(label, Categories) and 2 * len(label.values) > self._chosen.rows > 20:
-                raise MadgpuError(
-                    f"label {quote(label.name)} has {len(label.values)} values in "
-                    f"{self._chosen.rows} rows, too many for classes; convert it to a number or "
-                    "group it, in a view",
-                    errors.BAD_DATA,
-                )
+        return self._choices
 
     async def examine(self, cluster: Cluster, searched: Json | None = None) -> None:
         await super().examine(cluster)
-        rows = self._chosen.rows
-        inputs = sum(e.encoded_size for e in self.encoding.features if not isinstance(e, Raw))
+        rows = self._choices.rows
+        inputs = sum(e.encoded_size for e in self.encoding.features if not e.is_decoded)
         if inputs > limits.AUTOFIT_INPUTS:
             raise MadgpuError(
                 f"a row has {inputs} feature values, and autofit's limit is "
                 f"{limits.AUTOFIT_INPUTS}; use fewer features, or fit with a network of your own",
                 errors.LIMIT_EXCEEDED,
             )
-        if not self.validates:
-            self.options["validation_split"] = regimen.held_out_share(rows)
         if cluster.session.greenplum:
-            self.training.use_at_most(cluster, regimen.useful_workers(rows))
-        for each in self.encoding.features:
-            if isinstance(each, Quantities) and any(self._assembler.regressions):
+            self.training.feed.use_at_most(cluster, training_plan.useful_workers(rows))
+        if any(self.design.assembler.regressions):
+            for each in self.encoding.features:
                 each.suit_regression()
         metrics = {}
-        for label, regression in zip(self.encoding.labels, self._assembler.regressions):
-            two = isinstance(label, Categories) and len(label.values) == 2
-            metrics[label.name] = _OF_ERRORS if regression else ["accuracy", *["auc"] * two]
+        for label, regression in zip(self.encoding.labels, self.design.assembler.regressions):
+            of_classes = ["accuracy", "auc"] if len(label.classes) == 2 else ["accuracy"]
+            metrics[label.name] = _OF_ERRORS if regression else of_classes
             if regression and label.type_name.lstrip("_") in INTEGERS:
-                # Rounding would only add to the error.
+                # An integer label is predicted as a float, because rounding would only add to the
+                # error.
                 label.type_name = "_float8" if label.shape else "float8"
         listed = metrics if len(metrics) > 1 else metrics.popitem()[1]
-        self.compile = check_compile_params({"optimizer": _OPTIMIZER, "metrics": listed})
+        self.design.compile = check_compile_params({"optimizer": _OPTIMIZER, "metrics": listed})
 
-    async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
-        await super().load(group)
-        encoding, rows = self.encoding, self._settled("rows", sum(self.rows.values()))
-        outputs = sum(label.encoded_size for label in encoding.labels)
-        own = [each for each in assembly.branches_for(encoding) if not isinstance(each, Lookup)]
-        self.regimen = chosen = Regimen.of(
-            rows, width_after(encoding.input_size, own), outputs, own
-        )
-        self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
-        self.options.update(patience=chosen.patience, strategy="hop")
-        width = sum(math.prod(e.shape or []) for e in encoding.features if not isinstance(e, Raw))
-        width += sum(each.width for each in own)
-        self._assembler.ensemble = Ensemble(
-            chosen.members, rows, width, all(self._assembler.regressions)
-        )
-        self._assembler.shares = self._found.shares(encoding, self.class_weights)
-        group.job.update(epochs=self.epochs)
-        self._announce(sum(map(bool, self.rows.values())))
+    async def _validation_by(self) -> str | Json | None:
+        if self.request.arguments.validation is not None:
+            return None
+        source, rows = self._source, self._choices.rows
+        self.options.setdefault("validation_split", training_plan.held_out_share(rows))
+        day = await row_structure.event_time(source, self.encoding)
+        self._groups = groups = await row_structure.groups_in(source, self.encoding, rows, day)
+        if "validation_by" in self.options:
+            return await super()._validation_by()
+        return validation_choice.usual(day, groups)
+
+    async def _hold_out(self, group: WorkerGroup, by: str | Json) -> Json:
+        splitter = own = self._splitter(group)
+        if not self._has_share:
+            own = replace(
+                splitter, share=validation_choice.share_for(by, splitter.share, self._groups)
+            )
+        if "validation_by" in self.options:
+            chosen = await own.choose(by)
+        else:
+            chosen = await validation_choice.if_sound(own, by) or await splitter.choose("random")
+        if chosen is None:
+            raise holding_out.indivisible(by)
+        return await validation_choice.with_second_pass(splitter, chosen)
+
+    def _holdouts(self) -> dict[str, Json]:
+        stopping = self._holdout and self._holdout.get("stopping")
+        return {**super()._holdouts(), **({"stopping": stopping} if stopping else {})}
+
+    @property
+    def stopping_rows(self) -> int:
+        """The number of rows that are held out only to choose the best epoch.
+
+        It is 0 if the validation rows choose the epoch.
+        """
+        return sum(each.held_out.get("stopping", 0) for each in self._shards.values())
+
+    async def _find_trends(self, group: WorkerGroup, worker: int) -> None:
+        if dates := trends.time_of(self.encoding, self._by):
+            found = self.settled.settle(
+                "levels", await trends.measure(group, worker, self.encoding, dates)
+            )
+            courses = trends.courses(found, self.encoding, self.design.assembler.summaries)
+            trends.give(self.encoding, dates, {n: each.line() for n, each in courses.items()})
+            if self.first_pass and self._holdout and "until" in self._holdout:
+                metrics = self.first_pass["kept"]["val_metrics"]
+                for text in trends.doubts(found, self._holdout["share"], metrics):
+                    self._say(text)
+
+    async def _learn(self, group: WorkerGroup) -> None:
+        await super()._learn(group)
         largest = max(self.rows, key=self.rows.__getitem__)
-        self._leaks = (await group.ask_one(largest, requests.FindLeaks())).features
-        if self._leaks:
+        await self._find_trends(group, largest)
+        encoding, rows = self.encoding, self.settled.settle("rows", sum(self.rows.values()))
+        outputs = sum(label.encoded_size for label in encoding.labels)
+        own = [
+            each
+            for each in assembler.branches_for(encoding)
+            if not isinstance(each, (Lookup, Trend))
+        ]
+        chosen = TrainingPlan.of(rows, width_after(encoding.input_size, own), outputs, own)
+        if self.first_pass:
+            done = self.first_pass["kept"]["epoch"] / self.first_pass["planned"]
+            chosen = chosen.as_far_as(done)
+        else:
+            self.options["patience"] = chosen.patience
+        self.plan, self.options["strategy"] = chosen, "hop"
+        self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
+        width = sum(math.prod(e.shape or []) for e in encoding.features if not e.is_decoded)
+        width += sum(each.width for each in own)
+        self.design.assembler.ensemble = Ensemble(
+            chosen.members, rows, width, all(self.design.assembler.regressions)
+        )
+        self.design.assembler.shares = self._found.shares(encoding, self.class_weights)
+        group.job.update(epochs=self.epochs)
+        if not self.first_pass:
+            self._announce(sum(map(bool, self.rows.values())))
+        told = self._leaks
+        self._leaks = (await group.ask_one(largest, FindLeaks())).features
+        if set(self._leaks) - set(told):
             group.session.warning(
                 f"column {some_of(self._leaks)} gives the label away almost by itself; if it is "
                 'not known at the time of a prediction, leave it out with the option "exclude"'
@@ -123,23 +206,26 @@ class AutoPreparation(Preparation):
 
     def _announce(self, workers: int) -> None:
         tasks = [
-            f"classification of {quote(each.name)} into {len(each.values)} classes"
-            if isinstance(each, Categories)
+            f"classification of {quote(each.name)} into {len(each.classes)} classes"
+            if each.has_classes
             else f"{'regression' if regression else 'classification'} of {quote(each.name)}"
-            for each, regression in zip(self.encoding.labels, self._assembler.regressions)
+            for each, regression in zip(self.encoding.labels, self.design.assembler.regressions)
         ]
         kinds: dict[str, list[str]] = {}
         for name, own in self.encoding.by_column().items():
             kinds.setdefault(own[0].choice if own[0].key is None else "keys", []).append(name)
         parts = [f"as {kind}: {some_of(names)}" for kind, names in kinds.items()]
-        if self._left_out:
-            parts.append(f"left out: {some_of([each['feature'] for each in self._left_out])}")
+        if self.design.left_out:
+            parts.append(f"left out: {some_of([each['feature'] for each in self.design.left_out])}")
         self._say(
             f"autofit chose {', '.join(tasks)}, from {sum(self.rows.values())} rows, with "
             f"{sum(self.validation_rows.values())} more to validate on"
         )
         self._say(f"features {'; '.join(parts)}; madgpu.features says how and why")
-        self._say(f"network: {self.regimen.describe(workers)}")
+        if self._holdout:
+            for text in validation_choice.explain(self._holdout, self._groups):
+                self._say(text)
+        self._say(f"network: {self.plan.describe(workers)}")
 
     def model(
         self,
@@ -151,19 +237,23 @@ class AutoPreparation(Preparation):
 
 
 class AutoTraining(Training):
-    """The rate falls with the share of the epochs or of the time, whichever is further on."""
+    """The learning rate falls with the share of epochs or of time used, whichever is larger."""
 
     _preparation: AutoPreparation
 
     def __init__(self, group: WorkerGroup, preparation: AutoPreparation, phases: Phases) -> None:
         super().__init__(group, preparation, phases)
-        self._deadline = (
-            time.monotonic() - phases.total + preparation.options.get("max_seconds", math.inf)
-        )
-        # When the first round, which traces the network, had ended.
+        # The time at which the first round ended. That round also traces the network.
         self._since: float | None = None
+        self._stopping_loss: float | None = None
 
-    def _progress(self, request: requests.Train) -> Json:
+    async def begin(self, stored: Stored | None) -> None:
+        preparation = self._preparation
+        left = preparation.options.get("max_seconds", math.inf) - self._phases.total
+        self._deadline = time.monotonic() + left / (2 if preparation.needs_second_pass else 1)
+        await super().begin(stored)
+
+    def _progress(self, request: Train) -> Json:
         now = time.monotonic()
         clock = now - (self._since or now), self._deadline - now
         return {**super()._progress(request), "clock": clock}
@@ -179,8 +269,8 @@ class AutoTraining(Training):
             return 0
         return 1 if now >= self._deadline else (now - self._since) / (self._deadline - self._since)
 
-    def _rounds(self, epoch: int) -> Iterator[requests.Train]:
-        chosen = self._preparation.regimen
+    def _rounds(self, epoch: int) -> Iterator[Train]:
+        chosen = self._preparation.plan
         request = replace(
             self._preparation.train_request(epoch), parts=chosen.rounds, even_batches=True
         )
@@ -188,12 +278,24 @@ class AutoTraining(Training):
             if part and self._has_trained and self._time_used() >= 1:
                 return
             progress = max((epoch - 1 + part / chosen.rounds) / chosen.epochs, self._time_used())
-            yield replace(request, part=part, learning_rate=regimen.learning_rate(progress))
+            yield replace(request, part=part, learning_rate=training_plan.learning_rate(progress))
             self._since = self._since or time.monotonic()
 
-    def _validation(self) -> requests.Evaluate:
-        """Unweighted, the best epoch would be one that has not yet heeded the weights."""
-        return requests.Evaluate("validation", class_weights=self._preparation.class_weights)
+    def _validation(self) -> Evaluate:
+        """Validation uses the class weights. Without them, the best epoch would be an early one in
+        which the weights have not yet had their effect.
+        """
+        return Evaluate("validation", class_weights=self._preparation.class_weights)
+
+    async def validate(self) -> Scores | None:
+        if self._preparation.stopping_rows:
+            request = replace(self._validation(), dataset="stopping")
+            self._stopping_loss = (await self._scores(await self.strategy.evaluate(request))).loss
+        return await super().validate()
+
+    def judge(self, record: Json) -> float | None:
+        score = super().judge(record)
+        return self._stopping_loss if self._preparation.stopping_rows else score
 
     async def gives_up(self, epoch: int, score: float) -> bool:
         if out_of_time := self._time_used() >= 1:

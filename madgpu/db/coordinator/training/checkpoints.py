@@ -1,4 +1,4 @@
-"""A background job's checkpoint, from which it goes on after a fault or after yielding its GPUs."""
+"""Checkpoints, from which a background job resumes after a failure or after yielding its GPUs."""
 
 from __future__ import annotations
 
@@ -11,31 +11,33 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import TypeVar
 
-import madgpu
-from madgpu.db.coordinator.roles import Submission
-from madgpu.db.coordinator.server_files import path_of
-from madgpu.db.coordinator.worker_group import WorkerGroup
+from madgpu.common.errors import MadgpuError
+from madgpu.common.version import VERSION
+from madgpu.db.coordinator.jobs.checkpoint_files import CheckpointFiles
+from madgpu.db.coordinator.jobs.roles import Submission
+from madgpu.db.coordinator.jobs.server_files import path_of
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.runtime.process import database_id, role_id
 from madgpu.db.runtime.session import Session
-from madgpu.errors import MadgpuError
-from madgpu.host.checkpoint_files import CheckpointFiles
-from madgpu.host.model_cache import name_for
 from madgpu.model.description import Json
+from madgpu.scorer.model_cache import name_for
 
-# The next checkpoint waits this many times as long as the last one took.
+# The gap after a checkpoint is this many times its duration, so that checkpoints take about 2% of
+# the time.
 _SPACING = 50
 _SHORTEST_SECONDS, _AFTER_FAILURE_SECONDS = 1, 60
-# Those of a database that has lost its runner.
+# Another database's checkpoints are removed at this age, since it may have lost its runner.
 _ABANDONED_SECONDS = 30 * 86_400
 _DIRECTORY, _PREPARATION = "checkpoints", "preparation"
 
-# Fetches a model's state from the workers.
+# A part of a checkpoint is a function that fetches a model's state from the workers.
 Part = Callable[[], AsyncIterator[bytes]]
 Snapshot = Callable[[], tuple[Json, Mapping[str, Part]]]
 Prepared = TypeVar("Prepared")
 Result = TypeVar("Result")
 
-# A statement may make one call several times. Each attempt has a new connection.
+# A statement may make the same call several times, so the calls are numbered. Each attempt has a
+# new connection, and so counts from the start again.
 _calls: Counter[str] = Counter()
 
 
@@ -44,18 +46,18 @@ class _Yielded(Exception):
 
 
 class Checkpoints:
-    """In the foreground there are none."""
+    """The checkpoints of one call. Only a call in a background job writes any."""
 
     def __init__(self, session: Session, *call: object) -> None:
-        """`call` is all that a later attempt must share with this one."""
+        """`call` identifies the call. A later attempt resumes only if it gives the same values."""
         self._session = session
         self._files: CheckpointFiles | None = None
         self._due = 0.0
-        # The checkpoint to go on from, if there is one.
+        # The contents of the checkpoint to resume from, or None if there is none.
         self.progress: Json | None = None
         self.preparation: Json | None = None
         if submission := Submission.this():
-            name = name_for(madgpu.__version__, role_id(), submission.submitted_at, *call)
+            name = name_for(VERSION, role_id(), submission.submitted_at, *call)
             _calls[name] += 1
             own = f"{database_id()}-{submission.id}-{name}-{_calls[name]}"
             try:
@@ -76,7 +78,8 @@ class Checkpoints:
         self.progress = self.preparation = None
         try:
             if self._files and (progress := self._files.open()):
-                self.preparation = json.loads(b"".join(self._files.read(_PREPARATION)))
+                (name,) = (each for each in self._files.parts if each.startswith(_PREPARATION))
+                self.preparation = json.loads(b"".join(self._files.read(name)))
                 self.progress = progress
         except (OSError, ValueError) as error:
             self.discard(f"its checkpoint is damaged ({error})")
@@ -86,6 +89,10 @@ class Checkpoints:
         self.progress = self.preparation = None
         if self._files:
             self._files.clear()
+
+    def move_on(self) -> None:
+        """Forgets the first pass's checkpoint, which is of no use to the second pass."""
+        self.progress = self.preparation = None
 
     async def state(self, name: str) -> AsyncIterator[bytes]:
         assert self._files
@@ -99,12 +106,16 @@ class Checkpoints:
         prepare: Callable[[], Awaitable[Prepared]],
         train: Callable[[Prepared], Awaitable[Result]],
     ) -> Result:
-        """After yielding, the job is prepared and placed again, as a new attempt would be."""
+        """Runs `train`. After yielding its GPUs, the job is prepared and placed again, as a new
+        attempt would be.
+        """
         group.job.update(yields=self.are_kept)
         while True:
             with contextlib.suppress(_Yielded):
                 return await train(prepared)
-            self._session.notice("this job yields its GPUs to one that goes first, and will resume")
+            self._session.notice(
+                "this job yields its GPUs to a job that is ahead in the queue, and will resume"
+            )
             await group.give_way()
             self._open()
             prepared = await prepare()
@@ -112,13 +123,14 @@ class Checkpoints:
     async def between_rounds(
         self, group: WorkerGroup, preparation: Json, snapshot: Snapshot | None, yields: bool
     ) -> None:
-        """Saves a checkpoint if one is due. No `snapshot` means that nothing has changed.
+        """Saves a checkpoint if one is due, and then yields the GPUs if `yields` is set.
 
-        A part whose name the last checkpoint has is not fetched again.
+        `snapshot` is None if nothing has changed. A part is not fetched again if the last
+        checkpoint has a part of the same name.
         """
         if self._files and snapshot and (yields or self.is_due):
             saved = await self._save(self._files, preparation, snapshot)
-            # Yielding would otherwise lose its work.
+            # A job that cannot save a checkpoint does not yield, because it would lose its work.
             group.job.update(yields=saved)
             yields = yields and saved
         if yields:
@@ -130,7 +142,8 @@ class Checkpoints:
 
         started = time.monotonic()
         progress, states = snapshot()
-        parts = {_PREPARATION: described, **states}
+        # The name includes the preparation's keys, which differ between the first and second pass.
+        parts = {f"{_PREPARATION} {name_for(*sorted(preparation))}": described, **states}
         try:
             for name, part in parts.items():
                 if name not in files.parts:
@@ -151,7 +164,10 @@ class Checkpoints:
 
 
 def sweep(session: Session, unfinished: Collection[int]) -> None:
-    """Removes the checkpoints of all of this database's other submissions."""
+    """Removes this database's checkpoints, except those of the `unfinished` submissions.
+
+    It also removes other databases' checkpoints that look abandoned.
+    """
     with contextlib.suppress(FileNotFoundError):
         for entry in list(os.scandir(path_of(session, _DIRECTORY))):
             database, submission = map(int, entry.name.split("-")[:2])

@@ -1,4 +1,4 @@
-"""The loop over epochs that every kind of training shares, and its records in words."""
+"""The epoch loop that every kind of training shares, and the text that reports an epoch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from madgpu.model.description import Json
-from madgpu.protocol.replies import Scores
+from madgpu.worker.workloads.keras.messages.training import Scores
 
 
 class Trainee(abc.ABC):
@@ -23,7 +23,7 @@ class Trainee(abc.ABC):
 
     @abc.abstractmethod
     def judge(self, record: Json) -> float | None:
-        """Is shown each epoch's record, and gives its score. Lower is better."""
+        """Takes the record of an epoch that has ended, and returns its score. Lower is better."""
 
     @abc.abstractmethod
     async def remember(self) -> None:
@@ -34,7 +34,7 @@ class Trainee(abc.ABC):
 
 
 class EpochLoop:
-    """With `patience` it keeps the epoch with the lowest score, and otherwise the last."""
+    """Runs the epochs. With `patience` it keeps the one with the lowest score, else the last."""
 
     def __init__(self, history: list[Json], epochs: int, patience: int | None) -> None:
         self.history = history
@@ -89,7 +89,7 @@ class EpochLoop:
 
 
 def figures(record: Mapping[str, Any]) -> dict[str, float]:
-    """The record's single numbers by name: loss, accuracy, val_loss and so on."""
+    """Returns the record's scalar figures by name: loss, accuracy, val_loss and so on."""
     named = {}
     for prefix in ("", "val_"):
         named[f"{prefix}loss"] = record[f"{prefix}loss"]

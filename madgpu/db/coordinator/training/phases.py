@@ -1,4 +1,4 @@
-"""Where a fit's time goes."""
+"""Measures how long each phase of a fit takes."""
 
 from __future__ import annotations
 

@@ -9,15 +9,18 @@ from collections.abc import Coroutine, Generator
 from dataclasses import replace
 from typing import Any, cast
 
-from madgpu import errors
-from madgpu.db.coordinator.checkpoints import Part
-from madgpu.db.coordinator.epochs import in_words
-from madgpu.db.coordinator.trial import Outcome, Setting, Step, Trial
-from madgpu.errors import MadgpuError
+from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.training.checkpoints import Part
+from madgpu.db.coordinator.training.epochs import in_words
+from madgpu.db.coordinator.training.trial import Outcome, SearchContext, Step, Trial
+from madgpu.db.coordinator.training.trial_scheduler import Scheduler, explain
 from madgpu.model.description import Json
-from madgpu.placement.scheduler import Scheduler, explain
 from madgpu.protocol import Message, replies, requests
 from madgpu.protocol.typed import parse
+from madgpu.worker.workloads import sampler
+from madgpu.worker.workloads.keras.messages.training import Train
+from madgpu.worker.workloads.sampler.messages import Study
 
 _POLL_SECONDS = 0.005, 0.05
 
@@ -26,7 +29,10 @@ Run = Coroutine[Any, Any, None]
 
 @types.coroutine
 def _until_next_step(run: Run, outcome: Outcome | None) -> Generator[Any, Any, Step | None]:
-    """Resumes a trial. Its statements go on to the driver, and its steps stop here."""
+    """Runs a trial until it awaits its next step, and returns that step, or None at its end.
+
+    The SQL statements that the trial awaits meanwhile are passed on to the driver.
+    """
     resume = functools.partial(run.send, outcome)
     while True:
         try:
@@ -42,45 +48,46 @@ def _until_next_step(run: Run, outcome: Outcome | None) -> Generator[Any, Any, S
 
 
 class Search:
-    def __init__(self, setting: Setting, method: str, trials: int) -> None:
-        self._setting, self._group = setting, setting.group
+    def __init__(self, context: SearchContext, method: str, trials: int) -> None:
+        self._context, self._group = context, context.group
         self._method, self._count = method, trials
-        self._most = setting.preparation.options.get("max_concurrent_trials")
+        self._most = context.preparation.options.get("max_concurrent_trials")
         self.trials: list[Trial] = []
-        # By the number of a trial that is under way.
+        # These are keyed by the numbers of the trials that are under way.
         self._runs: dict[int, Run] = {}
         self._steps: dict[int, Step] = {}
         self._step_starts: dict[int, float] = {}
         self._best: Trial | None = None
-        self._checkpoints = setting.preparation.checkpoints
-        # Whether it is bringing its trials to the ends of their epochs, to yield its GPUs.
+        self._checkpoints = context.preparation.checkpoints
+        # Whether the search is letting its trials finish their epochs, so that it can yield its
+        # GPUs.
         self._yields = False
-        # Trials between two epochs that the scheduler does not have.
+        # The trials that are paused between two epochs. The scheduler does not know of them.
         self._paused: list[int] = []
 
     async def start(self) -> None:
-        group, preparation = self._group, self._setting.preparation
-        await (group.start() if self._setting.shared else preparation.training.start(group))
+        group, preparation = self._group, self._context.preparation
+        await (group.start() if self._context.shared else preparation.training.feed.start(group))
         await group.replace_failed_gpus()
         planned = {w: each.gpu.uuid if each.gpu else None for w, each in group.workers.items()}
         group.session.notice(
             explain(self._count, planned, group.placement.gpu_fraction, self._most)
         )
-        await group.start_helper()
-        dimensions, epochs = self._setting.space.for_sampler(), preparation.epochs
-        study = requests.Study(dimensions, self._method, self._count, epochs, preparation.seed)
+        await group.start_helper(sampler.PROGRAM)
+        dimensions, epochs = self._context.space.for_sampler(), preparation.epochs
+        study = Study(dimensions, self._method, self._count, epochs, preparation.seed)
         await group.ask_helper(study)
 
     async def load(self) -> None:
         group = self._group
         lender, *others = sorted(group.workers)
-        await self._setting.preparation.load(group, [lender] if self._setting.shared else None)
-        if self._setting.shared:
+        await self._context.preparation.load(group, [lender] if self._context.shared else None)
+        if self._context.shared:
             for dataset in ("train", "validation"):
                 await group.ask(requests.Share(lender, dataset), others)
         await group.confirm_devices()
-        await self._setting.preparation.donate(group)
-        self._setting.started = time.time()
+        await self._context.preparation.send_initial_weights(group)
+        self._context.started = time.time()
         if progress := self._checkpoints.progress:
             await self._resume(progress)
 
@@ -91,17 +98,17 @@ class Search:
             for trial, saved in zip(self.trials, trials)
             for name in filter(None, saved["buffers"])
         }
-        setting, best = self._setting, self._best and self._best.number
-        progress = {"asked": setting.asked, "started": setting.started, "best": best}
+        context, best = self._context, self._best and self._best.number
+        progress = {"asked": context.asked, "started": context.started, "best": best}
         return {**progress, "trials": trials}, parts
 
     async def _resume(self, progress: Json) -> None:
         group, holder = self._group, min(self._group.workers)
-        self._setting.started = progress["started"]
+        self._context.started = progress["started"]
         for header in progress["asked"]:
-            await self._setting.ask_sampler(parse(Message(header), requests.WorkerRequest))
+            await self._context.ask_sampler(parse(Message(header), requests.WorkerRequest))
         for number, saved in enumerate(progress["trials"], 1):
-            self.trials.append(trial := Trial(self._setting, number))
+            self.trials.append(trial := Trial(self._context, number))
             trial.resume(saved, holder)
             for name in trial.states:
                 await group.ask_one(holder, requests.Keep(name), self._checkpoints.state(name))
@@ -115,20 +122,21 @@ class Search:
 
     @property
     def _epochs_done(self) -> int:
-        epochs = self._setting.preparation.epochs
+        epochs = self._context.preparation.epochs
         return sum(len(t.loop.history) if t.state == "running" else epochs for t in self.trials)
 
     async def run(self) -> Trial:
         group = self._group
         devices = {worker: device["gpu_uuid"] for worker, device in group.devices.items()}
-        # Hopping trials wait for one another's shards; spare ones keep those shards busy.
+        # Trials that hop between shards have to wait for one another. Having more trials than
+        # workers under way keeps the shards busy.
         scheduler = Scheduler(devices, self._most or 2 * len(devices))
-        learnt = self._setting.preparation.learnt
+        learnt = self._context.preparation.settled.values
         await self._run_trials(scheduler)
         while self._finished < self._count:
             snapshot = self._snapshot if self.trials else None
             await self._checkpoints.between_rounds(group, learnt, snapshot, yields=True)
-            # It could not be saved, so it goes on.
+            # The checkpoint could not be saved, so the search goes on without yielding.
             self._yields = False
             await self._run_trials(scheduler)
         if self._best is None:
@@ -140,8 +148,8 @@ class Search:
         return self._best
 
     async def _run_trials(self, scheduler: Scheduler) -> None:
-        """Until all have ended, or the search is ready to yield."""
-        group, learnt = self._group, self._setting.preparation.learnt
+        """Runs trials until all have ended, or until the search is ready to yield its GPUs."""
+        group, learnt = self._group, self._context.preparation.settled.values
         shortest, longest = _POLL_SECONDS
         waited, saved = 0.0, self._epochs_done
         while await self._fill_workers(scheduler):
@@ -163,15 +171,19 @@ class Search:
             await group.session.pause()
 
     async def _give_back(self, scheduler: Scheduler) -> None:
-        """A worker that has a shard of the rows is needed by every trial."""
-        if self._setting.shared and (spare := scheduler.retire_spare(self._count - self._finished)):
+        """Releases the workers that the remaining trials cannot use.
+
+        It does so only if every worker has all the rows, because every trial needs a worker that
+        has a shard of them.
+        """
+        if self._context.shared and (spare := scheduler.retire_spare(self._count - self._finished)):
             keeper = min(self._group.workers.keys() - spare)
             for trial in self.trials:
                 await trial.move_states(spare, keeper)
             await self._group.release(spare)
 
     async def _fill_workers(self, scheduler: Scheduler) -> bool:
-        """Starts a step wherever it can, and says whether any worker is busy."""
+        """Starts a step on each worker that can take one, and returns whether any is busy."""
         while started := scheduler.assign(self._new_trial):
             for number, worker in started:
                 trial = self.trials[number - 1]
@@ -184,8 +196,9 @@ class Search:
                     scheduler.finish(worker, [])
                     continue
                 request = step.request
-                # Shared rows get one shuffle on any worker, so placement does not change a result.
-                if isinstance(request, requests.Train) and not self._setting.shared:
+                # Shared rows are shuffled alike on every worker, so that a result does not depend
+                # on where a step runs.
+                if isinstance(request, Train) and not self._context.shared:
                     request = replace(request, shard=worker)
                 self._step_starts[number] = time.time()
                 await self._group.ask_one(worker, requests.Post.of(request), trial.latest_state)
@@ -196,7 +209,7 @@ class Search:
             return self._paused.pop(0)
         if self._yields or len(self.trials) == self._count:
             return None
-        self.trials.append(Trial(self._setting, len(self.trials) + 1))
+        self.trials.append(Trial(self._context, len(self.trials) + 1))
         return len(self.trials)
 
     async def _advance(self, trial: Trial, outcome: Outcome | None) -> Step | None:
@@ -221,7 +234,7 @@ class Search:
             loser, self._best = best, trial
         if loser:
             await loser.drop_state()
-        done, epochs = self._finished, self._count * self._setting.preparation.epochs
+        done, epochs = self._finished, self._count * self._context.preparation.epochs
         detail = trial.error or in_words(trial.loop.kept)
         step = {"unit": "trial", "done": done, "total": self._count, "detail": detail}
         counts = {"epochs_done": self._epochs_done, "epochs_total": epochs}

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import math
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from madgpu.db.coordinator.checkpoints import Part
-from madgpu.db.coordinator.epochs import EpochLoop, Trainee, duration, in_words
-from madgpu.db.coordinator.phases import Phases
-from madgpu.db.coordinator.preparation import Preparation
-from madgpu.db.coordinator.store import Slot, Stored
-from madgpu.db.coordinator.strategies import Averaging, Hopping, Strategy
-from madgpu.db.coordinator.transfers import State
-from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
+from madgpu.common.sql_names import some_of
+from madgpu.db.coordinator.jobs.transfers import State
+from madgpu.db.coordinator.jobs.worker_group import Payload, WorkerGroup
+from madgpu.db.coordinator.store.model_table import Slot, Stored
+from madgpu.db.coordinator.training.checkpoints import Part
+from madgpu.db.coordinator.training.epochs import EpochLoop, Trainee, duration, in_words
+from madgpu.db.coordinator.training.phases import Phases
+from madgpu.db.coordinator.training.preparation import Preparation
+from madgpu.db.coordinator.training.strategies import Averaging, Hopping, Strategy
 from madgpu.model.architecture.frozen import frozen_layers
 from madgpu.model.description import Json, Model
-from madgpu.model.names import some_of
 from madgpu.protocol import requests
-from madgpu.protocol.replies import Scores, Tally
+from madgpu.worker.workloads.keras.messages.training import (
+    Build,
+    Evaluate,
+    Score,
+    Scores,
+    Tally,
+    Train,
+)
 
 
 class Training(Trainee):
@@ -32,37 +40,49 @@ class Training(Trainee):
         self._group, self._preparation, self._phases = group, preparation, phases
         self._checkpoints = preparation.checkpoints
         self._has_trained = False
-        # Of a resumed epoch: the rounds that are done, and all its rounds.
+        # For a resumed epoch, how many of its rounds are done and how many it has in all.
         self._resumed_at = 0, 0
 
     async def start(self, draft: Model | None = None, stored: Stored | None = None) -> None:
-        """Leaves every worker with its rows and the model. `stored` is that of a warm start."""
+        """Starts the workers, and gives each its rows and the model.
+
+        `stored` is the model that a warm start continues.
+        """
         group, preparation, phases = self._group, self._preparation, self._phases
-        await preparation.training.start(group)
+        await preparation.training.feed.start(group)
         await group.replace_failed_gpus()
         if draft and preparation.is_sized:
-            # Built and traced during the scan, which a faulty architecture then ends early.
+            # The model is built and traced during the scan, so a faulty architecture ends the scan
+            # early.
             weighted = "class_weight" in preparation.options or preparation.weight
-            build = requests.Build(draft.recipe(), "weighted" if weighted else "plain")
+            build = Build(draft.recipe(), "weighted" if weighted else "plain")
             await group.ask(requests.Post.of(build))
         phases.lap("start")
         await preparation.load(group)
         phases.lap("load")
         await group.confirm_devices()
-        await preparation.donate(group)
+        self._warn_of_mixed_devices()
+        await self.begin(stored)
+
+    async def begin(self, stored: Stored | None) -> None:
+        """Starts a pass over the rows that the workers have."""
+        group, preparation = self._group, self._preparation
+        await preparation.send_initial_weights(group)
         model, options = preparation.model(), preparation.options
         self._loop = EpochLoop(list(model.history), preparation.epochs, options.get("patience"))
         self.model = replace(model, history=self._loop.history)
         averages = len(group.workers) > 1 and options.get("strategy") != "hop"
-        self.strategy = await self._build(averages, stored)
+        self.strategy = await self._build(
+            averages, stored if preparation.keeps_stored_state else None
+        )
         if progress := self._checkpoints.progress:
             await self._resume(progress)
-        self._warn_of_mixed_devices()
-        phases.lap("start")
+        self._phases.lap("start")
 
     async def _build(self, averages: bool, stored: Stored | None) -> Strategy:
         group, model, rows = self._group, self.model, self._preparation.rows
-        # Averaging n workers takes one step where a single worker takes n, each less noisy.
+        # Averaging n workers takes one step where a single worker takes n. That step is less noisy,
+        # so the learning rate can be higher.
         factor = math.sqrt(sum(map(bool, rows.values()))) if averages else 1
         if factor > 1 and not model.has_learning_rate:
             group.session.notice(
@@ -75,8 +95,8 @@ class Training(Trainee):
         if stored:
             state = stored.state(weights_only=not self._keeps_optimizer(stored.model))
         # The layers of frozen_weights replace part of the stored state, so that must arrive first.
-        early, state = (state, None) if self._preparation.donors.any else (None, state)
-        built = (await group.ask(requests.Build(recipe), payload=early))[first]
+        early, state = (state, None) if self._preparation.source_models.any else (None, state)
+        built = (await group.ask(Build(recipe), payload=early))[first]
         if stored:
             stored.require_weights_for(built)
         model.weights_bytes = built.weights_bytes
@@ -93,8 +113,8 @@ class Training(Trainee):
             await strategy.agree_on_weights()
         return strategy
 
-    def _progress(self, request: requests.Train) -> Json:
-        """Ahead of this round."""
+    def _progress(self, request: Train) -> Json:
+        """Returns what a checkpoint records of the progress before the round in `request`."""
         remembers = self._loop.kept and self._preparation.options.get("patience") is not None
         return {
             "loop": self._loop.progress(),
@@ -104,7 +124,7 @@ class Training(Trainee):
             "remembered": f"best {self._loop.kept['epoch']}" if remembers else None,
         }
 
-    def _snapshot(self, request: requests.Train) -> tuple[Json, dict[str, Part]]:
+    def _snapshot(self, request: Train) -> tuple[Json, dict[str, Part]]:
         async def fetch(put_out: Callable[[], Awaitable[State]]) -> AsyncIterator[bytes]:
             async for piece in self._group.fetch(await put_out()):
                 yield piece
@@ -135,7 +155,7 @@ class Training(Trainee):
             return optimizer["class_name"], [bool(optimizer["config"].get(k)) for k in shaping]
 
         if frozen_layers(previous.architecture) != frozen_layers(self.model.architecture):
-            # It has a state for each weight that trains.
+            # The optimizer has a state for each trainable weight, so the stored state does not fit.
             return False
         keeps = variables(previous) == variables(self.model)
         if not keeps and previous.history:
@@ -152,26 +172,26 @@ class Training(Trainee):
             )
 
     async def _scores(self, tallies: list[Tally]) -> Scores:
-        return await self._group.ask_one(min(self._group.workers), requests.Score(tallies))
+        return await self._group.ask_one(min(self._group.workers), Score(tallies))
 
-    def _rounds(self, epoch: int) -> Iterator[requests.Train]:
+    def _rounds(self, epoch: int) -> Iterator[Train]:
         preparation = self._preparation
         parts = preparation.options.get("syncs_per_epoch", 1) if len(self._group.workers) > 1 else 1
         return (
             replace(preparation.train_request(epoch), part=n, parts=parts) for n in range(parts)
         )
 
-    def _validation(self) -> requests.Evaluate:
-        return requests.Evaluate("validation")
+    def _validation(self) -> Evaluate:
+        return Evaluate("validation")
 
     async def train(self, epoch: int) -> Scores:
         group, (done, parts), self._resumed_at = self._group, self._resumed_at, (0, 0)
         for request in self._rounds(epoch):
-            # With another number of rounds, the epoch starts again.
+            # A resumed epoch skips its finished rounds, unless the number of rounds has changed.
             if request.parts == parts and request.part < done:
                 continue
             snapshot = partial(self._snapshot, request) if self._has_trained else None
-            learnt, yields = self._preparation.learnt, group.job.is_asked_to_yield()
+            learnt, yields = self._preparation.settled.values, group.job.is_asked_to_yield()
             await self._checkpoints.between_rounds(group, learnt, snapshot, yields)
             await self.strategy.train(request)
             self._has_trained = True
@@ -202,23 +222,36 @@ class Training(Trainee):
     async def remember(self) -> None:
         await self.strategy.remember()
 
-    async def run(self, slot: Slot) -> Json:
+    async def run(self, slot: Slot, stored: Stored | None = None) -> Json:
         """Trains and stores the model, and returns most of fit's row."""
-        group, loop = self._group, self._loop
+        group, preparation, loop = self._group, self._preparation, self._loop
         await loop.run(self)
+        figures = preparation.first_pass or {"history": loop.history, "kept": loop.kept}
+        if preparation.needs_second_pass:
+            await preparation.learn_from_all_rows(group, {**figures, "planned": loop.last})
+            group.session.notice(
+                f"the figures are those of epoch {loop.kept['epoch']}; a second pass now trains on "
+                f"all {sum(preparation.rows.values())} rows, with those that were held out"
+            )
+            second = type(self)(group, preparation, self._phases)
+            await second.begin(stored)
+            return await second.run(slot)
         if loop.kept is not loop.history[-1]:
             epoch = loop.kept["epoch"]
-            group.session.notice(f"no better after epoch {epoch}, so its weights are kept")
+            group.session.notice(
+                f"no epoch after epoch {epoch} was better, so its weights are kept"
+            )
         trained, seconds = self.strategy.trained, self.strategy.seconds
         self.model.devices = [
             {**device, "rows": trained.get(worker, 0), "seconds": seconds[worker]}
             for worker, device in group.devices.items()
         ]
-        self.model.best_epoch = loop.kept["epoch"]
+        self.model.history, self.model.best_epoch = figures["history"], figures["kept"]["epoch"]
+        self.model.trained_at = time.time()
         await slot.write(self.model, group.fetch(await self.strategy.final_state()))
         return {
-            **loop.kept,
-            "epochs": len(loop.history),
+            **figures["kept"],
+            "epochs": len(figures["history"]),
             "rows": sum(trained.values()),
             "gpu_workers": group.count("gpu"),
             "cpu_workers": group.count("cpu"),

@@ -7,24 +7,33 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from madgpu.db.coordinator import transfers
-from madgpu.db.coordinator.transfers import State
-from madgpu.db.coordinator.worker_group import Payload, WorkerGroup
+from madgpu.db.coordinator.jobs.transfers import State
+from madgpu.db.coordinator.jobs.worker_group import Payload, WorkerGroup
+from madgpu.db.coordinator.training.merging import merge
 from madgpu.model.description import Json
-from madgpu.protocol import requests
-from madgpu.protocol.replies import Built, Passed, Tally
+from madgpu.worker.workloads.keras.messages.training import (
+    Build,
+    Built,
+    Evaluate,
+    PassResult,
+    Recall,
+    Remember,
+    Send,
+    Tally,
+    Train,
+)
 
 
 class Strategy(abc.ABC):
     def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Payload) -> None:
         self._group = group
         self._rows = {worker: count for worker, count in sorted(rows.items()) if count}
-        # The newest state, as far as it has not yet reached the workers.
+        # The model's newest state, if the workers have not yet received it.
         self._pending_weights = state
-        # By worker: the rows of its last epoch, and its time in all.
+        # For each worker, the rows that it trained on in the last epoch, and its total time.
         self.trained: dict[int, int] = {}
         self.seconds: dict[int, float] = defaultdict(float)
-        # Of the last epoch: the time spent waiting for workers to compute, and its tallies.
+        # The last epoch's time spent waiting for workers to compute, and that epoch's tallies.
         self.epoch_work = 0.0
         self.tallies: list[Tally] = []
 
@@ -32,8 +41,8 @@ class Strategy(abc.ABC):
         pending, self._pending_weights = self._pending_weights, None
         return pending
 
-    async def train(self, request: requests.Train) -> None:
-        """One round."""
+    async def train(self, request: Train) -> None:
+        """Trains for one round, which is an epoch or a part of one."""
         if not request.part:
             self.trained, self.epoch_work, self.tallies = defaultdict(int), 0.0, []
         finished = await self._round(request)
@@ -55,12 +64,12 @@ class Strategy(abc.ABC):
             await self.remember()
         self._pending_weights = state
 
-    async def evaluate(self, request: requests.Evaluate) -> list[Tally]:
+    async def evaluate(self, request: Evaluate) -> list[Tally]:
         replies = await self._group.ask(request, payload=self._take_pending_weights())
         return [reply.tally for reply in replies.values()]
 
     @abc.abstractmethod
-    async def _round(self, request: requests.Train) -> dict[int, Passed]: ...
+    async def _round(self, request: Train) -> dict[int, PassResult]: ...
 
     @abc.abstractmethod
     def _waited(self, seconds: list[float]) -> float: ...
@@ -74,7 +83,10 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     async def present_state(self) -> State:
-        """Training can go on after this, or after `final_state` and then this."""
+        """Returns the current state, for a checkpoint.
+
+        Training can go on afterwards, even if `final_state` was called just before this.
+        """
 
 
 class Hopping(Strategy):
@@ -85,11 +97,11 @@ class Hopping(Strategy):
 
     def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Payload) -> None:
         super().__init__(group, rows, state)
-        self._send: requests.Send = "nothing" if len(group.workers) == 1 else "all"
+        self._send: Send = "nothing" if len(group.workers) == 1 else "all"
         self._holder = min(self._rows)
         self._keeper: int | None = None
 
-    async def _round(self, request: requests.Train) -> dict[int, Passed]:
+    async def _round(self, request: Train) -> dict[int, PassResult]:
         workers, replies = list(self._rows), {}
         # Each round starts where the last one ended, so that no shard is always the last.
         start = workers.index(self._holder)
@@ -107,7 +119,7 @@ class Hopping(Strategy):
     async def remember(self) -> None:
         self._keeper = self._holder
         stored = None if isinstance(self._pending_weights, State) else self._take_pending_weights()
-        await self._group.ask_one(self._keeper, requests.Remember(), stored)
+        await self._group.ask_one(self._keeper, Remember(), stored)
 
     def progress(self) -> Json:
         return {**super().progress(), "holder": self._holder}
@@ -118,17 +130,20 @@ class Hopping(Strategy):
         await super().resume(progress, state, remembered)
 
     async def present_state(self) -> State:
-        await self._group.ask_one(self._holder, requests.Build(send="all"))
+        await self._group.ask_one(self._holder, Build(send="all"))
         return State([self._holder])
 
     async def final_state(self) -> State:
         worker = self._holder if self._keeper is None else self._keeper
-        await self._group.ask_one(worker, requests.Recall())
+        await self._group.ask_one(worker, Recall())
         return State([worker])
 
 
 class Averaging(Strategy):
-    """All train at once, and the weights are merged. Each keeps its own optimizer's state."""
+    """All workers train at once, and their weights are averaged after each round.
+
+    Each worker keeps its own optimizer state.
+    """
 
     def __init__(
         self, group: WorkerGroup, rows: Mapping[int, int], state: Payload, built: Built
@@ -137,12 +152,15 @@ class Averaging(Strategy):
         self._built = built
 
     async def agree_on_weights(self) -> None:
-        """One seed need not give the same start on a GPU and on a CPU."""
+        """Gives all workers the first worker's weights.
+
+        The same seed may give different initial weights on a GPU and on a CPU.
+        """
         first = min(self._rows)
-        await self._group.ask_one(first, requests.Build(send="weights"))
+        await self._group.ask_one(first, Build(send="weights"))
         await self._merge_weights({first: 1})
 
-    async def _round(self, request: requests.Train) -> dict[int, Passed]:
+    async def _round(self, request: Train) -> dict[int, PassResult]:
         request = replace(request, send="weights")
         each = {worker: replace(request, shard=worker) for worker in self._rows}
         replies = await self._group.ask_each(each, self._take_pending_weights())
@@ -153,19 +171,19 @@ class Averaging(Strategy):
         return max(seconds)
 
     async def _merge(self, rows: Mapping[int, int], size: int, to: Collection[int]) -> State:
-        return await transfers.merge(self._group.cluster, rows, size, self._built.layout, to)
+        return await merge(self._group.cluster, rows, size, self._built.layout, to)
 
     async def _merge_weights(self, rows: Mapping[int, int]) -> None:
         if any(rows.values()) and (size := self._built.weights_bytes):
             self._pending_weights = await self._merge(rows, size, self._group.workers)
 
     async def remember(self) -> None:
-        await self._group.ask(requests.Remember(), self._rows, self._take_pending_weights())
+        await self._group.ask(Remember(), self._rows, self._take_pending_weights())
 
     async def final_state(self) -> State:
-        await self._group.ask(requests.Recall(), payload=self._take_pending_weights())
+        await self._group.ask(Recall(), payload=self._take_pending_weights())
         return await self._merge(self._rows, self._built.state_bytes, [min(self._rows)])
 
     async def present_state(self) -> State:
-        await self._group.ask(requests.Build(send="all"), payload=self._take_pending_weights())
+        await self._group.ask(Build(send="all"), payload=self._take_pending_weights())
         return await self._merge(self._rows, self._built.state_bytes, [min(self._rows)])

@@ -8,19 +8,27 @@ from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
 from typing import Union
 
-from madgpu.db.coordinator.epochs import EpochLoop, Trainee, figures
-from madgpu.db.coordinator.preparation import Preparation
-from madgpu.db.coordinator.transfers import State
-from madgpu.db.coordinator.worker_group import WorkerGroup
-from madgpu.errors import MadgpuError, suggestion
+from madgpu.common.errors import MadgpuError, suggestion
+from madgpu.db.coordinator.jobs.transfers import State
+from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.db.coordinator.training.epochs import EpochLoop, Trainee, figures
+from madgpu.db.coordinator.training.preparation import Preparation
 from madgpu.model.compile.outputs import metrics_for
 from madgpu.model.description import Json, Model
-from madgpu.model.space import Choices, Space
+from madgpu.model.training.search_space import Choices, Space
 from madgpu.protocol import requests
-from madgpu.protocol.replies import Failed, Passed, Scores, Tally
+from madgpu.protocol.replies import Failed
 from madgpu.protocol.typed import Answer, Request
+from madgpu.worker.workloads.keras.messages.training import (
+    Evaluate,
+    PassResult,
+    Scores,
+    Tally,
+    Train,
+)
+from madgpu.worker.workloads.sampler.messages import Conclude, Prune, Suggest
 
-Pass = Union[requests.Train, requests.Evaluate]
+Pass = Union[Train, Evaluate]
 
 _SAVED = ("params", "state", "error", "placements", "started_at", "finished_at", "steps")
 _LOWER_IS_BETTER = ("Error", "Crossentropy", "Hinge", "Divergence", "Poisson", "False")
@@ -31,14 +39,14 @@ class Step:
     """A trial awaits this, and the search answers with the worker that ran it and its reply."""
 
     request: Pass
-    # It may run on any one of these.
+    # The step may run on any one of these workers.
     workers: list[int]
 
     def __await__(self) -> Generator[Step, Outcome, Outcome]:
         return (yield self)
 
 
-Outcome = tuple[int, Union[Passed, Failed]]
+Outcome = tuple[int, Union[PassResult, Failed]]
 
 
 class _TrialError(Exception):
@@ -47,8 +55,10 @@ class _TrialError(Exception):
 
 def model_for(preparation: Preparation, point: Json) -> tuple[Model, int | None]:
     """The model at a point of the space, and its batch size if the point has one."""
-    choices = Choices.of(point, preparation.compile)
-    if choices.hidden_units is not None and (choices.architecture or preparation.architecture):
+    choices = Choices.of(point, preparation.design.compile)
+    if choices.hidden_units is not None and (
+        choices.architecture or preparation.design.architecture
+    ):
         raise MadgpuError("hidden_units shapes the default network; search it or architectures")
     model = preparation.model(choices.architecture, choices.compile, choices.hidden_units)
     return model, choices.batch_size
@@ -66,7 +76,8 @@ class Objective:
             prefix = f"val_{label.name}_" if len(labels) > 1 else "val_"
             for metric in metrics_for(model.compile, index):
                 if "package" in metric:
-                    # Nothing says whether more of it is better.
+                    # It is not known whether a package's metric is better when higher or when
+                    # lower.
                     continue
                 lower = any(part in metric["class_name"] for part in _LOWER_IS_BETTER)
                 signs[prefix + metric["config"]["name"]] = 1 if lower else -1
@@ -74,13 +85,13 @@ class Objective:
         if name not in signs:
             raise MadgpuError(
                 f"objective must be the validation loss or a built-in metric of the model, not "
-                f" {text!r}" + suggestion(name, signs)
+                f"{text!r}" + suggestion(name, signs)
             )
         return cls(name, signs[name])
 
 
 @dataclass
-class Setting:
+class SearchContext:
     """What all the trials of a search share."""
 
     group: WorkerGroup
@@ -91,7 +102,7 @@ class Setting:
     shared: bool
     prunes: bool
     started: float = field(default_factory=time.time)
-    # All that the sampler has been asked. The same requests bring a new one to the same state.
+    # Every request that the sampler has had. Replaying them brings a new sampler to the same state.
     asked: list[Json] = field(default_factory=list)
 
     async def ask_sampler(self, request: Request[Answer]) -> Answer:
@@ -100,29 +111,29 @@ class Setting:
 
 
 class Trial(Trainee):
-    """Between steps its state lies with the worker that trained it last."""
+    """One trial. Between steps, the worker that trained it last holds its model's state."""
 
-    def __init__(self, setting: Setting, number: int) -> None:
-        self._setting, self._group = setting, setting.group
-        self._preparation = preparation = setting.preparation
+    def __init__(self, context: SearchContext, number: int) -> None:
+        self._context, self._group = context, context.group
+        self._preparation = preparation = context.preparation
         self.number = number
         self.params: Json = {}
         self.state = "running"
         self.error: str | None = None
         self.loop = EpochLoop([], preparation.epochs, preparation.options.get("patience"))
         self.placements: list[Json] = []
-        # Rows of devices_used.
+        # The trial's rows for devices_used, by worker.
         self.devices: dict[int, Json] = {}
         self.started_at = self.finished_at = time.time()
         self.steps = 0
         self.latest_state: State | None = None
         self._remembered: State | None = None
-        # Only for checkpoints: the state with which the present epoch began.
+        # The state with which the current epoch began. It is kept only for checkpoints.
         self._epoch_state: State | None = None
         self.is_between_epochs = True
 
     def progress(self) -> Json:
-        """As of the start of its present epoch."""
+        """Returns what a checkpoint records of the trial, as of the start of its current epoch."""
         state = self._epoch_state if self.state == "running" else self.latest_state
         return {
             **{name: getattr(self, name) for name in _SAVED},
@@ -133,7 +144,7 @@ class Trial(Trainee):
         }
 
     def resume(self, progress: Json, holder: int) -> None:
-        """The holder must be given its `states`."""
+        """Restores the trial. The caller must then send its `states` to the worker `holder`."""
         for name in _SAVED:
             setattr(self, name, progress[name])
         self.loop.resume(progress["loop"])
@@ -148,7 +159,7 @@ class Trial(Trainee):
 
     @property
     def states(self) -> dict[str, State]:
-        """All that it has with the workers, by buffer."""
+        """All the states that workers hold for this trial, by the name of their buffer."""
         every = self.latest_state, self._remembered, self._epoch_state
         return {each.buffer: each for each in every if each}
 
@@ -163,20 +174,20 @@ class Trial(Trainee):
 
     async def run(self) -> None:
         if not self.params:
-            sample = await self._setting.ask_sampler(requests.Suggest(self.number))
-            self.params = self._setting.space.point(sample.point)
+            sample = await self._context.ask_sampler(Suggest(self.number))
+            self.params = self._context.space.point(sample.point)
         try:
             if not self.latest_state:
                 self._choose_model()
             await self.loop.run(self)
             if self.state == "running" and math.isinf(self.loop.score):
-                raise _TrialError(f"{self._setting.objective.name} is not one finite number")
+                raise _TrialError(f"{self._context.objective.name} is not one finite number")
         except _TrialError as error:
             self.state, self.error = "failed", str(error)
         if self.state == "running":
             self.state = "complete"
         await self._begin_epoch(None)
-        await self._setting.ask_sampler(requests.Conclude(self.number, self.state, self.loop.score))
+        await self._context.ask_sampler(Conclude(self.number, self.state, self.loop.score))
 
     async def _begin_epoch(self, state: State | None) -> None:
         previous, self._epoch_state = self._epoch_state, state
@@ -199,28 +210,28 @@ class Trial(Trainee):
         return await self._visit(replace(request, send="all"), self._preparation.rows)
 
     async def validate(self) -> Scores:
-        return await self._visit(requests.Evaluate("validation"), self._preparation.validation_rows)
+        return await self._visit(Evaluate("validation"), self._preparation.validation_rows)
 
     async def _visit(self, request: Pass, rows: dict[int, int]) -> Scores:
-        """Meets every row once, and returns the loss and the metrics over them."""
-        shared = self._setting.shared
+        """Runs one pass over all the rows, and returns the loss and the metrics over them."""
+        shared = self._context.shared
         left = sorted(self._group.workers if shared else (w for w in rows if rows[w]))
         earlier: list[Tally] = []
         while True:
             recipe = self.model.recipe(restart=not self.latest_state)
-            if isinstance(request, requests.Train):
+            if isinstance(request, Train):
                 request = replace(request, buffer=f"trial {self.number}.{self.steps}")
             worker, reply = await Step(replace(request, recipe=recipe, earlier=earlier), left)
             if isinstance(reply, Failed):
                 raise _TrialError(reply.cause)
             earlier = [reply.tally]
-            if isinstance(request, requests.Train):
+            if isinstance(request, Train):
                 await self._keep(worker, reply, request.buffer)
             left = [] if shared else [each for each in left if each != worker]
             if not left:
                 return Scores(reply.loss, reply.metrics)
 
-    async def _keep(self, worker: int, reply: Passed, buffer: str) -> None:
+    async def _keep(self, worker: int, reply: PassResult, buffer: str) -> None:
         self._rows_this_epoch[worker] = reply.rows
         seconds = self.devices.get(worker, {}).get("seconds", 0) + reply.seconds
         self.devices[worker] = {**self._group.devices[worker], "seconds": seconds}
@@ -235,8 +246,11 @@ class Trial(Trainee):
             await self._group.ask(requests.Forget(state.buffer), state.holders)
 
     def judge(self, record: Json) -> float | None:
-        """A metric such as precision may be undefined in one epoch, and not in the next."""
-        objective = self._setting.objective
+        """Returns the epoch's score, or None if the objective has no value in this epoch.
+
+        A metric such as precision may be undefined in one epoch, and defined in the next.
+        """
+        objective = self._context.objective
         value = figures(record).get(objective.name)
         return None if value is None else objective.sign * value
 
@@ -245,8 +259,8 @@ class Trial(Trainee):
         await self._forget(previous)
 
     async def gives_up(self, epoch: int, score: float) -> bool:
-        prune = requests.Prune(self.number, epoch, score)
-        if self._setting.prunes and (await self._setting.ask_sampler(prune)).yes:
+        prune = Prune(self.number, epoch, score)
+        if self._context.prunes and (await self._context.ask_sampler(prune)).yes:
             self.state = "pruned"
         return self.state == "pruned"
 
@@ -266,10 +280,10 @@ class Trial(Trainee):
     def note_step(self, worker: int, start: float) -> None:
         self.finished_at = time.time()
         device = self._group.devices[worker]["gpu_uuid"] or "cpu"
-        start, end = (round(t - self._setting.started, 3) for t in (start, self.finished_at))
+        start, end = (round(t - self._context.started, 3) for t in (start, self.finished_at))
         self.steps, self.is_between_epochs = self.steps + 1, False
         stay = {"segment_id": worker, "device": device}
-        # Steps that follow one another on one worker are one stay.
+        # Consecutive steps on the same worker are recorded as one placement.
         if self.placements and stay.items() <= self.placements[-1].items():
             self.placements[-1]["end"] = end
         else:

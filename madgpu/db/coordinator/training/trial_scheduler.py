@@ -21,7 +21,11 @@ class Scheduler:
         self._last_slot: dict[int, int] = {}
 
     def finish(self, slot: int, next_slots: Collection[int]) -> None:
-        """Ends the slot's step. The trial's next may run on any of `next_slots`; none ends it."""
+        """Ends the step that runs on `slot`.
+
+        The trial's next step may run on any of `next_slots`. If that is empty, the trial leaves the
+        scheduler.
+        """
         trial = self.running.pop(slot)
         if next_slots:
             self._ready[trial] = next_slots
@@ -50,10 +54,13 @@ class Scheduler:
         return started
 
     def retire_spare(self, trials_left: int) -> list[int]:
-        """Gives up the idle GPU slots beyond what the trials can use, if any slot serves any."""
+        """Removes and returns the idle GPU slots that the remaining trials cannot use.
+
+        Call it only if every trial can run on every slot.
+        """
         busy = Counter(self._devices[slot] for slot in self.running)
         on_gpus = [slot for slot, gpu in self._devices.items() if gpu]
-        # Those on an idle GPU come last, so that whole GPUs are freed.
+        # The slots of an idle GPU come last, so that whole GPUs are freed.
         on_gpus.sort(key=lambda slot: (slot not in self.running, -busy[self._devices[slot]], slot))
         needed = max(1, min(trials_left, self._max_active))
         spare = [slot for slot in on_gpus[needed:] if slot not in self.running]
@@ -76,7 +83,10 @@ class Scheduler:
 def explain(
     trials: int, devices: Mapping[int, str | None], fraction: float, max_concurrent: int | None
 ) -> str:
-    """For example "10 trials, 4 at a time: 2 GPUs, 0.5 each", and what sets that number."""
+    """Returns a notice such as "10 trials, 4 at a time: 2 GPUs, 0.5 each".
+
+    If the user gave `max_concurrent`, the notice also says what limits the trials at a time.
+    """
     at_a_time = min(trials, len(devices), max_concurrent or trials)
     gpus = len({gpu for gpu in devices.values() if gpu})
     cpus = sum(gpu is None for gpu in devices.values())
@@ -94,4 +104,4 @@ def explain(
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture.ends import without_keys
 from madgpu.model.architecture.frozen import frozen_layers, without_freezing
 from madgpu.model.description import Json, Model
-from madgpu.model.encoders.raw import Raw
 
 _FIXED_OPTIONS = ("hidden_units", "scale", "task", "exclude", "encode", "image_size")
 
@@ -18,8 +17,12 @@ def _outline(architecture: Json) -> Json:
 
 
 def _repeats_kinds(model: Model, kinds: dict[str, str]) -> bool:
-    """An imported model reads pictures and token ids unasked, and a warm start may say so."""
-    read = {e.column_name: e.choice for e in model.encoding.features if isinstance(e, Raw)}
+    """Whether the option "encode" only repeats how the model already reads those columns.
+
+    An imported model reads pictures and token ids without being told to, and a warm start may spell
+    that out.
+    """
+    read = {e.column_name: e.choice for e in model.encoding.features if e.is_decoded}
     return bool(kinds) and kinds.items() <= {**read, **model.fixed.get("encode", {})}.items()
 
 
@@ -58,7 +61,8 @@ def check_unchanged(
             "the architecture has other frozen layers than the model; name those to hold fixed in "
             'the option "freeze", or leave the architecture out'
         )
-    # Labels are stored in the order of the outputs, which names may have decided.
+    # The order of the labels may differ. They are stored in the order of the network's outputs,
+    # which may have been matched to them by name.
     if sorted(labels) == sorted(stored["label"]):
         del given["label"]
     if _repeats_kinds(previous, options.get("encode", {})):

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.model.encoders.categories import Categories
-from madgpu.protocol import PIECE_BYTES
-from madgpu.protocol.row_buffer import RowLayout
-from madgpu.worker.answers import Answer, readable
-from madgpu.worker.data.shard import Rows, Shard
-from madgpu.worker.predictor import Predictor
+from madgpu.model.encoders.categories import Categories, as_classes
+from madgpu.model.row_layout import RowLayout
+from madgpu.worker.workloads.keras.data.answers import Answer, readable
+from madgpu.worker.workloads.keras.data.shard import Rows, Shard
+from madgpu.worker.workloads.keras.predictor import Predictor
 
 _ROWS_PER_CHUNK = 32_768
-# Few enough that the database stores one piece while the worker makes the next.
-_ROWS_PER_PIECE = 32_768
-# Nine digits bring a float32 back exactly.
+# Nine significant digits are enough to read a float32 back exactly.
 _FLOAT = b"%.9g"
 
-# A piece of the row's template, and the columns that fill it in.
+# A part of a row's format string, and the lists of values that fill its placeholders.
 _Fields = tuple[bytes, list[Any]]
 
 
@@ -63,11 +60,11 @@ class Predictions(NamedTuple):
         return sum(math.prod(each.shape) for each in self.answers)
 
     def fields(self, outputs: list[Rows]) -> tuple[_Fields, int]:
-        """With the number of the table's columns."""
+        """Returns the format string with its values, and how many table columns they fill."""
         templates, columns, count = [], [], 0
         for answer, output in zip(self.answers, outputs):
-            if isinstance(answer.label, Categories):
-                template, values = _class_fields(output, answer, answer.label)
+            if label := as_classes(answer.label):
+                template, values = _class_fields(output, answer, label)
                 count += 3
             else:
                 template, values = _value_fields(output, answer)
@@ -101,7 +98,7 @@ def _literals(predictor: Predictor, form: Form, rows: Rows, layout: RowLayout) -
 
 
 def lines(predictor: Predictor, form: Form, shard: Shard, keeps: bool) -> Iterator[bytes]:
-    """A literal for each row. A row that cannot be predicted gets NULLs."""
+    """Yields a literal for each row. A row that cannot be predicted gets NULLs."""
     kept = shard.lines()
     batcher = predictor.batcher
     for rows in shard.chunks(
@@ -109,17 +106,3 @@ def lines(predictor: Predictor, form: Form, shard: Shard, keeps: bool) -> Iterat
     ):
         for ending, record in zip(_literals(predictor, form, rows, shard.layout), kept):
             yield record[:-1] + b"," + ending if keeps else b"(" + ending
-
-
-def pieces(literals: Iterable[bytes]) -> Iterator[bytes]:
-    """Joins them with zero bytes. Only a literal alone in its piece can exceed the bound."""
-    piece: list[bytes] = []
-    size = 0
-    for literal in literals:
-        if piece and (size + len(literal) > PIECE_BYTES or len(piece) == _ROWS_PER_PIECE):
-            yield b"\0".join(piece)
-            piece, size = [], 0
-        piece.append(literal)
-        size += len(literal) + 1
-    if piece:
-        yield b"\0".join(piece)

@@ -1,4 +1,4 @@
-"""A worker's part in the row-weighted mean of all the workers' states, in float64."""
+"""A worker's part in averaging all the workers' states, weighted by rows, in float64."""
 
 from __future__ import annotations
 
@@ -7,20 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.protocol import Header, requests
-from madgpu.protocol.replies import Outbox, Parcel
+from madgpu.protocol import Header
+from madgpu.protocol.replies import Outbox, Packet
 from madgpu.worker.buffers import Buffers, outbox
+from madgpu.worker.workloads.keras.messages.training import MERGED, Reduce, Scatter, lent_state
 
-# Small enough for the processor's cache.
+# States are averaged in pieces that are small enough for the processor's cache.
 _PIECE_BYTES = 2**17
 _HOST_MEAN, _OWN_SLICE = "host's mean", "own slice"
 
 
 class WeightedMean:
-    """Positions count four-byte words.
+    """Averages several states, a piece at a time. Positions are counted in slots of four bytes.
 
-    `layout["exact"]` lists the ranges that hold no floats; they come from the largest shard.
-    `layout["moments"]` lists where each batch normalization keeps its mean and its variance.
+    `layout["exact"]` lists the ranges that hold no floats. These are not averaged, but copied from
+    the state with the most rows. `layout["moments"]` lists where each batch normalization keeps its
+    mean and its variance.
     """
 
     def __init__(
@@ -33,13 +35,13 @@ class WeightedMean:
         self._spreads: list[tuple[int, NDArray[np.float64]]] = []
 
     def add(self, offset: int, pieces: bytes) -> None:
-        words = np.frombuffer(pieces, np.float32).reshape(len(self._shares), -1)
+        slots = np.frombuffer(pieces, np.float32).reshape(len(self._shares), -1)
         start = offset // 4
-        stop = start + words.shape[1]
+        stop = start + slots.shape[1]
         with np.errstate(all="ignore"):
-            mean = np.einsum("i,ij", self._shares, words)
+            mean = np.einsum("i,ij", self._shares, slots)
             self._values[start:stop] = mean
-        largest = words[self._shares.argmax()].view(np.uint32)
+        largest = slots[self._shares.argmax()].view(np.uint32)
         for first, count in self._layout["exact"]:
             low, high = max(first, start), min(first + count, stop)
             if low < high:
@@ -47,7 +49,7 @@ class WeightedMean:
         for first, variance_first, count in self._layout["moments"]:
             low, high = max(first, start) - start, min(first + count, stop) - start
             if low < high:
-                spread = self._shares @ (words[:, low:high] - mean[low:high]) ** 2
+                spread = self._shares @ (slots[:, low:high] - mean[low:high]) ** 2
                 self._spreads.append((variance_first + start + low - first, spread))
 
     def finish(self) -> bytearray | memoryview:
@@ -58,20 +60,23 @@ class WeightedMean:
 
 
 def cuts(size: int, slices: int, layout: Header) -> list[int]:
-    """The offsets that bound the slices. A variance needs its mean, so no cut parts the two."""
-    words = [size // 4 * number // slices for number in range(slices + 1)]
+    """Returns the byte offsets at which a state is cut into slices.
+
+    Merging a variance needs its mean, so no cut separates the two.
+    """
+    slots = [size // 4 * number // slices for number in range(slices + 1)]
     for mean, variance, count in layout["moments"]:
         first, end = min(mean, variance), max(mean, variance) + count
-        words = [first if first < word < end else word for word in words]
-    return [4 * word for word in words]
+        slots = [first if first < slot < end else slot for slot in slots]
+    return [4 * slot for slot in slots]
 
 
 def _from(offset: int, layout: Header) -> Header:
-    """The layout of the slice that starts there."""
-    words = offset // 4
+    """Returns the layout of the slice that starts at this byte offset."""
+    slots = offset // 4
     return {
-        "exact": [[first - words, count] for first, count in layout["exact"]],
-        "moments": [[mean - words, var - words, count] for mean, var, count in layout["moments"]],
+        "exact": [[first - slots, count] for first, count in layout["exact"]],
+        "moments": [[mean - slots, var - slots, count] for mean, var, count in layout["moments"]],
     }
 
 
@@ -80,7 +85,7 @@ def _slice_from(merger: int) -> str:
 
 
 class Merger:
-    """See `db/coordinator/transfers.py`."""
+    """Answers `Scatter` and `Reduce`, which `db/coordinator/training/merging.py` sends."""
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
@@ -94,27 +99,27 @@ class Merger:
             mean.add(offset, b"".join(state[offset : offset + _PIECE_BYTES] for state in states))
         mean.finish()
 
-    def scatter(self, request: requests.Scatter) -> Outbox:
+    def scatter(self, request: Scatter) -> Outbox:
         buffers, mergers, own = self._buffers, request.mergers, request.own
-        buffers.drop(requests.MERGED)
+        buffers.drop(MERGED)
         if not request.rows:
             return outbox([])
-        result = requests.MERGED if mergers == [own] else _HOST_MEAN
+        result = MERGED if mergers == [own] else _HOST_MEAN
         if len(request.rows) == 1:
-            buffers.rename(requests.lent_state(0), result)
+            buffers.rename(lent_state(0), result)
         else:
-            states = [buffers.take(requests.lent_state(n)) for n in range(len(request.rows))]
+            states = [buffers.take(lent_state(n)) for n in range(len(request.rows))]
             self._mean(result, states, request.rows, request.layout)
         bounds = cuts(request.size, len(mergers), request.layout)
         return outbox(
             [
-                Parcel(to, result, start, stop - start, _slice_from(own), 0, stop - start)
+                Packet(to, result, start, stop - start, _slice_from(own), 0, stop - start)
                 for to, start, stop in zip(mergers, bounds, bounds[1:])
                 if to != own
             ]
         )
 
-    def reduce(self, request: requests.Reduce) -> Outbox:
+    def reduce(self, request: Reduce) -> Outbox:
         buffers, mergers, own, size = self._buffers, request.mergers, request.own, request.size
         start, stop = cuts(size, len(mergers), request.layout)[mergers.index(own) :][:2]
         if start == stop:
@@ -128,8 +133,8 @@ class Merger:
         ]
         self._mean(_OWN_SLICE, states, list(rows.values()), _from(start, request.layout))
         if own in request.to:
-            buffers.fill(requests.MERGED, size, start, buffers.view(_OWN_SLICE))
+            buffers.fill(MERGED, size, start, buffers.view(_OWN_SLICE))
         others = (to for to in request.to if to != own)
         return outbox(
-            [Parcel(to, _OWN_SLICE, 0, stop - start, requests.MERGED, start, size) for to in others]
+            [Packet(to, _OWN_SLICE, 0, stop - start, MERGED, start, size) for to in others]
         )

@@ -1,4 +1,4 @@
-"""Runs an ONNX graph that madgpu has made. No graph of a user's ever gets here."""
+"""Runs an ONNX graph that madgpu has made. It never runs a graph that a user supplied."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from madgpu.worker.data.shard import Rows
-from madgpu.worker.predictor import Forward
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.predictor import Forward
 
-# Read at the import. It would otherwise report to its makers over the network.
+# This turns off ONNX Runtime's telemetry. It is read on import, so it must be set first.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
@@ -25,9 +25,10 @@ def weight_name(index: int) -> str:
 
 
 def forward_of(graph: bytes, weights: Sequence[NDArray[Any]] = (), fed: bool = False) -> Forward:
-    """For inputs that always have the same shapes. Each call writes over the last one's outputs.
+    """Returns a function that runs the graph.
 
-    The graph has the weights as external initializers or, if they are `fed`, as last inputs.
+    Its inputs must always have the same shapes, and each call overwrites the last call's outputs.
+    The graph takes the weights as external initializers or, if `fed` is true, as its last inputs.
     """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

@@ -1,4 +1,4 @@
-"""From rows to the network's outputs, for predict and for a scorer alike."""
+"""Computes the network's outputs for rows. Both predict and the scorers use it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.protocol.row_buffer import RowLayout
-from madgpu.worker.data.batches import Batcher
-from madgpu.worker.data.shard import Rows, complete_rows
+from madgpu.model.row_layout import RowLayout
+from madgpu.worker.workloads.keras.data.batches import Batcher
+from madgpu.worker.workloads.keras.data.shard import Rows, complete_rows
 
 Forward = Callable[[list[Rows]], list[Rows]]
 
@@ -19,12 +19,15 @@ class Predictor:
         self._forward, self.batcher = forward, batcher
         self._imputed = [each.name for each in batcher.encoding.features if each.imputes]
         self._imputes_all = batcher.encoding.imputes
-        # See `replies.Unanswered`.
+        # These count the rows that got no prediction. See the message `Unanswered`.
         self.bad_ids: dict[str, tuple[int, str]] = {}
         self.not_finite = 0
 
     def outputs(self, rows: Rows, layout: RowLayout) -> tuple[list[Rows], NDArray[np.bool_]]:
-        """They are finite. With them comes which rows have a prediction. It may change `rows`."""
+        """Returns the outputs, which are all finite, and a mask of the rows that have a prediction.
+
+        It may change `rows` in place.
+        """
         answered = np.ones(len(rows), bool)
         if not self._imputes_all:
             answered = complete_rows(rows, layout, self._imputed)

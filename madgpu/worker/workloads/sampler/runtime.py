@@ -15,8 +15,11 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from madgpu.protocol import Header, requests
-from madgpu.protocol.replies import Done, Sample, Verdict
+from madgpu.protocol import Header
+from madgpu.protocol.replies import Done, Verdict
+from madgpu.worker.handlers import Handler, in_turn
+from madgpu.worker.runtime import Runtime
+from madgpu.worker.workloads.sampler.messages import Conclude, Prune, Sample, Study, Suggest
 
 
 def _distribution(dimension: int | Header) -> BaseDistribution:
@@ -40,10 +43,18 @@ def _grid(dimensions: dict[str, int], trials: int, seed: int) -> Iterator[Header
     return (dict(zip(dimensions, point)) for point in points)
 
 
-class Sampler:
-    """Scores are lower for better trials."""
+class Sampler(Runtime):
+    """Keeps one search's study. A lower score means a better trial."""
 
-    def study(self, request: requests.Study) -> Done:
+    def handlers(self) -> list[Handler]:
+        return [
+            in_turn(Study, self.study),
+            in_turn(Suggest, self.suggest),
+            in_turn(Prune, self.prune),
+            in_turn(Conclude, self.conclude),
+        ]
+
+    def study(self, request: Study) -> Done:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         method, seed = request.method, request.seed % 2**32
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
@@ -60,20 +71,23 @@ class Sampler:
         self._trials: dict[int, optuna.Trial] = {}
         return Done()
 
-    def suggest(self, request: requests.Suggest) -> Sample:
+    def suggest(self, request: Suggest) -> Sample:
         if self._grid is not None:
             self._study.enqueue_trial(next(self._grid))
         trial = self._trials[request.trial] = self._study.ask(self._distributions)
         return Sample(trial.params)
 
-    def prune(self, request: requests.Prune) -> Verdict:
+    def prune(self, request: Prune) -> Verdict:
         trial = self._trials[request.trial]
         trial.report(request.score, request.epoch)
         return Verdict(bool(trial.should_prune()))
 
-    def conclude(self, request: requests.Conclude) -> Done:
+    def conclude(self, request: Conclude) -> Done:
         states = optuna.trial.TrialState
         state = {"complete": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}
         score = request.score if request.state == "complete" else None
         self._study.tell(self._trials.pop(request.trial), score, state[request.state])
         return Done()
+
+
+RUNTIME = Sampler

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from madgpu.model.architecture.last_layers import last_layer
-from madgpu.worker.keras.keras_file import read_keras_file
-from tests.networks import to_file
+from madgpu.worker.workloads.keras.framework.keras_file import read_keras_file
+from tests.helpers.networks import to_file
 
 SMALLEST = (
     *("ConvNeXtTiny", "DenseNet121", "EfficientNetB0", "EfficientNetV2B0", "InceptionResNetV2"),

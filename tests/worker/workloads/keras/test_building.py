@@ -2,14 +2,13 @@ import inspect
 import json
 import re
 from importlib import import_module
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
-from madgpu.errors import LIMIT_EXCEEDED, MadgpuError
+from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
 from madgpu.model.architecture import allowed_layers
 from madgpu.model.architecture.network import check_architecture
 from madgpu.model.compile import allowed_compile
@@ -17,15 +16,16 @@ from madgpu.model.compile.params import (
     default_learning_rate,
     parse_compile_params,
 )
-from madgpu.worker.keras.building import (
+from madgpu.worker.workloads.keras.framework.building import (
     assign_keras2_weights,
     build_model,
     make_loss,
     make_optimizer,
     refresh_normalization,
 )
+from tests.helpers import paths
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = paths.CASES
 KERAS2 = json.loads((CASES / "keras2_models.json").read_text())
 
 

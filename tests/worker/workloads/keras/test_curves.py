@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from madgpu.worker.metrics.decisions import Curve
+from madgpu.worker.workloads.keras.metrics.decisions import Curve
 
 
 @pytest.mark.parametrize("share", [0.5, 0.001])

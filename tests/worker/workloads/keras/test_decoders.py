@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.encoders import raw
-from madgpu.model.encoders.encoding import encoder_from, stored_form
 from madgpu.model.encoders.parsing import decode
 from madgpu.model.encoders.pictures import OVERSIZED, Pictures
 from madgpu.model.encoders.sequences import Sequences
 from madgpu.model.encoders.texts import Terms, Tokens
-from madgpu.protocol import requests
-from madgpu.worker.data.decoders import decoder_class
-from tests.pictures import as_file
+from madgpu.model.encoding import encoder_from, stored_form
+from madgpu.worker.workloads.keras.data.decoders import decoder_class
+from madgpu.worker.workloads.keras.messages.datasets import Adapt
+from tests.helpers.pictures import as_file
 
 # Red, green, blue and black quarters.
 QUARTERS = np.kron([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [0, 0, 0]]], np.ones((16, 24, 1)))
@@ -30,7 +30,7 @@ def decoded(encoder, field):
 
 def adapted(encoder, sample, **given):
     usual = dict.fromkeys(["own_network", "declared", "ids", "image_size", "standardizes"])
-    decoder_class(encoder).adapt(encoder, sample, requests.Adapt({}, [], **{**usual, **given}))
+    decoder_class(encoder).adapt(encoder, sample, Adapt({}, [], **{**usual, **given}))
     return encoder_from(stored_form(encoder))
 
 
@@ -41,17 +41,18 @@ def adapted(encoder, sample, **given):
         ("JPEG", "RGB"),
         ("JPEG", "CMYK"),
         ("WEBP", "RGB"),
+        *(("TIFF", m) for m in ("RGB", "RGBA", "P", "CMYK")),
     ],
 )
 @pytest.mark.parametrize("enlarged", [1, 9])
 def test_any_format_mode_and_size_gives_the_picture(kind, mode, enlarged):
     file = as_file(np.kron(QUARTERS, np.ones((enlarged, enlarged, 1))), kind, mode)
-    pixels, state, _ = decoded(Pictures("p", [16, 24, 3]), file)
+    pixels, state, _ = decoded(Pictures("p", [16, 24, 3], levels={}), file)
     assert state == raw.WHOLE
     np.testing.assert_allclose(pixels[4::8, 6::12], QUARTERS[8::16, 12::24], atol=12)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_picture_is_turned_upright(kind, orientation):
     image, exif = Image.fromarray(QUARTERS.astype("u1")), Image.Exif()

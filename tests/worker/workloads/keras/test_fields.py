@@ -2,22 +2,23 @@ import struct
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.protocol import requests
-from madgpu.protocol.row_buffer import NULL_TEXT, RowLayout, new_marker
-from madgpu.worker.data.fields import FieldReader
+from madgpu.model.encoding import Encoding
+from madgpu.model.row_layout import NULL_TEXT, RowLayout
+from madgpu.protocol.row_buffer import new_marker
+from madgpu.worker.workloads.keras.data.fields import FieldReader
+from madgpu.worker.workloads.keras.messages.datasets import Open
 
 MARKER = new_marker()
 VALUES = ["", "a", "ab", "é", "1234567", "12345678", "a longer text"]
 LAYOUT = [("x", "singles", 2), ("c", "codes", 1)]
 ENCODING = Encoding([Numbers("x", [2]), Categories("c", [], values=VALUES)], [])
-OPEN = requests.Open("", "predict", "keep", {}, LAYOUT, MARKER.hex(), {"singles": [2]})
+OPEN = Open("", "predict", "keep", {}, LAYOUT, MARKER.hex(), {"singles": [2]})
 READER = FieldReader(OPEN, ENCODING, RowLayout(LAYOUT))
 
 
@@ -30,6 +31,7 @@ ARRAYS = st.none() | st.binary(min_size=8, max_size=8) | st.sampled_from([MARKER
 TEXTS = st.none() | st.sampled_from([*VALUES, "b", "a ", "123456", "123456789"])
 
 
+@example([(None, "a ", b"")])
 @given(st.lists(st.tuples(ARRAYS, TEXTS, st.text().map(str.encode)), max_size=5))
 def test_any_batch_reads_back(rows):
     fields = [(stored(x), NULL_TEXT if c is None else c.encode(), kept) for x, c, kept in rows]
@@ -37,10 +39,12 @@ def test_any_batch_reads_back(rows):
     found, kept = ([each for part in parts for each in part[n]] for n in (0, 1))
     assert kept == [row[2] for row in rows]
     assert len(found) == len(rows)
-    for words, (x, c, _) in zip(found, rows):
-        assert np.isnan(words[:2]).all() if x is None else words[:2].tobytes() == x
-        code = np.nan if c is None else VALUES.index(c) if c in VALUES else -1
-        np.testing.assert_equal(words[2], code)
+    for slots, (x, c, _) in zip(found, rows):
+        assert np.isnan(slots[:2]).all() if x is None else slots[:2].tobytes() == x
+        # A feature's trailing spaces do not count, since the JSON of a char(n) is padded.
+        text = c and c.rstrip(" ")
+        code = np.nan if c is None else VALUES.index(text) if text in VALUES else -1
+        np.testing.assert_equal(slots[2], code)
 
 
 def test_arrays_of_other_lengths_never_make_up_for_each_other():

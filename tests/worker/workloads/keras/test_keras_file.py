@@ -2,7 +2,6 @@ import io
 import json
 import struct
 import zipfile
-from pathlib import Path
 
 import h5py
 import keras
@@ -10,10 +9,15 @@ import numpy as np
 import pytest
 from keras import layers
 
-from madgpu.errors import MadgpuError
-from madgpu.model import limits
-from madgpu.worker.keras.building import assign_keras2_weights, build_model
-from madgpu.worker.keras.keras_file import read_keras_file, with_scalings, write_keras_file
+from madgpu.common import limits
+from madgpu.common.errors import MadgpuError
+from madgpu.worker.workloads.keras.framework.building import assign_keras2_weights, build_model
+from madgpu.worker.workloads.keras.framework.keras_file import (
+    read_keras_file,
+    with_scalings,
+    write_keras_file,
+)
+from tests.helpers import paths
 
 WEIGHTS = "model.weights.h5"
 BIAS = "layers/dense/vars/1"
@@ -86,7 +90,7 @@ def test_an_export_does_not_need_madgpu(scaling, factor, directory, tmp_path):
 
 @pytest.mark.parametrize("name", ["convolution", "hard_sigmoid", "attention", "nested"])
 def test_a_converted_keras_2_model_exports_and_imports(name, directory, tmp_path):
-    case = json.loads((Path(__file__).parents[1] / "cases/keras2_models.json").read_text())[name]
+    case = json.loads((paths.CASES / "keras2_models.json").read_text())[name]
     model = build_model(case["architecture"], [])
     assign_keras2_weights(model, np.array(case["weights"], "float32"))
     data = exported(model, [([0.5], [0.0])], {}, directory)

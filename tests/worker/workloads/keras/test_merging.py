@@ -1,19 +1,19 @@
 import asyncio
 import os
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from madgpu.db.coordinator import transfers
+from madgpu.db.coordinator.jobs import transfers
+from madgpu.db.coordinator.training.merging import merge
 from madgpu.protocol import Launch, requests
-from madgpu.worker.handlers import HANDLERS
 from madgpu.worker.job import Job
-from madgpu.worker.merging import WeightedMean as Merge
-from madgpu.worker.merging import cuts
+from madgpu.worker.workloads.keras.merging import WeightedMean as Merge
+from madgpu.worker.workloads.keras.merging import cuts
+from madgpu.worker.workloads.keras.runtime import KerasRuntime
 
 
 @pytest.mark.parametrize("piece_words", [2, 6, 1000])
@@ -40,11 +40,12 @@ def test_the_merge_whatever_the_size_of_its_pieces(piece_words):
 
 
 class Hosts:
-    """Stands in for the segments: it takes requests, loans and parcels to real buffers."""
+    """Stands in for the segments: it takes requests, loans and packets to real buffers."""
 
     def __init__(self, hostnames):
         self.hostnames = dict(enumerate(hostnames))
-        self.jobs = {worker: Job(Launch(None)) for worker in self.hostnames}
+        self.jobs = {worker: Job(Launch()) for worker in self.hostnames}
+        self.runtimes = {worker: KerasRuntime(job) for worker, job in self.jobs.items()}
         self.sent = Counter()
 
     def borrow(self, worker, loan):
@@ -58,15 +59,16 @@ class Hosts:
         for worker, own in (loans or {}).items():
             for loan in own:
                 self.borrow(worker, loan)
-        return {
-            worker: HANDLERS[type(request)].method(SimpleNamespace(job=self.jobs[worker]))(request)
-            for worker, request in asked.items()
-        }
+        return {worker: self.answer(worker, request) for worker, request in asked.items()}
+
+    def answer(self, worker, request):
+        handlers = [*self.jobs[worker].handlers(), *self.runtimes[worker].handlers()]
+        return next(each for each in handlers if each.kind is type(request)).answer(request)
 
     async def relay(self, asked, loans=None):
         for worker, outbox in (await self.call(asked, loans)).items():
             # Motions keep no order.
-            for to, buffer, start, length, into, at, size in reversed(outbox.parcels):
+            for to, buffer, start, length, into, at, size in reversed(outbox.packets):
                 data = self.jobs[worker].buffers.view(buffer)[start : start + length]
                 self.jobs[to].buffers.fill(into, size, at, data)
                 self.sent[self.hostnames[worker]] += length
@@ -91,7 +93,7 @@ def test_hosts_merge_as_one_process_would(workers):
 
         hosts.sent.clear()
         merged = asyncio.run(
-            transfers.merge(hosts, dict(enumerate(rows)), 4 * words, layout, list(hosts.jobs))
+            merge(hosts, dict(enumerate(rows)), 4 * words, layout, list(hosts.jobs))
         )
         for worker, (loan,) in asyncio.run(transfers.bring(hosts, merged, hosts.jobs)).items():
             found = np.frombuffer(hosts.borrow(worker, loan), "f4")

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture.allowed_layers import ACTIVATIONS
-from madgpu.worker import onnx_runtime
-from madgpu.worker.keras import building, ids, onnx_graph
+from madgpu.worker.workloads.keras import onnx_runtime
+from madgpu.worker.workloads.keras.framework import building, ids, onnx_graph
 
 SHAPES = [[6, 4]]
 

@@ -2,19 +2,19 @@
 
 import pytest
 
-from tests.worker.processes import BACKENDS, run_on
+from tests.helpers.processes import BACKENDS, run_on
 
 FORKED = """
 import os, sys
 from concurrent.futures import ThreadPoolExecutor
 from madgpu.protocol import Launch
 from madgpu.worker import device
-from madgpu.worker.keras import imports
+from madgpu.worker.workloads.keras.framework import imports
 
 backend = os.environ["KERAS_BACKEND"]
 with imports.only(backend):
     import keras
-    import madgpu.worker.keras.learner
+    import madgpu.worker.workloads.keras.framework.learner
 if backend == "jax":
     from jax._src import xla_bridge
     assert not xla_bridge.backends_are_initialized()
@@ -22,7 +22,7 @@ if os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 # TensorFlow refuses a number of threads once it has started.
-opened = device.open_device(Launch(backend, threads=1))
+opened = device.open_device(Launch("keras", backend, threads=1))
 with ThreadPoolExecutor(1) as thread:
     print(opened.device, thread.submit(lambda: float(keras.ops.sum(keras.ops.ones(3)))).result())
 """

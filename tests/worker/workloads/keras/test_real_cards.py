@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from madgpu.worker import compile_cache, cuda_libraries, failures
-from madgpu.worker.keras.errors import explained
-from tests.worker import cuda_stand_in
-from tests.worker.processes import run_on
+from madgpu.worker.workloads.keras.framework.errors import explained
+from tests.helpers import cuda_stand_in
+from tests.helpers.processes import run_on
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,8 @@ def broken():
 xla_bridge.register_backend_factory("cuda", broken, priority=200, fail_quietly=False)
 xla_bridge.hardware_utils.has_visible_nvidia_gpu = lambda: True
 device._driver_problem = lambda uuid: None
-opened = device.open_device(Launch("jax", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250))
+launch = Launch("keras", "jax", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250)
+opened = device.open_device(launch)
 assert opened.gpu_uuid is None and "cuDNN was not found" in opened.problem
 print(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if "CLIENT" in name))
 """
@@ -109,7 +110,7 @@ device._driver_problem = lambda uuid: None
 tf.config.list_physical_devices = lambda kind: ["a GPU"]
 tf.config.set_logical_device_configuration = mock.Mock()
 tf.ones = mock.Mock(side_effect=tf.errors.InternalError(None, None, "no kernel image"))
-launch = Launch("tensorflow", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250)
+launch = Launch("keras", "tensorflow", gpu_uuid="GPU-a", memory_mb=1000, memory_limit_mb=250)
 print(device.self_test(launch, device.open_device(launch)).problem)
 """
 
@@ -126,7 +127,7 @@ from madgpu.worker import device, fork_server
 assert fork_server._can_be_copied()
 if os.fork() == 0:
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu = os.environ["GPU"]
-    print(device.inherited_driver_fails(Launch("jax", gpu_uuid=gpu)))
+    print(device.inherited_driver_fails(Launch("keras", "jax", gpu_uuid=gpu)))
 else:
     os.wait()
 """

@@ -2,18 +2,19 @@
 
 import pytest
 
-from tests.worker.processes import BACKENDS, run_on
+from tests.helpers.processes import BACKENDS_WITH_LONG_JAX, run_on
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_WITH_LONG_JAX)
 def test_cudnn_runs_only_without_a_mask(backend):
     code = """
-        from tests.worker import cudnn
-        cudnn.masks_never_reach_cudnn()
-        cudnn.cudnn_runs_without_a_mask()
+        from tests.helpers import cudnn_checks
+        cudnn_checks.masks_never_reach_cudnn()
+        cudnn_checks.cudnn_runs_without_a_mask()
     """
     run_on(backend, code)
 
 
+@pytest.mark.long
 def test_jax_gives_backward_sequences_and_mixed_precision_as_on_the_cpu():
-    run_on("jax", "from tests.worker import cudnn; cudnn.jax_answers_as_on_the_cpu()")
+    run_on("jax", "from tests.helpers.cudnn_checks import *; jax_answers_as_on_the_cpu()")

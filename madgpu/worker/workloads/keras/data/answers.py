@@ -1,6 +1,6 @@
-"""Between a label and its output: what the network is to learn, and what predict then says.
+"""Turns labels into the network's targets, and the network's outputs into predictions.
 
-Metrics read outputs through this too, so that they describe the predictions that users get.
+Metrics read outputs through this module too, so that they describe the predictions that users get.
 """
 
 from __future__ import annotations
@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import MadgpuError
-from madgpu.model import pairing
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture.heads import OutputHead
+from madgpu.model.assembly import pairing
 from madgpu.model.compile.params import LossFamily, loss_family
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
+from madgpu.model.encoding import Encoding
 from madgpu.protocol import Header
-from madgpu.worker.data.shard import Rows
+from madgpu.worker.workloads.keras.data.shard import Rows
 
 _INTEGER_BOUNDS = {"int2": 2**15 - 1, "int4": 2**31 - 1, "int8": 2**63 - 1024}
 # PostgreSQL 9.4 refuses to read a real that is smaller than this.
@@ -36,9 +35,10 @@ class Answer:
     label: Encoder
     head: OutputHead
     loss: Header
-    # The output's, without the batch axis.
+    # The output's shape, without the batch axis.
     shape: list[int]
-    first_format: int = 2
+    # See `Conventions`.
+    gives_probabilities: bool = True
 
     @property
     def family(self) -> LossFamily:
@@ -50,7 +50,7 @@ class Answer:
 
     @property
     def value_shape(self) -> list[int]:
-        """That of a prediction that is not a class."""
+        """The shape of a prediction that is not a class."""
         if self.label.shape is not None:
             return self.label.shape
         return self.target_shape if self.label.type_name.startswith("_") else []
@@ -66,7 +66,7 @@ class Answer:
 
     def target(self, truth: NDArray[Any]) -> Rows:
         label = self.label
-        if isinstance(label, Categories):
+        if label.has_classes:
             if self.family != "sparse" and math.prod(self.shape) > 1:
                 truth = label.expand(truth)
         elif label.scaling:
@@ -79,7 +79,7 @@ class Answer:
         return truth.astype(np.float32).reshape(len(truth), *self.target_shape)
 
     def probabilities(self, output: Rows) -> Rows:
-        """In the output's own shape."""
+        """Returns the output as probabilities, in the same shape."""
         if not pairing.puts_out_scores(self.head, self.loss):
             return output
         if output.shape[-1] == 1 or self.family == "binary":
@@ -88,8 +88,8 @@ class Answer:
         return np.asarray(raised / raised.sum(axis=-1, keepdims=True))
 
     def require_probabilities(self, output: Rows) -> None:
-        """For a last layer whose range the JSON does not show."""
-        if self.head.activation or self.family == "regression" or self.first_format == 1:
+        """Checks the values of a last layer whose range cannot be told from the architecture."""
+        if self.head.activation or self.family == "regression" or not self.gives_probabilities:
             return
         found = self.probabilities(output)
         if found.min() < -1e-3 or found.max() > 1.001:
@@ -100,20 +100,20 @@ class Answer:
             )
 
     def by_class(self, output: Rows) -> Rows:
-        """A model of an earlier release may put these beyond 0 and 1."""
+        """Returns each class's probability. An earlier release's model may go outside 0 to 1."""
         found = self.probabilities(output.reshape(len(output), -1))
         return np.concatenate([1 - found, found], axis=1) if found.shape[1] == 1 else found
 
     def classes(self, output: Rows) -> tuple[Rows, NDArray[np.intp]]:
-        """Every class's probability, and the predicted class."""
+        """Returns every class's probability, and the predicted class."""
         found = self.by_class(output)
         return readable(found.clip(0, 1)), found.argmax(axis=1)
 
     def unrounded(self, output: Rows) -> NDArray[np.float64]:
-        """A prediction that is not a class, flattened, in the label's units."""
+        """Returns predictions that are not classes, flattened and in the label's units."""
         if self.family == "sparse":
             output = output.argmax(axis=-1).astype(np.float32)
-        elif self.family != "regression" and self.first_format > 1:
+        elif self.family != "regression" and self.gives_probabilities:
             output = self.probabilities(output).clip(0, 1)
         values = output.reshape(len(output), -1).astype(np.float64)
         if self.label.scaling:
@@ -121,7 +121,7 @@ class Answer:
         return values
 
     def values(self, output: Rows) -> NDArray[np.float64]:
-        """The same, as the label's type holds it."""
+        """Returns `unrounded`, rounded and clipped to what the label's type can hold."""
         values = self.unrounded(output)
         if self.is_integer:
             bound = _INTEGER_BOUNDS[self.label.type_name.lstrip("_")]
@@ -136,7 +136,7 @@ def answers_for(
 ) -> list[Answer]:
     heads = pairing.heads_of(architecture, len(encoding.labels))
     parts = zip(encoding.labels, heads, compiled["loss"], shapes)
-    answers = [Answer(*each, encoding.first_format) for each in parts]
+    answers = [Answer(*each, encoding.conventions.gives_probabilities) for each in parts]
     for answer in answers:
         pairing.check_output(answer.label, answer.shape, answer.family)
     return answers

@@ -5,32 +5,27 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
-from madgpu.model.encoders.raw import Raw
-from madgpu.model.encoders.weights import WEIGHTS
+from madgpu.model.encoders.row_weights import WEIGHTS
+from madgpu.model.encoding import Encoding
+from madgpu.model.row_layout import RowLayout
 from madgpu.protocol import Header
-from madgpu.protocol.row_buffer import RowLayout
-from madgpu.worker.answers import Answer
-from madgpu.worker.data.shard import Rows, values_of
+from madgpu.worker.workloads.keras.data.answers import Answer
+from madgpu.worker.workloads.keras.data.shard import Rows, values_of
 
 _CHUNK_BYTES = 16 * 2**20
 
-Item = TypeVar("Item")
-
 
 class Examples(NamedTuple):
-    """What a training step takes: NumPy's arrays, or a framework's tensors."""
+    """What a training step takes. The values are NumPy arrays or a framework's tensors."""
 
     inputs: list[Any]
     targets: list[Any]
@@ -41,7 +36,7 @@ class Examples(NamedTuple):
         return [*self.inputs, *self.targets, *([] if self.weights is None else [self.weights])]
 
     def like(self, arrays: list[Any]) -> Examples:
-        """The inverse of `arrays`."""
+        """Groups a flat list in the same way as these examples. It is the inverse of `arrays`."""
         inputs, end = len(self.inputs), len(self.inputs) + len(self.targets)
         return Examples(arrays[:inputs], arrays[inputs:end], *arrays[end:])
 
@@ -52,9 +47,9 @@ class Examples(NamedTuple):
 class Truths(NamedTuple):
     # The labels as the table has them: numbers in float64, or the codes of classes.
     labels: list[NDArray[Any]]
-    # The rows whose classes the model has.
+    # A mask of the rows whose classes the model has.
     known: NDArray[np.bool_]
-    # What each row counts for in the loss: 1, unless the table has weights.
+    # Each row's weight in the loss. It is 1 unless the table has weights.
     weights: NDArray[np.float64]
 
     def select(self, rows: NDArray[Any]) -> Truths:
@@ -68,7 +63,7 @@ class Chunk(NamedTuple):
 
 
 class Ids(NamedTuple):
-    """The values of one flattened input that the network looks up, and what each may be."""
+    """The positions in one flattened input that the network takes as ids, with their ranges."""
 
     positions: NDArray[np.intp]
     low: NDArray[np.float64]
@@ -81,16 +76,6 @@ class BadIds(NamedTuple):
     example: str
 
 
-def prefetched(items: Iterable[Item]) -> Iterator[Item]:
-    """Makes the next item in another thread while the caller uses this one."""
-    remaining = ((item,) for item in items)
-    with ThreadPoolExecutor(1) as thread:
-        upcoming = thread.submit(next, remaining, None)
-        while boxed := upcoming.result():
-            upcoming = thread.submit(next, remaining, None)
-            yield boxed[0]
-
-
 class Batcher:
     def __init__(
         self, encoding: Encoding, architecture: Header, ids: list[Ids], answers: list[Answer]
@@ -100,7 +85,7 @@ class Batcher:
         self._shapes = encoding.shapes_for(architecture)
         self._ids = ids
         self._runs: WeakKeyDictionary[RowLayout, list[list[list[Encoder]]]] = WeakKeyDictionary()
-        # For each input: its values' means and divisors.
+        # For each input, the means and divisors of its values, or None if it is not scaled.
         self.scalings = list(map(self._scaling, self.groups, ids))
         self.output_bytes = 4 * sum(math.prod(each.shape) for each in answers)
         self.row_bytes = 4 * encoding.input_size + self.output_bytes
@@ -116,17 +101,17 @@ class Batcher:
             for i in (0, 1)
         )
         divisor[divisor == 0] = np.inf
-        if self.encoding.first_format > 1:
+        if not self.encoding.conventions.scales_ids:
             mean[ids.positions], divisor[ids.positions] = 0, 1
         return (mean, divisor) if mean.any() or (divisor != 1).any() else None
 
     def chunk_rows(self, batch_size: int, row_bytes: int | None = None) -> int:
-        """Whole batches, so that only a shard's very last batch is short."""
+        """A chunk holds whole batches, so that only a shard's very last batch is short."""
         return max(1, _CHUNK_BYTES // ((row_bytes or self.row_bytes) * batch_size)) * batch_size
 
     @functools.cached_property
     def identity(self) -> str:
-        """Two batchers that agree in this make the same chunks."""
+        """A key that is equal for two batchers only if they make the same chunks."""
         ids = [[each.tolist() for each in own] for own in self._ids]
         groups = [[each.name for each in group] for group in self.groups]
         targets = [(each.family, each.shape) for each in self.answers]
@@ -142,9 +127,10 @@ class Batcher:
                 values = run[0].encode(values_of(rows, layout, run[0].name, run[-1].name))
                 where, start = slice(start, start + values.shape[1]), start + values.shape[1]
                 if scaling:
-                    # A view is the shard's. What the encoder has made needs no second copy.
+                    # A view of the shard's rows must not be changed, but an array that the encoder
+                    # has made can be scaled in place.
                     own = values if values.flags.owndata else None
-                    # In the wire's own precision: a float64 is centred before it loses digits.
+                    # Scale in the values' own precision, so a float64 is centred before rounding.
                     values = np.subtract(values, scaling[0][where].astype(values.dtype), out=own)
                     values /= scaling[1][where].astype(values.dtype)
                 blocks.append(values.astype(np.float32, copy=False))
@@ -153,14 +139,14 @@ class Batcher:
         return inputs
 
     def replace_bad_ids(self, inputs: list[Rows], among: NDArray[np.bool_]) -> Iterator[BadIds]:
-        """Makes every id valid, in place, and says where those rows had one that was not."""
+        """Replaces invalid ids in place, and yields those that were in the rows of `among`."""
         for index, (group, ids) in enumerate(zip(self.groups, self._ids)):
             if not len(ids.positions):
                 continue
             flat = inputs[index].reshape(len(among), -1)
             values = flat[:, ids.positions]
             bad = (values <= ids.low - 1) | (values > ids.high + 0.999)
-            if self.encoding.first_format > 1:
+            if self.encoding.conventions.requires_whole_ids:
                 bad |= (values != np.trunc(values)) & np.isfinite(ids.high)
             if not bad.any():
                 continue
@@ -191,12 +177,10 @@ class Batcher:
             )
         truths, targets = [], []
         for answer in self.answers:
-            # A copy, which lets go of the rows.
+            # The values are copied, so that the chunk does not keep all of `rows` in memory.
             truth = values_of(rows, layout, answer.label.name).copy()
-            truths.append(
-                truth := answer.label.expand(truth) if isinstance(answer.label, Raw) else truth
-            )
-            if isinstance(answer.label, Categories):
+            truths.append(truth := answer.label.true_values(truth))
+            if answer.label.has_classes:
                 known &= truth[:, 0] >= 0
                 truth = truth.clip(0)
             targets.append(answer.target(truth))
@@ -217,10 +201,11 @@ class Batcher:
 
 
 def _runs(layout: RowLayout, features: list[Encoder]) -> list[list[Encoder]]:
-    """Neighbours of one kind on one wire make one block, which spares a pass for each column."""
+    """Groups adjacent features of the same kind and wire, so that they are encoded in one pass."""
 
     def block_of(each: Encoder) -> object:
-        wire = layout.wires[each.name]
-        return each.name if wire == "codes" or each.learns else (wire, each.kind, each.rounded)
+        if each.learns or not each.is_elementwise:
+            return each.name
+        return layout.wires[each.name], each.kind, each.rounded
 
     return [list(run) for _, run in itertools.groupby(features, block_of)]

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from madgpu.model.encoders.base import LARGEST, Encoder
 from madgpu.model.encoders.distribution import PARTS
-from madgpu.model.encoders.numbers import Numeric
 from madgpu.protocol import Header
-from madgpu.worker.data.shard import Shard, values_of
+from madgpu.worker.workloads.keras.data.shard import Shard, values_of
 
 # Quantiles and moments come from a sample. Counts and ranges come from all rows.
 _SAMPLE_ROWS = 2**16
@@ -34,7 +33,7 @@ class _Range:
 
 
 class _Numbers:
-    def __init__(self, encoder: Numeric) -> None:
+    def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._filled: Any = 0
         self._values, self._indicators = _Range(), _Range()
@@ -64,8 +63,8 @@ class _Numbers:
 
 
 class _Counts:
-    def __init__(self, encoder: Any) -> None:
-        self._counts = np.zeros(len(encoder.values), np.int64)
+    def __init__(self, encoder: Encoder) -> None:
+        self._counts = np.zeros(encoder.vocabulary_size or 0, np.int64)
         self._are_marks = encoder.statistic == "marks"
 
     def add(self, values: NDArray[Any]) -> None:
@@ -79,19 +78,22 @@ class _Counts:
 
 
 def describe(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
-    """By column: its `missing` rows, and its `counts`, or its `elements` and `indicators`."""
+    """Returns each column's statistics.
+
+    They have the number of `missing` rows, and either `counts`, or `elements` and `indicators`.
+    """
     layout, rows = shard.layout, len(shard.positions)
     if not columns or not rows:
         return {}
-    tallies = {c.name: _Numbers(c) if isinstance(c, Numeric) else _Counts(c) for c in columns}
+    tallies = {c.name: _Numbers(c) if c.statistic == "quantiles" else _Counts(c) for c in columns}
     missing = dict.fromkeys(tallies, 0)
     for chunk in shard.chunks_in_any_order(max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // layout.width))):
         for name, tally in tallies.items():
             values = _with_nans(values_of(chunk, layout, name))
             missing[name] += int(np.isnan(values).any(axis=1).sum())
             tally.add(values)
-    # Counts need none, and a classifier's label is often all that is measured here.
-    sample = shard.sample(_SAMPLE_ROWS if any(isinstance(c, Numeric) for c in columns) else 0)
+    # Only quantiles need a sample, and often only a classifier's label is measured here.
+    sample = shard.sample(_SAMPLE_ROWS if any(c.statistic == "quantiles" for c in columns) else 0)
     return {
         name: {
             "missing": missing[name],

@@ -3,33 +3,50 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, MadgpuError
-from madgpu.model import limits
-from madgpu.model.encoders.categories import Categories
-from madgpu.model.encoders.encoding import Encoding
+from madgpu.common import limits
+from madgpu.common.errors import BAD_DATA, LIMIT_EXCEEDED, MadgpuError
 from madgpu.model.encoders.raw import UNREADABLE
-from madgpu.protocol import replies, requests
+from madgpu.model.encoding import Encoding
+from madgpu.model.row_layout import UNSEEN_CODE, RowLayout
+from madgpu.protocol import Header, replies, requests
 from madgpu.protocol.replies import Done
-from madgpu.protocol.row_buffer import UNSEEN_CODE, RowBuffer, RowLayout
-from madgpu.worker.data import leaks, statistics
-from madgpu.worker.data.fields import FieldReader
-from madgpu.worker.data.shard import Rows, Shard, complete_rows, values_of
-from madgpu.worker.data.spill_file import Cache, SpillFile
-from madgpu.worker.data.splitting import RowKeys
-
-# While the main thread traces the model, this one gets little of the interpreter.
-_BACKLOG_BYTES = 64 * 2**20
+from madgpu.worker.job import Job
+from madgpu.worker.spill_file import SpillFile
+from madgpu.worker.workloads.keras.data import leaks, levels, splitting, statistics
+from madgpu.worker.workloads.keras.data.fields import FieldReader
+from madgpu.worker.workloads.keras.data.shard import Rows, Shard, complete_rows, values_of
+from madgpu.worker.workloads.keras.data.splitting import RowKeys
+from madgpu.worker.workloads.keras.messages.datasets import (
+    ClassCounts,
+    CountBelow,
+    CountRepeats,
+    Describe,
+    FindLeaks,
+    FindRows,
+    HashValidation,
+    Leaks,
+    Levels,
+    ListTimes,
+    MeasureLevels,
+    Open,
+    RepeatedRows,
+    RowCounts,
+    RowHashes,
+    Seal,
+    Statistics,
+    TimeQuantiles,
+)
 
 
 class _Scan:
-    def __init__(self, cache: Cache, request: requests.Open, threads: int) -> None:
+    def __init__(self, job: Job, request: Open) -> None:
+        cache, self._input = job.cache, job.input
         self.request = request
         self.encoding = Encoding.from_json(request.encoding)
         self.labelled = request.purpose != "predict"
@@ -41,48 +58,33 @@ class _Scan:
         self.text = None if self.labelled else SpillFile(cache)
         self._received = self.incomplete = 0
         self.unseen: Counter[str] = Counter()
+        self.far_outside: Counter[str] = Counter()
+        features = [] if request.dataset in ("train", "validation") else self.encoding.features
+        self._ranged = [each for each in features if each.usual_range]
         self.fingerprints = bytearray()
         self._multipliers = np.random.default_rng(0).integers(2**64, size=self.width, dtype="u8")
-        self.buffer_file = cache.in_memory()
-        self.buffer_file.truncate(RowBuffer.FILE_SIZE)
-        self._buffer = RowBuffer(self.buffer_file.fileno())
-        self.reader = FieldReader(request, self.encoding, self.layout, threads)
-        self._thread = ThreadPoolExecutor(1)
-        self._cache, self._stopped = cache, False
-        # Each batch that is not yet stored, with its size.
-        self._backlog: deque[tuple[Future[None], int]] = deque()
+        self.reader = FieldReader(request, self.encoding, self.layout, job.launch.threads)
 
-    def drain(self, more: bytes) -> None:
-        """The scan goes on while these rows are stored. Their error is that of a later call."""
-        batch = self._buffer.take() + more
-        self.wait(min(_BACKLOG_BYTES, self._cache.room // 16))
-        self._backlog.append((self._thread.submit(self._store, batch), len(batch)))
-
-    def wait(self, allowed_bytes: int = -1) -> None:
-        backlog = self._backlog
-        while backlog and (backlog[0][0].done() or sum(n for _, n in backlog) > allowed_bytes):
-            backlog[0][0].result()
-            backlog.popleft()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._thread.shutdown(cancel_futures=True)
-
-    def _store(self, batch: bytes) -> None:
+    def store(self, batch: bytes) -> None:
         for rows, kept in self.reader.read(batch):
-            if self._stopped:
+            if self._input.is_stopped:
                 return
             self._store_rows(rows, kept)
 
     def _store_rows(self, rows: Rows, kept: list[bytes]) -> None:
         self._received += len(rows)
         if self._received >= 2**32:
-            raise MadgpuError("a worker can take 4 billion rows; use more", LIMIT_EXCEEDED)
+            raise MadgpuError(
+                "a worker takes at most 4 billion rows; use more workers", LIMIT_EXCEEDED
+            )
         usable = self._usable(rows)
         if not usable.all():
             rows, kept = rows[usable], list(itertools.compress(kept, usable))
         for name in self.layout.names("codes"):
             self.unseen[name] += int((values_of(rows, self.layout, name) <= UNSEEN_CODE).sum())
+        for each in self._ranged:
+            far = each.is_far_outside(values_of(rows, self.layout, each.name))
+            self.far_outside[each.name] += int(far.sum())
         if self.text:
             self.text.append(b"\0".join([*kept, b""]))
         if self.labelled:
@@ -94,7 +96,8 @@ class _Scan:
         self.incomplete += len(rows) - int(complete.sum())
         if self.request.nulls == "keep":
             return np.ones(len(rows), bool)
-        # The coordinator names a row that cannot be decoded once it has the scan's counts.
+        # A row that cannot be decoded raises no error here. The coordinator names such a row once
+        # it has the scan's counts.
         excused = complete.copy()
         for name in self.layout.names("raw"):
             excused |= values_of(rows, self.layout, name)[:, 0] == UNREADABLE
@@ -108,43 +111,35 @@ class Datasets:
 
     _scan: _Scan
     _encoding: Encoding
+    # All rows of the training source, including those that are held out.
+    _source: Shard
 
-    def __init__(self, cache: Cache, threads: int) -> None:
-        self._cache, self._threads = cache, threads
+    def __init__(self, job: Job) -> None:
+        self._job, self._cache = job, job.cache
         self.shards: dict[str, Shard] = {}
         self._keys: RowKeys | None = None
         self._lent_positions: dict[str, int] = {}
 
-    def close(self) -> None:
-        if hasattr(self, "_scan"):
-            self._scan.stop()
-
-    def open(self, request: requests.Open) -> Done:
-        self._scan = _Scan(self._cache, request, self._threads)
+    def open(self, request: Open) -> Done:
+        self._scan = _Scan(self._job, request)
+        self._job.input.open(self._scan.store)
         return Done()
 
-    def stream(self, request: requests.Stream) -> replies.RowChannel:
-        return replies.RowChannel([self._scan.buffer_file.fileno()])
-
-    def drain(self, request: requests.Drain) -> Done:
-        self._scan.drain(request.payload)
-        return Done()
-
-    def seal(self, request: requests.Seal) -> replies.RowCounts:
+    def seal(self, request: Seal) -> RowCounts:
+        self._job.input.finish()
         scan = self._scan
-        scan.drain(b"")
-        scan.wait()
-        scan.stop()
         del self._scan
-        scan.buffer_file.close()
         shard = replace(Shard.over(scan.storage, scan.layout, scan.text), unseen=scan.reader.unseen)
         self.shards[scan.request.dataset] = shard
         self._encoding = scan.encoding
+        if scan.request.dataset == "train":
+            self._source = shard
         if request.shuffle:
-            # Rows arrive in no fixed order. Ordered by their content, a seed gives one result.
+            # Rows arrive in no fixed order. Sorting them by a hash of their content makes a seed
+            # always give the same result.
             shard.positions[:] = np.argsort(np.frombuffer(scan.fingerprints, np.uint64))
         decoded = scan.reader.decoded
-        return replies.RowCounts(
+        return RowCounts(
             len(shard.rows),
             scan.incomplete,
             dict(+scan.unseen),
@@ -152,35 +147,57 @@ class Datasets:
             {name: each.cut for name, each in decoded.items()},
             {name: each.unreadable for name, each in decoded.items()},
             [example for each in decoded.values() for example in each.examples],
+            dict(+scan.far_outside),
         )
 
-    def _keys_for(self, request: requests.CountBelow) -> RowKeys:
-        if self._keys is None or self._keys.label != request.label:
-            self._keys = RowKeys(self.shards["train"], self._encoding, request.seed, request.label)
+    def _keys_for(self, rule: CountBelow) -> RowKeys:
+        if self._keys is None or not self._keys.serve(rule):
+            self._keys = RowKeys(self._source, self._encoding, rule)
         return self._keys
 
-    def count_below(self, request: requests.CountBelow) -> replies.ClassCounts:
-        return replies.ClassCounts(self._keys_for(request).count_below(request.thresholds))
+    def count_below(self, request: CountBelow) -> ClassCounts:
+        return ClassCounts(self._keys_for(request).count_below(request.thresholds))
 
-    def describe(self, request: requests.Describe) -> replies.Statistics:
-        shard = self.shards["train"]
-        rows = len(shard.positions)
-        if request.holdout:
-            holdout = requests.CountBelow(**request.holdout)
-            chosen = self._keys_for(holdout).below(holdout.thresholds)[shard.positions]
-            self._keys = None
-            self.shards["validation"] = shard.select(shard.positions[chosen])
-            self.shards["train"] = shard = shard.select(shard.positions[~chosen])
+    def count_repeats(self, request: CountRepeats) -> RepeatedRows:
+        return splitting.count_repeats(self._source, self._encoding)
+
+    def hash_validation(self, request: HashValidation) -> RowHashes:
+        shard = self.shards["validation"]
+        return RowHashes(splitting.sample_hashes(shard, self._encoding, request.rows))
+
+    def find_rows(self, request: FindRows) -> RowHashes:
+        return RowHashes(splitting.find_rows(self._source, self._encoding, request.hashes))
+
+    def list_times(self, request: ListTimes) -> TimeQuantiles:
+        return splitting.list_times(self._source)
+
+    def _held_out_by(self, rule: Header) -> NDArray[np.bool_]:
+        if "cutoff" in rule:
+            return np.asarray(splitting.times_of(self._source) >= rule["cutoff"])
+        return self._keys_for(CountBelow(**rule)).below(rule["thresholds"])
+
+    def describe(self, request: Describe) -> Statistics:
+        shard, held_out, held_out_columns = self._source, {}, {}
+        for dataset, rule in request.holdouts.items():
+            chosen = self._held_out_by(rule)[shard.positions]
+            self.shards[dataset] = shard.select(shard.positions[chosen])
+            held_out[dataset] = len(self.shards[dataset].positions)
+            shard = shard.select(shard.positions[~chosen])
+        self.shards["train"], self._keys = shard, None
+        if "validation" in held_out:
+            classes = [each for each in self._encoding.labels if each.has_classes]
+            held_out_columns = statistics.describe(self.shards["validation"], classes)
         wanted = set(request.columns)
         columns = [each for each in self._encoding.columns(labelled=True) if each.name in wanted]
-        left, held_out = len(shard.positions), {}
-        if request.holdout:
-            classes = [each for each in self._encoding.labels if isinstance(each, Categories)]
-            held_out = statistics.describe(self.shards["validation"], classes)
-        return replies.Statistics(left, rows - left, statistics.describe(shard, columns), held_out)
+        measured = statistics.describe(shard, columns)
+        return Statistics(len(shard.positions), held_out, measured, held_out_columns)
 
-    def find_leaks(self, request: requests.FindLeaks) -> replies.Leaks:
-        return replies.Leaks(leaks.find(self.shards["train"], self._encoding))
+    def measure_levels(self, request: MeasureLevels) -> Levels:
+        encoding = Encoding.from_json(request.encoding)
+        return levels.measure(self.shards["train"], encoding, request.feature)
+
+    def find_leaks(self, request: FindLeaks) -> Leaks:
+        return Leaks(leaks.find(self.shards["train"], self._encoding))
 
     def lend(self, request: requests.Lend) -> replies.LentShard:
         """Hands a shard to another worker on this host, which then reads the same pages."""

@@ -1,4 +1,4 @@
-"""What a shard's rows say about their columns. The coordinator joins the shards' figures."""
+"""Computes statistics of a shard's columns. The coordinator merges those of all shards."""
 
 from __future__ import annotations
 
@@ -9,20 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.model.encoders.base import Encoder
-from madgpu.model.encoders.numbers import PERCENTILES, Numbers
+from madgpu.model.encoders.numbers import PERCENTILES
 from madgpu.protocol import Header
-from madgpu.worker.data import gaps
-from madgpu.worker.data.shard import Shard, values_of
+from madgpu.worker.workloads.keras.data import gaps
+from madgpu.worker.workloads.keras.data.shard import Shard, values_of
 
 _SAMPLE_ROWS = 4096
 _SAMPLE_VALUES = 2**20
 
 
 class _Moments:
-    """Those of a run of neighbouring columns."""
+    """Accumulates the mean, variance and range of a run of adjacent columns."""
 
     def __init__(self, first_row: NDArray[Any]) -> None:
-        # Sums are taken around the first row, so that a large mean does not swallow the variance.
+        # Sums are taken relative to the first row, so that a large mean does not make the variance
+        # lose precision.
         self.origin = first_row.astype(np.float64)
         self.total, self.squares = np.zeros((2, len(first_row)))
         self.low, self.high = first_row.copy(), first_row.copy()
@@ -51,14 +52,14 @@ class _Moments:
 
 
 def describe(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
-    """By column, as its encoder's `statistic` asks."""
+    """Returns for each column the statistics that its encoder's `statistic` names."""
     complete = [each for each in columns if each.statistic == "moments"]
     others = [each for each in columns if each.statistic != "moments"]
     return {**_moments(shard, complete), **gaps.describe(shard, others)}
 
 
 def _moments(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
-    """The fields of `numbers.Summary.of`."""
+    """Returns for each column the fields that `Summary.of` in `model/encoders/numbers.py` reads."""
     layout, rows = shard.layout, len(shard.positions)
     if not columns or not rows:
         return {}
@@ -71,16 +72,15 @@ def _moments(shard: Shard, columns: Sequence[Encoder]) -> dict[str, Header]:
         wire: _Moments(values_of(sample, layout, run[0], run[-1])[0]) for wire, run in runs.items()
     }
     for chunk in shard.chunks_in_any_order(max(1, 2**17 // layout.width)):
-        # A run may span a column that is not measured here, and that has gaps.
+        # A run may span a column that is not measured here, and that has missing values.
         with np.errstate(all="ignore"):
             for wire, run in runs.items():
                 moments[wire].add(values_of(chunk, layout, run[0], run[-1]))
     found: dict[str, Header] = {}
     for column in columns:
-        if isinstance(column, Numbers):
-            wire, own = layout.wires[column.name], values_of(sample, layout, column.name)
-            words = layout.slices[column.name].start - layout.slices[runs[wire][0]].start
-            start = 4 * words // own.itemsize
-            where = slice(start, start + column.size)
-            found[column.name] = moments[wire].of_column(where, rows, column.is_pooled, own)
+        wire, own = layout.wires[column.name], values_of(sample, layout, column.name)
+        slots = layout.slices[column.name].start - layout.slices[runs[wire][0]].start
+        start = 4 * slots // own.itemsize
+        where = slice(start, start + column.size)
+        found[column.name] = moments[wire].of_column(where, rows, column.is_pooled, own)
     return found

@@ -15,14 +15,14 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
-from madgpu.model import limits
+from madgpu.common import limits
+from madgpu.common.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
 from madgpu.model.architecture import graph
 from madgpu.model.architecture.naming import with_names
 from madgpu.model.architecture.network import MODELS, check_architecture, input_shapes
-from madgpu.worker.keras import custom, private, recurrent
-from madgpu.worker.keras.compiling import make_loss, make_optimizer
-from madgpu.worker.keras.errors import explained
+from madgpu.worker.workloads.keras.framework import custom, private, recurrent
+from madgpu.worker.workloads.keras.framework.compiling import make_loss, make_optimizer
+from madgpu.worker.workloads.keras.framework.errors import explained
 
 __all__ = [
     "assign_keras2_weights",
@@ -62,7 +62,7 @@ def build_model(
 
 
 def refresh_normalization(model: keras.Model) -> None:
-    """Call after assigning weights: a Normalization layer computes from a copy of its own."""
+    """Call this after assigning weights, because a Normalization layer keeps its own copy."""
     for layer in private.all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
@@ -153,7 +153,7 @@ def _filled(declared: list[int | None], given: Sequence[int | None]) -> list[int
 
 def _count_parameters(architecture: dict[str, Any]) -> int:
     """Builds the model with variables that have a shape but no memory."""
-    # Initializers draw their seeds from `random`; a rehearsal must not change which they get.
+    # Initializers draw their seeds from `random`, and this trial build must not change them.
     random_state = random.getstate()
     try:
         with private.variables_without_memory():
@@ -172,7 +172,7 @@ def _make(serialized: dict[str, Any]) -> Any:
     with explained(f"cannot make {_described(serialized)}"):
         if class_name == "TimeDistributed":
             return keras.layers.TimeDistributed(**{**config, "layer": _make(config["layer"])})
-        # Keras takes the config apart as it reads it.
+        # Keras changes the config as it reads it, so it is given a copy.
         return keras.saving.deserialize_keras_object(custom.for_keras(serialized), safe_mode=True)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from madgpu.model.compile.params import check_compile_params, default_learning_rate
-from madgpu.worker.keras import custom, fused_adam
-from madgpu.worker.keras.errors import explained
+from madgpu.worker.workloads.keras.framework import custom, fused_adam
+from madgpu.worker.workloads.keras.framework.errors import explained
 
 
 def make_optimizer(obj: Mapping[str, Any]) -> keras.optimizers.Optimizer:
@@ -23,7 +23,7 @@ def make_optimizer(obj: Mapping[str, Any]) -> keras.optimizers.Optimizer:
         elif isinstance(rate, dict):
             rate = getattr(schedules, rate["class_name"])(**rate["config"])
         elif "decay" in config:
-            # Keras 2's meaning: rate / (1 + decay * step).
+            # In Keras 2, `decay` meant rate / (1 + decay * step).
             rate = schedules.InverseTimeDecay(rate, decay_steps=1, decay_rate=config.pop("decay"))
         optimizer = getattr(keras.optimizers, class_name)(learning_rate=rate, **config)
     if isinstance(optimizer, keras.optimizers.Adam):

@@ -1,4 +1,4 @@
-"""Imports the packages that a DBA has allowed, and no other. See `model/packages.py`.
+"""Imports the packages that a DBA has allowed, and no other. See `model/allow_lists/packages.py`.
 
 As a program, it prints what the packages that its arguments name register with Keras.
 """
@@ -16,11 +16,11 @@ from typing import Any
 
 import keras
 
-from madgpu.errors import NOT_READY, MadgpuError
-from madgpu.model import packages
+from madgpu.common.errors import NOT_READY, MadgpuError
+from madgpu.model.allow_lists import packages
 from madgpu.protocol import Header
 from madgpu.worker.failures import summary
-from madgpu.worker.keras import imports
+from madgpu.worker.workloads.keras.framework import imports
 
 packages.allow(json.loads(os.environ.get(packages.VARIABLE, "{}")))
 
@@ -57,7 +57,7 @@ def registered_by(package: str) -> dict[str, str]:
 
 
 def resolve(checked: Header, *kinds: str) -> Any:
-    """The class or the function."""
+    """Returns the class or the function that an allowed package has registered."""
     packages.require(checked)
     package, name = checked["package"], checked["class_name"]
     if registered_by(package).get(name) not in kinds:
@@ -70,7 +70,7 @@ def resolve(checked: Header, *kinds: str) -> Any:
 
 
 def for_keras(serialized: Header) -> Header:
-    """A copy in which Keras finds each custom layer by its registered name, and imports nothing."""
+    """Returns a copy in which Keras finds custom layers by registered name, and imports nothing."""
     serialized = copy.deepcopy(serialized)
     for each in list(packages.objects_in(serialized)):
         resolve(each, "layer")
@@ -80,7 +80,7 @@ def for_keras(serialized: Header) -> Header:
 
 
 def problems() -> dict[str, str | None]:
-    """For doctor(): what is wrong with each allowed package."""
+    """Returns what is wrong with each allowed package, or None for it. doctor() reports this."""
     found: dict[str, str | None] = {}
     for package, recorded in packages.allowed().items():
         try:

@@ -1,4 +1,4 @@
-"""The losses and metrics of allowed packages. They see what they would in Keras's own fit."""
+"""Runs the losses and metrics of allowed packages, on the inputs that Keras's fit gives them."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from madgpu.errors import NOT_SUPPORTED, MadgpuError
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError
 from madgpu.protocol import Header
-from madgpu.worker.answers import Answer
-from madgpu.worker.keras import custom
-from madgpu.worker.keras.errors import explained
-from madgpu.worker.metrics.base import Metric, Scored, Values
+from madgpu.worker.workloads.keras.data.answers import Answer
+from madgpu.worker.workloads.keras.framework import custom
+from madgpu.worker.workloads.keras.framework.errors import explained
+from madgpu.worker.workloads.keras.metrics.base import Metric, Scored, Values
 
-# From one-hot rows to the labels that a loss takes.
+# A form converts one-hot rows to the kind of labels that a loss takes.
 Form = Callable[[Any], Any]
 
 _MEANS = ("sum_over_batch_size", "mean", "auto")
@@ -50,7 +50,7 @@ def _form_for(checked: Header, loss: Any, shape: Sequence[int]) -> Form:
     if checked.get("family") != "categorical" or len(shape) != 1:
         return _FORMS[0]
     (units,) = shape
-    # As many rows as classes would let a wrong shape broadcast.
+    # With as many rows as classes, a wrong shape would broadcast instead of failing.
     rows = 4 if units == 3 else 3
 
     def one_hot(position: int) -> Any:
@@ -70,7 +70,7 @@ def _form_for(checked: Header, loss: Any, shape: Sequence[int]) -> Form:
 
 
 def make_loss(checked: Header, shape: Sequence[int], scaling: Any) -> Callable[..., Any]:
-    """It gets a scaled label, and the output, in the label's own units."""
+    """Wraps a package's loss, so that it gets the label and the output in the label's own units."""
     with explained(f"cannot make the loss {checked['class_name']}"):
         loss = _made(checked)
     form = _form_for(checked, loss, shape)
@@ -91,7 +91,7 @@ def make_loss(checked: Header, shape: Sequence[int], scaling: Any) -> Callable[.
 
 
 class CustomMetric(Metric):
-    """Its tally is its variables, which must add up over any split of the rows."""
+    """A package's metric. Its tally is its variables, which must add up over any split of rows."""
 
     def __init__(self, spec: Header, answer: Answer) -> None:
         super().__init__(spec, answer)
@@ -129,7 +129,7 @@ class CustomMetric(Metric):
         if not (whole.size and np.allclose(np.sum(parts, axis=0), whole, rtol=1e-3, atol=1e-5)):
             raise MadgpuError(
                 f"the metric {self.class_name} cannot be added up over segments, because its "
-                "variables are no sums over rows; keep only sums in them, or compute it in SQL "
+                "variables are not sums over rows; keep only sums in them, or compute it in SQL "
                 "from predict's output",
                 NOT_SUPPORTED,
             )

@@ -1,4 +1,4 @@
-"""Shortens what Keras raises over a user's model to one line that names the cause."""
+"""Shortens Keras's errors about a user's model to one line that names the cause."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from madgpu.errors import LIMIT_EXCEEDED, OUT_OF_MEMORY, MadgpuError
+from madgpu.common.errors import LIMIT_EXCEEDED, OUT_OF_MEMORY, MadgpuError
 from madgpu.worker.failures import is_out_of_memory
 
 _LONGEST_CAUSE = 400
@@ -15,7 +15,7 @@ _TERMINAL_STYLE = re.compile(r"\x1b\[\d+m")
 
 @contextmanager
 def explained(failure: str) -> Iterator[None]:
-    """Raises any failure inside as `failure: cause`."""
+    """Raises any error in the block as a MadgpuError with the message `failure: cause`."""
     try:
         yield
     except MadgpuError:
@@ -23,7 +23,7 @@ def explained(failure: str) -> Iterator[None]:
     except RecursionError as error:
         message = f"{failure}: its chain of layers is too long for Keras; use fewer"
         raise MadgpuError(message, LIMIT_EXCEEDED) from error
-    except Exception as error:  # Keras and its backends raise every kind.
+    except Exception as error:  # Keras and its backends raise every kind of exception.
         if is_out_of_memory(error):
             message = f"{failure}: out of memory; use a smaller model"
             raise MadgpuError(message, OUT_OF_MEMORY) from error
@@ -32,7 +32,7 @@ def explained(failure: str) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     text = _TERMINAL_STYLE.sub("", str(error))
-    # Keras wraps the cause in a copy of the config before it and of the arguments after it.
+    # Keras puts a copy of the config before the cause, and the call's arguments after it.
     text = text.rpartition("Exception encountered: ")[2].partition("Arguments received by")[0]
     text = " ".join(text.split()) or type(error).__name__
     return text if len(text) <= _LONGEST_CAUSE else f"{text[:_LONGEST_CAUSE]}..."

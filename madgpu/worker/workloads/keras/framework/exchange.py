@@ -1,4 +1,4 @@
-"""Models on their way to and from Keras files, and from MADlib."""
+"""Exports models to Keras and ONNX files, and imports them from Keras files and from MADlib."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from numpy.typing import NDArray
 
 from madgpu.model.architecture.network import input_shapes
 from madgpu.model.encoders.base import Scaling
-from madgpu.protocol import Header, requests
-from madgpu.protocol.replies import Imported, Piece
+from madgpu.protocol import Header
+from madgpu.protocol.replies import Piece
 from madgpu.worker.buffers import Buffers
-from madgpu.worker.keras import building, keras_file, state
-from madgpu.worker.keras.learner import Learner
+from madgpu.worker.workloads.keras.framework import building, keras_file, state
+from madgpu.worker.workloads.keras.framework.learner import Learner
+from madgpu.worker.workloads.keras.messages.exchange import (
+    Export,
+    ExportOnnx,
+    Imported,
+    ImportKeras,
+    ImportMadlib,
+)
 
 
 class Exchange:
@@ -22,7 +29,10 @@ class Exchange:
         self._directory = directory
 
     def _with_open_axes(self, architecture: Header) -> keras.Model:
-        """The learner's model has one length for each axis that the architecture leaves open."""
+        """Returns the model, rebuilt if the architecture has input axes of variable length.
+
+        The learner's own model has a fixed length for each such axis.
+        """
         model, shapes = self._learner.network.model, input_shapes(architecture) or []
         if not any(None in shape for shape in shapes):
             return model
@@ -32,9 +42,9 @@ class Exchange:
         return opened
 
     def _in_table_units(self, open_architecture: Header | None) -> tuple[keras.Model, list[int]]:
-        """The learner's model, between the scaling of its features and that of its labels.
+        """Returns the learner's model with layers that scale its features and unscale its outputs.
 
-        With it comes the order in which it takes the learner's inputs.
+        It also returns the order in which the new model takes the learner's inputs.
         """
         batcher = self._learner.batcher
         scalings = [each and _as_rescaling(*each) for each in batcher.scalings]
@@ -46,25 +56,25 @@ class Exchange:
             model = self._with_open_axes(open_architecture)
         return keras_file.with_scalings(model, scalings, outputs, order), order
 
-    def export(self, request: requests.Export) -> Piece:
+    def export(self, request: Export) -> Piece:
         model, _ = self._in_table_units(request.open_architecture)
         data = keras_file.write_keras_file(model, request.notes, self._directory)
         return self._buffers.outgoing(data)
 
-    def export_onnx(self, request: requests.ExportOnnx) -> Piece:
-        # Only a worker on TensorFlow can import it.
-        from madgpu.worker.keras.onnx_graph import write_onnx_file
+    def export_onnx(self, request: ExportOnnx) -> Piece:
+        # This module can be imported only by a worker that runs TensorFlow.
+        from madgpu.worker.workloads.keras.framework.onnx_graph import write_onnx_file
 
         model, order = self._in_table_units(request.open_architecture)
         network = self._learner.network
         shapes, ids = [network.input_shapes[n] for n in order], [network.ids[n] for n in order]
         return self._buffers.outgoing(write_onnx_file(model, shapes, ids, request.notes))
 
-    def import_keras(self, request: requests.ImportKeras) -> Imported:
+    def import_keras(self, request: ImportKeras) -> Imported:
         data = bytes(self._buffers.incoming(request.payload))
         return self._imported(*keras_file.read_keras_file(data, self._directory))
 
-    def import_madlib(self, request: requests.ImportMadlib) -> Imported:
+    def import_madlib(self, request: ImportMadlib) -> Imported:
         architecture, data = request.architecture, self._buffers.incoming(request.payload)
         model = building.build_model(architecture, input_shapes(architecture) or [])
         building.assign_keras2_weights(model, np.frombuffer(data, "<f4", len(data) // 4))

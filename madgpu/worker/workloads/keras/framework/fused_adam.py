@@ -1,4 +1,4 @@
-"""Adam, the default optimizer, with one TensorFlow kernel a variable in place of a dozen."""
+"""Speeds up Adam, the default optimizer, with one TensorFlow kernel a variable, not a dozen."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 
-from madgpu.worker.keras import private
+from madgpu.worker.workloads.keras.framework import private
 
 
 def fuse(adam: Any) -> None:
-    """Swaps in the kernel, which has Keras's formula, wherever it applies."""
+    """Makes the optimizer use the fused kernel where it can. The kernel has Keras's formula."""
     if keras.backend.backend() != "tensorflow" or adam.amsgrad:
         return
     import tensorflow as tf

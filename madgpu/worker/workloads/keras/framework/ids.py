@@ -1,4 +1,4 @@
-"""Finds the input values that a model takes as ids, by showing it numbered values."""
+"""Finds the input values that a model takes as ids, by running it on numbered values."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.worker.data.batches import Ids
-from madgpu.worker.keras import private
-from madgpu.worker.keras.steps import unwrap
+from madgpu.worker.workloads.keras.data.batches import Ids
+from madgpu.worker.workloads.keras.framework import private
+from madgpu.worker.workloads.keras.framework.steps import unwrap
 
-# float32 tells whole numbers apart up to here.
+# float32 holds every whole number up to this one exactly.
 _LARGEST_ID = 2**24 - 1
 
 
@@ -25,12 +25,12 @@ def _table_size(layer: Any) -> int | None:
 
 
 def _looked_up(model: Any, layers: list[Any], inputs: list[Any]) -> list[tuple[int, Any]]:
-    """For each call of those layers: its table's size, and the values that it was given."""
+    """Runs the model, and returns the table size and the input values of each call of `layers`."""
     seen: list[tuple[int, Any]] = []
 
     def spy_on(layer: Any) -> None:
         def call(values: Any, *arguments: Any, **keywords: Any) -> Any:
-            # Inside a layer that traces its inner one, there are no values to see.
+            # If an outer layer traces this one, the tensor is symbolic and has no values.
             with contextlib.suppress(Exception):
                 found = np.asarray(keras.ops.convert_to_numpy(values), np.float64).ravel()
                 seen.append((_table_size(layer) or 0, found))
@@ -49,12 +49,12 @@ def _looked_up(model: Any, layers: list[Any], inputs: list[Any]) -> list[tuple[i
 
 
 def trace(model: Any, shapes: list[list[int]]) -> list[Ids]:
-    """For each input. An id may pass through slices and reshapes, and have a constant added."""
+    """Returns the ids of each input. An id may be sliced, reshaped, or have a constant added."""
     bounds = np.cumsum([0, *map(math.prod, shapes)])
     low, high = np.full((2, bounds[-1]), np.nan)
     for index, tensor in enumerate(model.inputs):
         if "float" not in tensor.dtype:
-            # Scaled values would be cut to whole numbers on the way in.
+            # An integer input counts as ids, because it would truncate scaled values.
             where = slice(bounds[index], bounds[index + 1])
             low[where], high[where] = -np.inf, np.inf
 

@@ -16,13 +16,13 @@ _hidden: set[str] = set()
 
 
 def reveal_libraries() -> None:
-    """For a user's package, which may need any of them."""
+    """Makes the optional libraries importable again, because a user's package may need them."""
     _hidden.intersection_update(_FRAMEWORKS)
 
 
 @contextlib.contextmanager
 def only(backend: str) -> Iterator[None]:
-    """Import the framework inside this. The other frameworks stay hidden, and off the GPU."""
+    """Import the framework inside this block. The other frameworks stay hidden, and off the GPU."""
     _hidden.update(
         _NEVER_USED | _FRAMEWORKS - {backend} | (set() if backend == "jax" else {"scipy"})
     )
@@ -35,7 +35,7 @@ def only(backend: str) -> Iterator[None]:
             return None if name in _hidden else super().find_spec(name, path, target)
 
     sys.meta_path[:] = [Finder if each is PathFinder else each for each in sys.meta_path]
-    # The import makes a million objects that live for ever; collecting among them is wasted.
+    # The import makes a million objects that are never freed, so garbage collection wastes time.
     gc.disable()
     try:
         yield

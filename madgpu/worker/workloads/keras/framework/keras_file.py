@@ -13,17 +13,21 @@ from typing import Any, NamedTuple, Optional
 import keras
 import numpy as np
 
-from madgpu.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
-from madgpu.model import limits, packages
+from madgpu.common import limits
+from madgpu.common.errors import BAD_DATA, LIMIT_EXCEEDED, NOT_SUPPORTED, MadgpuError
+from madgpu.common.options import load_json
+from madgpu.model.allow_lists import packages
+from madgpu.model.allow_lists.signatures import shown
 from madgpu.model.architecture.network import check_architecture, input_shapes
 from madgpu.model.compile.outputs import from_keras
 from madgpu.model.compile.params import check_compile_params
-from madgpu.model.options import load_json
-from madgpu.model.signatures import shown
-from madgpu.worker.keras.building import build_model
-from madgpu.worker.keras.errors import explained
-from madgpu.worker.keras.steps import flatten, unwrap
-from madgpu.worker.keras.weights_file import copy_plain_weights, has_trained_optimizer
+from madgpu.worker.workloads.keras.framework.building import build_model
+from madgpu.worker.workloads.keras.framework.errors import explained
+from madgpu.worker.workloads.keras.framework.steps import flatten, unwrap
+from madgpu.worker.workloads.keras.framework.weights_file import (
+    copy_plain_weights,
+    has_trained_optimizer,
+)
 
 Scaling = Optional[tuple[list[float], list[float]]]
 
@@ -63,9 +67,9 @@ def write_keras_file(model: keras.Model, notes: dict[str, Any], directory: str) 
 def with_scalings(
     model: keras.Model, before: list[Scaling], after: list[Scaling], order: list[int]
 ) -> keras.Model:
-    """Turns each input and each output, flattened, into x * scale + offset.
+    """Wraps the model, so that each input and each output becomes x * scale + offset.
 
-    The result takes the model's inputs in this order.
+    A scaling lists its values flattened. The new model takes the inputs in the given `order`.
     """
     if not any([*before, *after]) and order == sorted(order):
         return model
@@ -96,7 +100,7 @@ def with_scalings(
 
 
 def _shaped(values: list[float], shape: tuple[int, ...]) -> Any:
-    """The shortest constant that broadcasts to the same values; it is stored as JSON."""
+    """Returns the shortest constant that broadcasts to these values, since it is stored as JSON."""
     if len(set(values)) == 1:
         return float(values[0])
     if None in shape or len(values) != math.prod(shape):
@@ -107,10 +111,10 @@ def _shaped(values: list[float], shape: tuple[int, ...]) -> Any:
 class KerasFile(NamedTuple):
     architecture: dict[str, Any]
     model: keras.Model
-    # None if the file has none.
+    # These are None if the file does not have them.
     compile_params: dict[str, Any] | None
     notes: dict[str, Any] | None
-    # What it has and madgpu does not keep.
+    # Describes the parts of the file that madgpu does not keep.
     dropped: list[str]
 
 
@@ -158,7 +162,7 @@ def _members(data: bytes) -> dict[str, bytes]:
             f"this is a legacy .h5 file or a file of weights, not a .keras file; {_SAVE_AGAIN}",
             NOT_SUPPORTED,
         )
-    # zipfile parses the whole directory before it can be asked how long that is.
+    # Count the entries first, because zipfile parses the whole directory when it opens a file.
     if data.count(_ZIP_DIRECTORY_ENTRY) > _MOST_MEMBERS:
         raise MadgpuError(f"the Keras file has too many members; {_SAVE_AGAIN}", LIMIT_EXCEEDED)
     members: dict[str, bytes] = {}
@@ -171,7 +175,7 @@ def _members(data: bytes) -> dict[str, bytes]:
                 continue
             _check_member(member, members)
             with archive.open(member) as stream:
-                # With a size, a member that lies about its own cannot expand beyond it.
+                # The size argument stops a member from expanding beyond the size that it declares.
                 members[member.filename] = stream.read(member.file_size)
     for name in (_CONFIG, _WEIGHTS):
         if name not in members:
@@ -208,7 +212,7 @@ def _json_object(members: dict[str, bytes], name: str) -> dict[str, Any]:
 
 
 def _compile_params(config: Any) -> tuple[dict[str, Any] | None, list[str]]:
-    """Those that are accepted, and why each other one is not."""
+    """Returns the compile parameters that madgpu accepts, and the reason for each that it drops."""
     if not isinstance(config, dict) or not config:
         return None, []
     kept: dict[str, Any] = {}

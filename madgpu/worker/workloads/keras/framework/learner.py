@@ -1,4 +1,4 @@
-"""A worker's model. Any request may bring its state, and ask for it back."""
+"""Trains and applies a worker's model. A request may replace its state, or ask for it back."""
 
 from __future__ import annotations
 
@@ -10,23 +10,44 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import DIVERGED, MadgpuError
-from madgpu.model.encoders.encoding import Encoding
+from madgpu.common.errors import DIVERGED, MadgpuError
+from madgpu.model.encoding import Encoding
 from madgpu.protocol import Header, replies, requests
-from madgpu.protocol.replies import Tally
-from madgpu.worker import literals
-from madgpu.worker.answers import answers_for
 from madgpu.worker.buffers import Buffers
-from madgpu.worker.data.batches import Batcher, Truths, prefetched
-from madgpu.worker.data.shard import Rows, Shard
 from madgpu.worker.failures import is_out_of_memory
-from madgpu.worker.keras import state
-from madgpu.worker.keras.donors import Donors
-from madgpu.worker.keras.network import Network, network_for
-from madgpu.worker.keras.staging import Stager
-from madgpu.worker.keras.steps import Batches, Steps
-from madgpu.worker.metrics.scorer import Scorer
-from madgpu.worker.predictor import Predictor
+from madgpu.worker.workloads.keras import literals
+from madgpu.worker.workloads.keras.data.answers import answers_for
+from madgpu.worker.workloads.keras.data.batches import Batcher, Truths
+from madgpu.worker.workloads.keras.data.shard import Rows, Shard
+from madgpu.worker.workloads.keras.framework import state
+from madgpu.worker.workloads.keras.framework.custom_scores import CustomMetric
+from madgpu.worker.workloads.keras.framework.initial_weights import SourceModels
+from madgpu.worker.workloads.keras.framework.network import Network, network_for
+from madgpu.worker.workloads.keras.framework.staging import Stager
+from madgpu.worker.workloads.keras.framework.steps import Batches, Steps
+from madgpu.worker.workloads.keras.messages.inference import (
+    CountUnanswered,
+    Embed,
+    Embedding,
+    Predict,
+    Unanswered,
+)
+from madgpu.worker.workloads.keras.messages.training import (
+    Build,
+    Built,
+    Evaluate,
+    PassResult,
+    Recall,
+    Remember,
+    Score,
+    Scores,
+    Send,
+    SetInitialWeights,
+    Tally,
+    Train,
+)
+from madgpu.worker.workloads.keras.metrics.evaluator import Evaluator
+from madgpu.worker.workloads.keras.predictor import Predictor
 
 
 def _as_array(class_weights: list[float] | None) -> Rows | None:
@@ -36,7 +57,7 @@ def _as_array(class_weights: list[float] | None) -> Rows | None:
 class Learner:
     network: Network
     batcher: Batcher
-    _scorer: Scorer
+    _evaluator: Evaluator
     _predictor: Predictor
 
     def __init__(
@@ -48,14 +69,12 @@ class Learner:
         self._buffers = buffers
         self._shards = shards
         self._remembered = bytearray()
-        self._donors = Donors()
-        self._predictions: Iterator[bytes] | None = None
+        self._source_models = SourceModels()
         self._embedding: tuple[Steps, literals.Form] | None = None
-        self._pieces, self._finished = 0, False
 
     @property
-    def scorer(self) -> Scorer:
-        return self._scorer
+    def evaluator(self) -> Evaluator:
+        return self._evaluator
 
     def _prepare(self, recipe: Header | None, last_piece: bytes) -> None:
         data = self._buffers.incoming(last_piece)
@@ -73,35 +92,38 @@ class Learner:
             )
             answers = answers_for(encoding, architecture, compiled, network.output_shapes)
             self.batcher = Batcher(encoding, architecture, network.ids, answers)
-            self.network, self._scorer = network, Scorer(compiled, answers)
+            self.network, self._evaluator = network, Evaluator(compiled, answers, CustomMetric)
         if data:
             self.network.load(data)
         # This comes last, because in a warm start it replaces part of the stored state.
-        if recipe and recipe["restart"] and self._donors.give(network.model, architecture):
+        if recipe and recipe["restart"] and self._source_models.give(network.model, architecture):
             network.refresh()
 
-    def _put_out(self, send: requests.Send, buffer: str = requests.OUTGOING) -> None:
+    def _put_out(self, send: Send, buffer: str = requests.OUTGOING) -> None:
         if send != "nothing":
             variables = self.network.variables if send == "all" else self.network.weights
             state.read_into(self._buffers.create(buffer, state.size_of(variables)), variables)
 
-    def build(self, request: requests.Build) -> replies.Built:
+    def build(self, request: Build) -> Built:
+        if request.recipe and request.recipe["restart"]:
+            self._remembered = bytearray()
+            self._stager.forget()
         self._prepare(request.recipe, request.payload)
         network = self.network
         if request.rehearse:
             network.steps.rehearse(self.batcher.no_examples(request.rehearse == "weighted"))
         self._put_out(request.send)
         layout = state.merge_layout(network.model, network.variables)
-        return replies.Built(
+        return Built(
             state.size_of(network.weights),
             state.size_of(network.variables),
             layout,
-            self._donors.fresh,
+            self._source_models.fresh,
         )
 
-    def donate(self, request: requests.Donate) -> replies.Done:
+    def set_initial_weights(self, request: SetInitialWeights) -> replies.Done:
         data = self._buffers.incoming(request.payload)
-        self._donors.add(request, data)
+        self._source_models.add(request, data)
         return replies.Done()
 
     def _pass(
@@ -112,15 +134,19 @@ class Learner:
         training: bool = False,
         class_weights: Rows | None = None,
     ) -> Tally:
-        """One thread stages the next rows and one tallies the last, so the device never waits."""
-        steps, scorer = self.network.steps, self._scorer
+        """Runs the model over the rows, and returns their tally.
+
+        One thread stages the next chunk and another tallies the previous one, so the device never
+        waits.
+        """
+        steps, evaluator = self.network.steps, self._evaluator
 
         def add(tally: Tally, truths: Truths, every: list[Batches], known: list[Batches]) -> Tally:
             loss, outputs = steps.read(every)
             loss = loss if known is every else steps.read(known).loss
-            return scorer.merge([tally, scorer.tally(truths, loss, outputs)])
+            return evaluator.merge([tally, evaluator.tally(truths, loss, outputs)])
 
-        tally = scorer.begin()
+        tally = evaluator.begin()
         adding: Future[Tally] | None = None
         feed = self._stager.feed(shard, order, batch_size, self.batcher, steps, class_weights)
         with ThreadPoolExecutor(1) as thread:
@@ -136,26 +162,29 @@ class Learner:
         return adding.result() if adding else tally
 
     def _with_room(self, work: Callable[[], Tally], undo: bytearray | None = None) -> Tally:
-        """Rows that were kept on the device make way if the model needs their memory."""
+        """Runs `work`. If it runs out of memory, drops the rows from the device and runs it again.
+
+        `undo` is the state to restore before the second try.
+        """
         try:
             return work()
-        except Exception as error:  # Each framework has its own class.
+        except Exception as error:  # Each framework has its own exception class.
             if not (is_out_of_memory(error) and self._stager.give_up()):
                 raise
         if undo:
             self.network.load(undo)
         return work()
 
-    def _passed(self, tally: Tally, seconds: float, earlier: list[Tally] | None) -> replies.Passed:
-        rows, scores = tally["rows"], replies.Scores(None, {})
+    def _passed(self, tally: Tally, seconds: float, earlier: list[Tally] | None) -> PassResult:
+        rows, scores = tally["rows"], Scores(None, {})
         if earlier is not None:
             # A trial carries its tally from shard to shard, and its model may not stay here.
-            tally = self._scorer.merge([*earlier, tally])
-            scores = self._scorer.scores(tally)
+            tally = self._evaluator.merge([*earlier, tally])
+            scores = self._evaluator.scores(tally)
         size = state.size_of(self.network.weights)
-        return replies.Passed(rows, tally, seconds, size, scores.loss, scores.metrics)
+        return PassResult(rows, tally, seconds, size, scores.loss, scores.metrics)
 
-    def train(self, request: requests.Train) -> replies.Passed:
+    def train(self, request: Train) -> PassResult:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
         shard, batch_size = self._shards["train"], request.batch_size
@@ -193,7 +222,7 @@ class Learner:
         self._put_out(request.send, request.buffer)
         return self._passed(tally, seconds, request.earlier)
 
-    def evaluate(self, request: requests.Evaluate) -> replies.Passed:
+    def evaluate(self, request: Evaluate) -> PassResult:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
         shard = self._shards[request.dataset]
@@ -209,15 +238,15 @@ class Learner:
         seconds = time.monotonic() - started
         return self._passed(tally, seconds, request.earlier)
 
-    def score(self, request: requests.Score) -> replies.Scores:
-        return self._scorer.scores(self._scorer.merge(request.tallies))
+    def score(self, request: Score) -> Scores:
+        return self._evaluator.scores(self._evaluator.merge(request.tallies))
 
-    def remember(self, request: requests.Remember) -> replies.Done:
+    def remember(self, request: Remember) -> replies.Done:
         self._prepare(None, request.payload)
         self._remembered = state.read(self.network.variables)
         return replies.Done()
 
-    def recall(self, request: requests.Recall) -> replies.Done:
+    def recall(self, request: Recall) -> replies.Done:
         self._prepare(None, request.payload)
         if self._remembered:
             self._buffers.create(requests.OUTGOING, len(self._remembered))[:] = self._remembered
@@ -225,27 +254,19 @@ class Learner:
             self._put_out("all")
         return replies.Done()
 
-    def embed(self, request: requests.Embed) -> replies.Embedding:
+    def embed(self, request: Embed) -> Embedding:
         steps, size = self.network.embedding(request.layer)
         self._embedding = steps, literals.Embeddings(size, request.as_vector)
-        return replies.Embedding(size)
+        return Embedding(size)
 
-    def predict(self, request: requests.Predict) -> replies.Lines:
-        if self._predictions is None:
-            steps, form = self._embedding or (
-                self.network.steps,
-                literals.Predictions(self.batcher.answers),
-            )
-            batch = self.network.inference_batch
-            self._predictor = Predictor(lambda inputs: steps.predict(inputs, batch), self.batcher)
-            lines = literals.lines(self._predictor, form, self._shards["predict"], request.keeps)
-            self._predictions = prefetched(literals.pieces(lines))
-        piece = next(self._predictions, b"")
-        self._pieces, self._finished = self._pieces + 1, not piece
-        return replies.Lines(piece)
+    def predictions(self, request: Predict) -> Iterator[bytes]:
+        steps, form = self._embedding or (
+            self.network.steps,
+            literals.Predictions(self.batcher.answers),
+        )
+        batch = self.network.inference_batch
+        self._predictor = Predictor(lambda inputs: steps.predict(inputs, batch), self.batcher)
+        return literals.lines(self._predictor, form, self._shards["predict"], request.keeps)
 
-    def count_unanswered(self, request: requests.CountUnanswered) -> replies.Unanswered:
-        if self._predictions is None:
-            return replies.Unanswered({}, 0, 0, False)
-        bad_ids, not_finite = self._predictor.bad_ids, self._predictor.not_finite
-        return replies.Unanswered(bad_ids, not_finite, self._pieces, self._finished)
+    def count_unanswered(self, request: CountUnanswered) -> Unanswered:
+        return Unanswered(self._predictor.bad_ids, self._predictor.not_finite)

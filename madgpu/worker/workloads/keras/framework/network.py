@@ -1,4 +1,4 @@
-"""A model with its optimizer and its loss, kept for reuse: tracing one takes a second."""
+"""A model with its optimizer and its loss. It is kept for reuse, since tracing takes a second."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import MadgpuError
+from madgpu.common.errors import MadgpuError
 from madgpu.model.architecture.heads import ENSEMBLE_MEAN
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
-from madgpu.worker.keras import building, ids, private, recurrent, state
-from madgpu.worker.keras.backends import BACKENDS
-from madgpu.worker.keras.embedding import embedding_model
-from madgpu.worker.keras.errors import explained
-from madgpu.worker.keras.objective import Losses, scaling_that_matters
-from madgpu.worker.keras.steps import Steps, unwrap
+from madgpu.worker.workloads.keras.framework import building, ids, private, recurrent, state
+from madgpu.worker.workloads.keras.framework.backends import BACKENDS
+from madgpu.worker.workloads.keras.framework.embedding import embedding_model
+from madgpu.worker.workloads.keras.framework.errors import explained
+from madgpu.worker.workloads.keras.framework.objective import Losses, scaling_that_matters
+from madgpu.worker.workloads.keras.framework.steps import Steps, unwrap
 
 _BACKEND = BACKENDS[keras.backend.backend()]
 _KEPT_NETWORKS = 16
@@ -40,7 +40,7 @@ def _build(architecture: Header, shapes: list[list[int]], seed: int) -> Any:
 
 
 def _with_members(model: Any) -> Any:
-    """For an ensemble: the same layers, which put out the members' answers too."""
+    """For an ensemble, returns a model of the same layers that also gives each member's answer."""
     outputs = keras.tree.flatten(model.outputs)
     means = {
         id(each.output): each.input for each in model.layers if each.name.startswith(ENSEMBLE_MEAN)
@@ -82,7 +82,7 @@ class Network:
         self.ids = ids.trace(self.model, shapes)
         self._optimizer = inner = building.make_optimizer(compiled["optimizer"])
         if any(layer.compute_dtype == "float16" for layer in private.all_layers(self.model)):
-            # Small gradients would round to zero.
+            # Without loss scaling, small float16 gradients would round to zero.
             self._optimizer = keras.optimizers.LossScaleOptimizer(inner)
         self._trained = _with_members(self.model)
         self._optimizer.build(self._trained.trainable_variables)
@@ -108,7 +108,7 @@ class Network:
         return min(8192, max(16, _ACTIVATIONS_PER_BATCH // activations))
 
     def embedding(self, layer: str | None) -> tuple[Steps, int]:
-        """Steps that predict a layer's output, flattened, and the size of that."""
+        """Returns steps that predict a layer's flattened output, and the size of that output."""
         model = embedding_model(self.model, self._architecture, layer)
         with explained("cannot compute the embedding"):
             size = model(
@@ -128,14 +128,17 @@ class Network:
         self._optimizer.learning_rate = rate
 
     def reseed(self, generator: np.random.Generator) -> None:
-        """Dropout's random state is not a weight: each worker draws its own for each round."""
+        """Reseeds layers such as Dropout.
+
+        Their random state is not a weight, so each worker draws its own for each round.
+        """
         weights = {id(variable) for variable in self.weights}
         for variable in self.model.variables:
             if id(variable) not in weights and "int" in variable.dtype:
                 variable.assign(np.array([generator.integers(2**31), 0], variable.dtype))
 
     def load(self, data: bytearray | memoryview) -> None:
-        """Takes the weights, or the weights and the optimizer's state."""
+        """Loads either the weights alone, or the weights and the optimizer's state."""
         for variables in (self.weights, self._without_loss_scale, self.variables):
             if len(data) == state.size_of(variables):
                 state.write(variables, data)
@@ -146,12 +149,12 @@ class Network:
         )
 
     def refresh(self) -> None:
-        """Call after assigning weights."""
+        """Call this after assigning weights, to update any Normalization layers."""
         if any(
             isinstance(each, keras.layers.Normalization) for each in private.all_layers(self.model)
         ):
             building.refresh_normalization(self.model)
-            # That layer's statistics are constants in the traced graphs.
+            # That layer's statistics are constants in the traced graphs, so they are traced again.
             self.steps = _BACKEND.STEPS(self._trained, self._optimizer, self._losses, self._on_gpu)
 
 

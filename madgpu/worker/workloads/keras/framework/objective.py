@@ -1,8 +1,8 @@
-"""What training minimizes.
+"""The objective that training minimizes.
 
-A regression label is usually scaled, and its loss is still the one in the label's own units. In
-float32 that loss would vanish or overflow, so training follows its slope, divided by a constant
-that brings it near 1. The loss itself is then worked out with the metrics, in float64.
+A regression label is usually scaled, but its loss is still defined in the label's own units. In
+float32 that loss would vanish or overflow, so training follows its gradient (the "slope"), divided
+by a constant that brings it near 1. The loss itself is then computed with the metrics, in float64.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from keras import ops
 from madgpu.model.compile.params import loss_family
 from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
-from madgpu.worker.keras import custom_scores
-from madgpu.worker.keras.compiling import make_loss
+from madgpu.worker.workloads.keras.framework import custom_scores
+from madgpu.worker.workloads.keras.framework.compiling import make_loss
 
 _TINY = 1e-7
 
-# Takes the scaled label and the output.
+# A slope takes the scaled label and the output, and returns the loss's gradient for the output.
 Slope = Callable[[Any, Any], Any]
 
 
@@ -33,7 +33,7 @@ def is_followed_by_slope(label: Encoder, loss: Header) -> bool:
 
 
 def scaling_that_matters(label: Encoder, loss: Header) -> object:
-    """Two labels that agree in this can share a traced step."""
+    """Returns a key that is equal for two labels if they can share a traced step."""
     if loss["class_name"] in ("MeanSquaredError", "MeanAbsoluteError"):
         return label.scaling is not None
     return label.scaling
@@ -58,7 +58,8 @@ def _slope(loss: Header, mean: Any, divisor: Any) -> Slope:
         steep = constant(np.clip(divisor, 1e-3, 1 / _TINY))
         return lambda target, output: ops.tanh((output - target) * steep) / np.minimum(steep, 1)
 
-    # The others depend on the size of the label, or of the label plus 1, beside the error.
+    # The remaining losses depend not only on the error, but also on the size of the label (or of
+    # the label plus 1).
     origin = mean + (name == "MeanSquaredLogarithmicError")
     typical = np.hypot(origin, divisor)
     spread, centre = constant(divisor / typical), constant(origin / typical)
@@ -101,7 +102,7 @@ def _loss_for(label: Encoder, loss: Header, shape: list[int]) -> Any:
 
 
 class Losses:
-    """See `steps.Objective`. An ensemble's outputs are followed by their members' answers."""
+    """Implements `steps.Objective`. For an ensemble, the members' answers follow the outputs."""
 
     def __init__(
         self, compiled: Header, labels: list[Encoder], output_shapes: list[list[int]]
@@ -116,7 +117,7 @@ class Losses:
     ) -> tuple[Any, Any]:
         penalty = sum((ops.sum(ops.cast(each, "float32")) for each in penalties), ops.zeros(()))
         members = outputs[len(targets) :]
-        # An ensemble's penalty only steers it, so the reported loss is that of its predictions.
+        # An ensemble's penalty only guides training, so it is left out of the reported loss.
         total = reported = ops.zeros(()) if members else penalty
         for index, (output, target) in enumerate(zip(outputs, targets)):
             term = self._term(index, target, output, row_weights)
@@ -134,7 +135,7 @@ class Losses:
     def _members_term(
         self, index: int, target: Any, answers: Any, row_weights: Any, penalty: Any
     ) -> Any:
-        """Each member learns from its own error. Trained as one, they would err alike."""
+        """Each member learns from its own error. Trained as one, all would make the same errors."""
         members, units = answers.shape[1:]
         answers, target = ops.reshape(answers, [-1, units]), ops.repeat(target, members, axis=0)
         row_weights = None if row_weights is None else ops.repeat(row_weights, members)
@@ -142,5 +143,5 @@ class Losses:
         if self._by_slope[index]:
             squares = ops.mean(ops.square(answers - target), axis=1)
             error = ops.mean(squares if row_weights is None else squares * row_weights)
-        # In step with the noise that is left, so that a label without any is learnt exactly.
+        # The penalty shrinks with the remaining error, so a label without noise is learnt exactly.
         return term + penalty * ops.stop_gradient(ops.sqrt(ops.abs(error))) / len(self._losses)

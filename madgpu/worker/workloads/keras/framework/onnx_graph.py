@@ -13,15 +13,15 @@ import onnx
 import tensorflow as tf
 import tf2onnx
 
-from madgpu.errors import NOT_SUPPORTED, MadgpuError
+from madgpu.common.errors import NOT_SUPPORTED, MadgpuError
 from madgpu.protocol import Header
-from madgpu.worker import onnx_runtime
-from madgpu.worker.data.batches import Ids
-from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras import building, onnx_operations  # noqa: F401
-from madgpu.worker.keras.errors import explained
-from madgpu.worker.keras.steps import flatten, unwrap
-from madgpu.worker.predictor import Forward
+from madgpu.worker.workloads.keras import onnx_runtime
+from madgpu.worker.workloads.keras.data.batches import Ids
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.framework import building, onnx_operations  # noqa: F401
+from madgpu.worker.workloads.keras.framework.errors import explained
+from madgpu.worker.workloads.keras.framework.steps import flatten, unwrap
+from madgpu.worker.workloads.keras.predictor import Forward
 
 _OPSET = 18
 _TOLERANCE = 1e-5
@@ -37,7 +37,7 @@ def _inputs(shapes: Sequence[Sequence[int]], rows: int | None) -> list[tf.Tensor
 
 
 def keras_forward(model: keras.Model, shapes: list[list[int]]) -> Forward:
-    """For one row. It has the weights that the model has now."""
+    """Returns a function that predicts one row, with the weights that the model has now."""
     traced = tf.function(lambda *inputs: _outputs(model, inputs))
     concrete = traced.get_concrete_function(*_inputs(shapes, 1))
     return lambda inputs: [each.numpy() for each in concrete(*map(tf.constant, inputs))]
@@ -59,7 +59,7 @@ def _converted(function: Callable[..., Any], inputs: list[tf.TensorSpec]) -> Any
     graph = converted.graph
     if lacking := {node.op_type for node in graph.node if not onnx.defs.has(node.op_type)}:
         raise MadgpuError(f"{_REFUSAL}: it lacks TensorFlow's {' and '.join(sorted(lacking))}")
-    # tf2onnx takes a layer's constants, such as a Normalization layer's mean, for further inputs.
+    # tf2onnx turns a layer's constants, such as a Normalization layer's mean, into extra inputs.
     constants = {inner.name: value for value, inner in captures}
     for declared in graph.input[len(inputs) :]:
         value = constants[declared.name].numpy()
@@ -69,7 +69,7 @@ def _converted(function: Callable[..., Any], inputs: list[tf.TensorSpec]) -> Any
 
 
 def _probes(shapes: list[list[int]], ids: list[Ids]) -> Iterator[list[Rows]]:
-    """Single rows. Some begin or end in zeros, which a network may mask."""
+    """Yields single test rows. Some begin or end in zeros, which a network may mask."""
     generator = np.random.default_rng(0)
     for start, end in ((0, 0), (0, 0), (0.5, 1), (0, 0.5), (0, 1)):
         inputs = []
@@ -91,7 +91,7 @@ def _require_equal(
         for inputs in batches:
             expected = _outputs(model, list(map(tf.constant, inputs)))
             for given, wanted in zip(forward(inputs), map(np.asarray, expected)):
-                # An average over the steps of a fully masked row is NaN in both.
+                # An average over the steps of a fully masked row is NaN in both Keras and ONNX.
                 tolerance = _TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
                 if given.shape != wanted.shape or not np.allclose(
                     given, wanted, rtol=0, atol=tolerance, equal_nan=True
@@ -100,7 +100,7 @@ def _require_equal(
 
 
 def with_weights_as_inputs(model: keras.Model, shapes: list[list[int]]) -> Any:
-    """For one row."""
+    """Converts the model to a graph for one row, which takes the weights as its last inputs."""
 
     def call(*tensors: Any) -> list[Any]:
         with keras.StatelessScope(list(zip(model.weights, tensors[len(shapes) :]))):
@@ -118,8 +118,11 @@ def with_weights_as_inputs(model: keras.Model, shapes: list[list[int]]) -> Any:
 
 
 def without_weights(model: keras.Model, shapes: list[list[int]], ids: list[Ids]) -> bytes:
-    """A graph for one row, which serves any model of this architecture. It changes the weights."""
-    # A bias that starts at 0 would hide its own absence.
+    """Returns a graph for one row, which serves any model of this architecture.
+
+    It changes this model's weights.
+    """
+    # Add noise to the weights, or the check below would miss a dropped bias that starts at 0.
     generator = np.random.default_rng(0)
     for each in model.weights:
         if "float" in each.dtype:
@@ -138,7 +141,8 @@ def without_weights(model: keras.Model, shapes: list[list[int]], ids: list[Ids])
         tensor.external_data.add(key="location", value="given")
     del graph.input[len(shapes) :]
     # ONNX Runtime drops a weight that nothing reads, such as a Normalization layer's count, and
-    # then refuses to be given it. This reader is dropped later than the weights are given.
+    # then refuses a value for it. So an Identity node reads each such weight. ONNX Runtime drops
+    # that node only after it has been given the weights.
     read = {name for node in graph.node for name in node.input}
     for name in (each.name for each in graph.initializer if each.name not in read):
         graph.node.append(onnx.helper.make_node("Identity", [name], [f"{name}_unused"]))
@@ -152,7 +156,7 @@ def without_weights(model: keras.Model, shapes: list[list[int]], ids: list[Ids])
 def write_onnx_file(
     model: keras.Model, shapes: list[list[int]], ids: list[Ids], notes: Header
 ) -> bytes:
-    """With its weights, for any number of rows."""
+    """Returns an ONNX file that includes the weights, and takes any number of rows."""
     rows = [list(map(np.concatenate, zip(*_probes(shapes, ids))))]
     declared = _inputs([each.shape[1:] for each in model.inputs], None)
     try:

@@ -29,7 +29,7 @@ def _rewrite(graph: Any, node: Any, operation: str, *inputs: str) -> None:
 
 @tf_op("Erfc")
 class _Erfc:
-    """For the activation gelu."""
+    """The gelu activation needs this."""
 
     @classmethod
     def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
@@ -38,7 +38,7 @@ class _Erfc:
 
 @tf_op("Expm1")
 class _Expm1:
-    """For the activation celu."""
+    """The celu activation needs this."""
 
     @classmethod
     def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
@@ -54,7 +54,7 @@ class _Log1p:
 
 @tf_op("TruncateMod")
 class _TruncateMod:
-    """For floor division."""
+    """Floor division needs this."""
 
     @classmethod
     def version_10(cls, graph: Any, node: Any, **_: Any) -> None:

@@ -14,12 +14,12 @@ from keras.src.trainers import trainer
 
 
 def all_layers(model: Any) -> list[Any]:
-    """Those of its sub-models and wrappers too."""
+    """Returns the model's layers, including those inside sub-models and wrappers."""
     return list(model._flatten_layers(include_self=False))
 
 
 def operations(model: Any) -> list[Any]:
-    """Its layers, its sub-models' layers, and what else their graphs have, such as a sum."""
+    """Returns the layers and other operations, such as sums, of the model and its sub-models."""
     inner = getattr(model, "_operations", None) or model.layers
     return [
         each
@@ -51,7 +51,10 @@ def adam_moments(adam: Any, variable: Any) -> tuple[Any, Any]:
 
 
 def set_torch_device(device: str) -> None:
-    """For every thread. `keras.device` holds for one, and shape inference steps outside it."""
+    """Sets Keras's default device for all threads.
+
+    `keras.device` applies to only one thread, and shape inference leaves its scope.
+    """
     vars(sys.modules[backend.device_scope.__module__])["DEFAULT_DEVICE"] = device
 
 
@@ -62,5 +65,5 @@ def variables_without_memory() -> Iterator[None]:
         with keras.StatelessScope(initialize_variables=False):
             yield
     finally:
-        # Otherwise Keras would allocate them when the next stateless scope ends.
+        # Forget the new variables, or Keras would allocate them when the next stateless scope ends.
         global_state.set_global_attribute("uninitialized_variables", waiting)

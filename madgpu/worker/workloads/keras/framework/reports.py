@@ -9,12 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model.encoders.categories import Categories
-from madgpu.protocol import replies, requests
+from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.worker.buffers import Buffers
-from madgpu.worker.data.shard import Rows, Shard
-from madgpu.worker.keras.learner import Learner
+from madgpu.worker.workloads.keras.data.shard import Rows, Shard
+from madgpu.worker.workloads.keras.framework.learner import Learner
+from madgpu.worker.workloads.keras.messages.inference import (
+    Classify,
+    Confusion,
+    CountFlagged,
+    Flagged,
+    Rank,
+    Wins,
+)
 
 
 class _Classified(NamedTuple):
@@ -25,7 +31,10 @@ class _Classified(NamedTuple):
 
 
 def _keys(classes: NDArray[np.intp], probabilities: Rows) -> NDArray[np.int64]:
-    """They sort by class and then by probability, since a positive float's bits sort as it does."""
+    """Returns integers that sort by class and then by probability.
+
+    This works because the bits of a positive float sort in the same order as its value.
+    """
     return np.asarray(classes.astype(np.int64) << 32 | np.abs(probabilities).view(np.int32))
 
 
@@ -53,11 +62,9 @@ class Reports:
             yield _Classified(actual, best, probabilities.astype(np.float32))
 
     def _classes(self, output: int) -> list[str | None]:
-        label = self._learner.batcher.encoding.labels[output]
-        assert isinstance(label, Categories)
-        return label.values
+        return self._learner.batcher.encoding.labels[output].classes
 
-    def classify(self, request: requests.Classify) -> replies.Confusion:
+    def classify(self, request: Classify) -> Confusion:
         cells: Counter[tuple[int, int]] = Counter()
         keys = [np.empty(0, np.int64)]
         for actual, predicted, probabilities in self._chunks(request.output):
@@ -66,9 +73,9 @@ class Reports:
             keys.append(_keys(actual[known], probabilities[known, actual[known]]))
         self._buffers.outgoing(np.concatenate(keys).tobytes())
         names = [*self._classes(request.output), *reversed(self._shards["evaluate"].unseen), None]
-        return replies.Confusion([(names[a], p, rows) for (a, p), rows in cells.items()])
+        return Confusion([(names[a], p, rows) for (a, p), rows in cells.items()])
 
-    def rank(self, request: requests.Rank) -> replies.Wins:
+    def rank(self, request: Rank) -> Wins:
         positives = np.sort(np.frombuffer(self._buffers.incoming(request.payload), np.int64))
         classes = np.arange(len(self._classes(request.output)))
         ends = positives.searchsorted((classes + 1) << 32)
@@ -77,12 +84,12 @@ class Reports:
             keys = _keys(classes, probabilities)
             wins = 2 * ends - positives.searchsorted(keys) - positives.searchsorted(keys, "right")
             doubled += (wins * (actual[:, None] != classes)).sum(axis=0).astype(object)
-        return replies.Wins(doubled.tolist())
+        return Wins(doubled.tolist())
 
-    def count_flagged(self, request: requests.CountFlagged) -> replies.Flagged:
+    def count_flagged(self, request: CountFlagged) -> Flagged:
         thresholds = np.array(request.thresholds)
         counts = np.zeros((2, len(thresholds) + 1), np.int64)
         for actual, _, probabilities in self._chunks(request.output):
             passed = thresholds.searchsorted(probabilities[:, request.positive], "right")
             np.add.at(counts, ((actual != request.positive).astype(np.intp), passed), 1)
-        return replies.Flagged(*counts[:, ::-1].cumsum(axis=1)[:, ::-1].tolist())
+        return Flagged(*counts[:, ::-1].cumsum(axis=1)[:, ::-1].tolist())

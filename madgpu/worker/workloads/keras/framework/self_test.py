@@ -1,4 +1,4 @@
-"""doctor()'s proof that a device computes: opening it loads no cuBLAS, cuDNN or compiler."""
+"""Tests for doctor() that a device computes. Opening it loads no cuBLAS, cuDNN or compiler."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from madgpu.model.compile.params import parse_compile_params
 from madgpu.model.encoders.numbers import Numbers
-from madgpu.worker.data.batches import Examples
 from madgpu.worker.failures import summary
-from madgpu.worker.keras.backends import BACKENDS
-from madgpu.worker.keras.objective import Losses
+from madgpu.worker.workloads.keras.data.batches import Examples
+from madgpu.worker.workloads.keras.framework.backends import BACKENDS
+from madgpu.worker.workloads.keras.framework.objective import Losses
 
 _X = np.random.default_rng(0).random((64, 64), np.float32)
-# These run as training does, where recent GPUs multiply with ten bits of precision.
+# The tests run at training's precision, at which recent GPUs multiply with only ten bits.
 _TOLERANCE = 0.01
 
 _Results = tuple[Any, Any]
@@ -43,7 +43,7 @@ def _compiled_step() -> _Results:
     staged = Examples([_X], [_X[:, :1]]).map(steps.stage)
     steps.read(steps.run(staged, np.arange(64, dtype=np.int32), 64, training=True))
     if compiles and not steps.compiled:
-        raise RuntimeError("the compiler refused it, so training runs without")
+        raise RuntimeError("the compiler refused the step, so training runs uncompiled")
     return dense.kernel.value, _X.T @ _X[:, :1] / 64
 
 
@@ -63,6 +63,6 @@ def first_problem() -> str | None:
             found, expected = test()
             if not np.allclose(keras.ops.convert_to_numpy(found), expected, _TOLERANCE):
                 return f"{name} gave a wrong result; {remedy}"
-        except Exception as error:  # Each framework has its own classes.
+        except Exception as error:  # Each framework has its own exception classes.
             return f"{name} failed ({summary(error)}); {remedy}"
     return None

@@ -1,4 +1,4 @@
-"""Gets a shard's rows to the device: once if they fit there, and otherwise a chunk ahead."""
+"""Copies a shard's rows to the device: once if they all fit, and otherwise one chunk ahead."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.worker.data.batches import Batcher, Chunk, Examples, Truths, prefetched
-from madgpu.worker.data.shard import Rows, Shard
-from madgpu.worker.data.spill_file import Cache
-from madgpu.worker.keras.steps import Order, Steps
+from madgpu.worker.prefetching import prefetched
+from madgpu.worker.spill_file import Cache
+from madgpu.worker.workloads.keras.data.batches import Batcher, Chunk, Examples, Truths
+from madgpu.worker.workloads.keras.data.shard import Rows, Shard
+from madgpu.worker.workloads.keras.framework.steps import Order, Steps
 
 
 class Staged(NamedTuple):
     examples: Examples
-    # The examples to take, and their truths in that order.
+    # The indexes of the examples to use, and their truths in that order.
     order: Order
     truths: Truths
 
@@ -32,7 +33,10 @@ class _Resident(NamedTuple):
 
 class Stager:
     def __init__(self, cache: Cache, device_bytes: int = 0, shares_memory: bool = False) -> None:
-        """Rows may take `device_bytes` of the device, which may be part of the host's memory."""
+        """Rows may take up to `device_bytes` of the device's memory.
+
+        `shares_memory` says that this memory is part of the host's.
+        """
         self._cache, self._device_bytes, self._shares_memory = cache, device_bytes, shares_memory
         self._residents: list[_Resident] = []
 
@@ -40,8 +44,12 @@ class Stager:
     def keeps_rows(self) -> bool:
         return self._device_bytes > 0
 
+    def forget(self) -> None:
+        """Removes from the device the rows that an earlier model trained on."""
+        self._residents = []
+
     def give_up(self) -> bool:
-        """Leaves the device to the model from now on. False if no rows were there."""
+        """Stops keeping rows on the device. Returns whether any rows were there."""
         had_rows = bool(self._residents)
         self._residents, self._device_bytes = [], 0
         return had_rows
@@ -55,7 +63,7 @@ class Stager:
         steps: Steps,
         class_weights: Rows | None = None,
     ) -> Iterator[Staged]:
-        """`order` has indexes of the shard's positions."""
+        """Yields the rows on the device, in chunks. `order` has indexes into `shard.positions`."""
 
         def staged(rows: Rows) -> Chunk:
             examples, truths = batcher.chunk(rows, shard.layout, class_weights)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.protocol import Header
-from madgpu.worker.keras import private
+from madgpu.worker.workloads.keras.framework import private
 
 
 def _dtype(variable: Any) -> np.dtype[Any]:
@@ -45,23 +45,23 @@ def read_into(data: bytearray | memoryview, variables: Sequence[Any]) -> None:
 
 def write(variables: Sequence[Any], data: bytearray | memoryview) -> None:
     for variable, view in _views(variables, data):
-        # A copy: a framework may keep the array, and the buffer is only lent.
+        # `astype` makes a copy, because a framework may keep the array and the buffer is only lent.
         variable.assign(view.astype(variable.dtype))
 
 
 def merge_layout(model: Any, variables: Sequence[Any]) -> Header:
     """The parts of the buffer that a plain mean would get wrong (see `merging.WeightedMean`)."""
-    first_word, exact, word = {}, [], 0
+    first_slot, exact, slot = {}, [], 0
     for variable in variables:
-        words = size_of([variable]) // 4
-        first_word[id(variable)] = word
+        slots = size_of([variable]) // 4
+        first_slot[id(variable)] = slot
         if _dtype(variable).kind != "f":
-            exact.append([word, words])
-        word += words
+            exact.append([slot, slots])
+        slot += slots
     moments = [
         [
-            first_word[id(layer.moving_mean)],
-            first_word[id(layer.moving_variance)],
+            first_slot[id(layer.moving_mean)],
+            first_slot[id(layer.moving_variance)],
             math.prod(layer.moving_mean.shape),
         ]
         for layer in private.all_layers(model)

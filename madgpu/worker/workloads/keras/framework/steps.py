@@ -1,4 +1,4 @@
-"""Runs a model over rows on its device, many steps to each call into the framework."""
+"""Runs a model over rows on its device, with many steps in each call into the framework."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.worker.data.batches import Examples
-from madgpu.worker.data.shard import Rows
+from madgpu.worker.workloads.keras.data.batches import Examples
+from madgpu.worker.workloads.keras.data.shard import Rows
 
 # Indexes of rows.
 Order = NDArray[np.int32]
 
 
 def flatten(outputs: Any) -> list[Any]:
-    # Not at the top: a backend's module imports this one before it has set its framework up.
+    # Keras is imported late, because a backend's module imports this one before it has set its
+    # framework up.
     import keras
 
     return list(keras.tree.flatten(outputs))
@@ -34,20 +35,21 @@ class Objective(Protocol):
     def __call__(
         self, outputs: list[Any], targets: list[Any], row_weights: Any, penalties: list[Any]
     ) -> tuple[Any, Any]:
-        """For one batch: what is minimized, and the part of the loss that is reported from here."""
+        """Returns a batch's value to minimize, and the part of its loss that is computed here."""
 
 
 class Batches(NamedTuple):
-    """What some steps put out. The device may still be working on it."""
+    """The results of several steps. The device may still be computing them."""
 
-    # [steps]
+    # The shape is [steps].
     losses: Any
-    # [steps, batch, ...]. In training, each row's as they were before its step.
+    # Each has the shape [steps, batch, ...]. In training, a row's outputs are from before its step
+    # updated the weights.
     outputs: list[Any]
 
 
 class Outcome(NamedTuple):
-    # Summed over the rows.
+    # The loss, summed over the rows.
     loss: float
     outputs: list[Rows]
 
@@ -56,7 +58,7 @@ class Steps(abc.ABC):
     def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
         self._model, self._optimizer, self._objective = model, optimizer, objective
         self._on_gpu = on_gpu
-        # Whether the steps run as one compiled program. A model that cannot turns this off.
+        # Whether the steps run as one compiled program. It is turned off if compiling fails.
         self.compiled = self._compiles()
 
     def rehearse(self, empty: Examples) -> None:  # noqa: B027
@@ -72,12 +74,13 @@ class Steps(abc.ABC):
     def _precision(self, training: bool) -> contextlib.AbstractContextManager[object]:
         """From the A100 on, GPUs multiply in TF32, which has ten bits of precision.
 
-        Training keeps the framework's default, for its speed. Answers must agree with the CPU's.
+        Training keeps the framework's default, for its speed. Evaluation and prediction use full
+        float32, because their results must agree with the CPU's.
         """
         return self._full_float32() if self._on_gpu and not training else contextlib.nullcontext()
 
     def read(self, results: list[Batches]) -> Outcome:
-        """Waits for the device. Any thread may call it."""
+        """Waits for the device, and copies the results to the host. Any thread may call this."""
         loss, parts = 0.0, []
         for losses, outputs in results:
             arrays = list(map(self._to_numpy, outputs))
@@ -94,7 +97,7 @@ class Steps(abc.ABC):
         return [np.concatenate(list(map(self._to_numpy, output))) for output in zip(*batches)]
 
     def _answers(self, outputs: list[Any]) -> list[Any]:
-        """Any further outputs are for the objective alone."""
+        """Drops any extra outputs, such as an ensemble's members, which only the objective uses."""
         return outputs[: len(self._objective.output_shapes)]
 
     def weights_are_finite(self) -> bool:
@@ -113,15 +116,15 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def _all_finite(self, tensors: list[Any]) -> Any:
-        """On the device: copying a large model to the host would take longer than an epoch."""
+        """Checks on the device, since copying a large model to the host would outlast an epoch."""
 
     @abc.abstractmethod
     def stage(self, array: NDArray[Any]) -> Any:
-        """Puts it on the device. Any thread may call it."""
+        """Copies the array to the device. Any thread may call this."""
 
     @abc.abstractmethod
     def _run(self, staged: Examples, matrix: Order, training: bool) -> Batches:
-        """A step for each row of the matrix."""
+        """Runs a step for each row of the matrix, which has the indexes of that step's batch."""
 
     @abc.abstractmethod
     def _forward(self, inputs: list[Rows]) -> list[Any]: ...

@@ -11,9 +11,9 @@ import io
 import h5py
 import numpy as np
 
-from madgpu.errors import BAD_DATA, MadgpuError
-from madgpu.model import limits
-from madgpu.model.signatures import shown
+from madgpu.common import limits
+from madgpu.common.errors import BAD_DATA, MadgpuError
+from madgpu.model.allow_lists.signatures import shown
 
 # A layer has some groups and arrays of its own, and the optimizer has more for each.
 _MOST_OBJECTS = 50 * limits.LAYERS
@@ -26,7 +26,7 @@ def copy_plain_weights(data: bytes, path: str) -> None:
 
 
 def has_trained_optimizer(path: str) -> bool:
-    """`path` is such a copy. An optimizer's first variable counts its steps."""
+    """`path` comes from `copy_plain_weights`. An optimizer's first variable counts its steps."""
     with h5py.File(path, "r") as file:
         steps = file.get("optimizer/vars/0")
         return isinstance(steps, h5py.Dataset) and bool(np.any(steps[()]))

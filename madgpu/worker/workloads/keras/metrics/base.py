@@ -1,4 +1,4 @@
-"""What every metric reads, and how it gathers rows over chunks and shards."""
+"""The values that metrics read, and the base class that tallies them over chunks and shards."""
 
 from __future__ import annotations
 
@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.model.encoders.categories import Categories
 from madgpu.protocol import Header
-from madgpu.worker.answers import Answer
-from madgpu.worker.data.shard import Rows
+from madgpu.worker.workloads.keras.data.answers import Answer
+from madgpu.worker.workloads.keras.data.shard import Rows
 
 Values = NDArray[np.float64]
 
 
 class Scored:
-    """One output's rows beside their labels. A sequence's or an image's steps count as rows."""
+    """One output's values for some rows, with their labels.
+
+    Each step of a sequence, and each pixel of an image, counts as a row.
+    """
 
     def __init__(self, answer: Answer, truth: NDArray[Any], output: Rows) -> None:
         self.answer, self._truth, self._output = answer, truth, output
-        self.has_classes = isinstance(answer.label, Categories)
+        self.has_classes = answer.label.has_classes
         self._width = output.size // len(output) if self.has_classes else (answer.shape or [1])[-1]
         # Whether each row has exactly one class.
         self.is_exclusive = self.has_classes or answer.family in ("sparse", "categorical")
@@ -40,7 +42,7 @@ class Scored:
 
     @property
     def probabilities(self) -> NDArray[Any]:
-        """A column for each class, also where one unit stands for two."""
+        """Has a column for each class, even if the output has one unit for two classes."""
         return self._classes[0]
 
     @property
@@ -49,7 +51,7 @@ class Scored:
 
     @functools.cached_property
     def actual(self) -> NDArray[np.intp]:
-        """-1 for a class that the model does not have."""
+        """Each row's true class, or -1 for a class that the model does not have."""
         if self.has_classes or self.answer.family == "sparse":
             return self._truth.ravel().astype(np.intp)
         return np.asarray(self.expected.argmax(axis=1))
@@ -60,7 +62,7 @@ class Scored:
 
     @functools.cached_property
     def expected(self) -> Values:
-        """With `found` and `raw`: a column for each unit of the output."""
+        """The labels. Like `found` and `raw`, it has a column for each unit of the output."""
         if self.has_classes or self.answer.family == "sparse":
             return self.one_hot[:, -self._width :].astype(np.float64)
         return self._steps(self._truth).astype(np.float64)
@@ -73,7 +75,7 @@ class Scored:
 
     @property
     def raw(self) -> Values:
-        """Scores, before any sigmoid or softmax that the network leaves out."""
+        """The network's own outputs, with no sigmoid or softmax added, or a regression's values."""
         if self.answer.family == "regression":
             return self.found
         return self._steps(self._output).astype(np.float64)
@@ -84,7 +86,7 @@ class Scored:
 
 
 class Metric(abc.ABC):
-    """Its tally is a table of numbers."""
+    """A metric summarizes rows in a tally, which is an array that can be merged with others."""
 
     def __init__(self, spec: Header, answer: Answer) -> None:
         self.class_name: str = spec["class_name"]
@@ -99,4 +101,4 @@ class Metric(abc.ABC):
 
     @abc.abstractmethod
     def result(self, tally: Values) -> float:
-        """NaN or infinite where it is undefined."""
+        """Returns the metric's value, which is NaN or infinite if the metric is undefined."""

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.model.compile.metric_rules import F_SCORES, described_class
-from madgpu.model.encoders.categories import Categories
-from madgpu.worker.metrics.base import Metric, Scored, Values
-from madgpu.worker.metrics.kept_scores import KeptScores
+from madgpu.model.encoders.categories import as_classes
+from madgpu.worker.workloads.keras.metrics.base import Metric, Scored, Values
+from madgpu.worker.workloads.keras.metrics.kept_scores import KeptScores
 
 _COUNTS = ("TruePositives", "FalsePositives", "FalseNegatives", "TrueNegatives")
 COUNTED = (*_COUNTS, *F_SCORES, "Precision", "Recall")
@@ -22,8 +22,8 @@ MOST_POINTS = 2**14
 
 class _Decisions(Metric):
     def _described(self) -> int | None:
-        label = self.answer.label
-        if not isinstance(label, Categories):
+        label = as_classes(self.answer.label)
+        if not label:
             return self.config.get("class_id")
         spec = {"class_name": self.class_name, "config": self.config}
         return described_class(spec, label, one_unit=math.prod(self.answer.shape) == 1)
@@ -40,12 +40,12 @@ class _Decisions(Metric):
 
     @staticmethod
     def _is_defined(scored: Scored) -> bool:
-        """A regression's label has no classes, unless it is 0 or 1."""
+        """These metrics are defined for a regression only if all its labels are 0 or 1."""
         return scored.answer.family != "regression" or bool(np.isin(scored.expected, (0, 1)).all())
 
 
 class Counted(_Decisions):
-    """For each class: its four counts, in the order of _COUNTS."""
+    """Its tally has a column for each class, with the four counts in the order of `_COUNTS`."""
 
     def _called(self, scored: Scored, scores: NDArray[Any]) -> NDArray[np.bool_]:
         config = self.config
@@ -53,7 +53,7 @@ class Counted(_Decisions):
         if "top_k" in config:
             rank = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1)
             return np.asarray((rank < config["top_k"]) & (scores > (threshold or -np.inf)))
-        # For a class that the user chose, and for F scores, the decision is predict's own.
+        # For a class that the user chose, and for F scores, count the class that predict returns.
         chosen = self._described() is not None and (
             "class_id" not in config or scores.shape[1] == 2
         )
@@ -69,7 +69,7 @@ class Counted(_Decisions):
         truths, called = self._columns(truths), self._columns(self._called(scored, scores))
         cells = [truths & called, ~truths & called, truths & ~called, ~truths & ~called]
         counts = np.array([cell.sum(axis=0) for cell in cells], np.float64)
-        # Rows of classes that the model does not have are misses of one more class.
+        # Rows of classes that the model does not have count as false negatives of an extra class.
         unseen = (~scored.known).sum() if self._described() is None else 0
         counts = np.hstack([counts, [[0], [0], [unseen], [0]]])
         return counts if self._is_defined(scored) else counts * np.nan
@@ -93,10 +93,10 @@ class Counted(_Decisions):
 class Walk(NamedTuple):
     """How far a curve has been followed, from its highest score down."""
 
-    # Of the whole curve.
+    # The totals of the whole curve.
     positives: float
     negatives: float
-    # Of the scores that have been passed.
+    # The true and false positives among the scores that have been passed.
     hits: float = 0
     false_alarms: float = 0
     # The area so far, or the best point.
@@ -104,16 +104,23 @@ class Walk(NamedTuple):
 
 
 def exact_curve(parts: Sequence[Values]) -> Values:
-    """Joins curves, or any columns of a score, its positives and its negatives."""
+    """Merges tallies into one curve, with a column for each distinct score, highest first.
+
+    Each column of a part has a score, its positives and its negatives. Parts need not be sorted.
+    """
     scores, positives, negatives = np.hstack(parts)
     lowered, point = np.unique(-scores, return_inverse=True)
     return np.array([-lowered, np.bincount(point, positives), np.bincount(point, negatives)])
 
 
 class Curve(_Decisions):
-    """For each distinct score, highest first: the score, its positives and its negatives."""
+    """A metric over all thresholds, such as AUC.
 
-    # For evaluate, which needs every score: see `exact_curves.py`.
+    Its tally has a column for each distinct score, highest first, with the score and its counts of
+    positives and negatives.
+    """
+
+    # This is set for evaluate, which needs every score. See `exact_curves.py`.
     kept: KeptScores | None = None
 
     def tally(self, scored: Scored) -> Values:
@@ -131,7 +138,7 @@ class Curve(_Decisions):
         return self.follow(Walk(tally[1].sum(), tally[2].sum()), tally).result
 
     def follow(self, walk: Walk, stretch: Values) -> Walk:
-        """`stretch` is the next part of the curve."""
+        """Advances the walk over `stretch`, which is the next part of the curve."""
         hits = np.cumsum(np.append(walk.hits, stretch[1]))
         false_alarms = np.cumsum(np.append(walk.false_alarms, stretch[2]))
         recall, specificity = hits / walk.positives, 1 - false_alarms / walk.negatives
@@ -157,7 +164,11 @@ class Curve(_Decisions):
 
 
 def _thinned(curve: Values) -> Values:
-    """Keeps the curve fine wherever either class is dense, and at the top, which sets precision."""
+    """Merges neighbouring scores, so that the curve has at most `MOST_POINTS` points.
+
+    It keeps most detail where either class is dense, and at the highest scores, on which precision
+    depends.
+    """
     scores, positives, negatives = curve
     rows = np.nan_to_num(positives + negatives, nan=1)
     parts = [np.cumsum(np.nan_to_num(each)) for each in (positives, negatives)]

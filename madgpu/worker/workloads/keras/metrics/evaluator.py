@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from madgpu.model.compile.outputs import metrics_for
 from madgpu.protocol import Header
-from madgpu.protocol.replies import Scores, Tally
-from madgpu.worker.answers import Answer
-from madgpu.worker.data.batches import Truths
-from madgpu.worker.data.shard import Rows
-from madgpu.worker.metrics import decisions, means
-from madgpu.worker.metrics.base import Metric, Scored, Values
+from madgpu.worker.workloads.keras.data.answers import Answer
+from madgpu.worker.workloads.keras.data.batches import Truths
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.messages.training import Scores, Tally
+from madgpu.worker.workloads.keras.metrics import decisions, means
+from madgpu.worker.workloads.keras.metrics.base import Metric, Scored, Values
+
+MetricMaker = Callable[[Header, Answer], Metric]
 
 
 def make_metric(spec: Header, answer: Answer) -> Metric:
     name = spec["class_name"]
-    if "package" in spec:
-        from madgpu.worker.keras.custom_scores import CustomMetric
-
-        return CustomMetric(spec, answer)
     if name == "R2Score":
         return means.RSquared(spec, answer)
     if name in means.NAMES:
@@ -31,7 +29,10 @@ def make_metric(spec: Header, answer: Answer) -> Metric:
 
 
 def _in_label_units(answer: Answer, truth: Values, output: Rows) -> Values:
-    """Each row's loss, where training only follows its slope: see `keras/objective.py`."""
+    """Returns each row's loss, for a scaled label.
+
+    Training computes only the gradient of such a loss. See `../framework/objective.py`.
+    """
     name, found = answer.loss["class_name"], answer.unrounded(output)
     if name == "MeanAbsolutePercentageError":
         # Unlike the metric, the loss must stay finite.
@@ -45,16 +46,18 @@ def plain(value: float) -> float | None:
     return float(f"{value:.10g}") if math.isfinite(value) else None
 
 
-class Scorer:
-    def __init__(self, compiled: Header, answers: list[Answer]) -> None:
+class Evaluator:
+    def __init__(self, compiled: Header, answers: list[Answer], from_package: MetricMaker) -> None:
+        """`from_package` makes the metrics that come from an allowed package."""
         self._answers = answers
         self._loss_weights = compiled["loss_weights"] or [1.0] * len(answers)
-        # By the name that it is reported under, with its output's position.
+        # Maps the name under which a metric is reported to its output's index and the metric.
         self._metrics: dict[str, tuple[int, Metric]] = {}
         for index, answer in enumerate(answers):
-            prefix = f"{answer.label.name}_" * (len(answers) > 1)
+            prefix = f"{answer.label.name}_" if len(answers) > 1 else ""
             for spec in metrics_for(compiled, index):
-                self._metrics[prefix + spec["config"]["name"]] = index, make_metric(spec, answer)
+                make = from_package if "package" in spec else make_metric
+                self._metrics[prefix + spec["config"]["name"]] = index, make(spec, answer)
 
     @property
     def curves(self) -> dict[str, decisions.Curve]:
@@ -63,7 +66,7 @@ class Scorer:
         return {name: each for name, (_, each) in named if isinstance(each, decisions.Curve)}
 
     def begin(self) -> Tally:
-        """Starts a pass over the rows, and gives the tally of none."""
+        """Starts a pass over the rows, and returns an empty tally."""
         for curve in self.curves.values():
             if curve.kept:
                 curve.kept.clear()
@@ -71,7 +74,7 @@ class Scorer:
 
     @np.errstate(all="ignore")
     def tally(self, truths: Truths, loss: float, outputs: list[Rows]) -> Tally:
-        """`loss` is the part that the framework reports."""
+        """Tallies one chunk. `loss` is the part of its loss that the framework has computed."""
         parts = list(zip(self._answers, truths.labels, outputs))
         for (answer, truth, output), weight in zip(parts, self._loss_weights):
             answer.require_probabilities(output)
@@ -79,7 +82,7 @@ class Scorer:
                 losses = _in_label_units(answer, truth, output) * truths.weights
                 loss += weight * float(losses[truths.known].sum())
         scored = [Scored(*part) for part in parts]
-        # Nothing can be said of outputs that are not numbers.
+        # An output with a NaN or an infinite value makes its metrics undefined.
         finite = [np.isfinite(output).all() for output in outputs]
         tallies = {
             name: (metric.tally(scored[index]) * (1 if finite[index] else np.nan)).tolist()

@@ -1,4 +1,4 @@
-"""Every score of one curve on one shard, in the job's cache."""
+"""Keeps every score of one curve on one shard, in the job's cache."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.worker.data.spill_file import Cache, SpillFile
-from madgpu.worker.metrics.base import Values
+from madgpu.worker.spill_file import Cache, SpillFile
+from madgpu.worker.workloads.keras.metrics.base import Values
 
 
 class _Run(NamedTuple):
@@ -38,12 +38,15 @@ class KeptScores:
                 self._file.append(run.tobytes())
 
     def between(self, low: float | None, high: float | None) -> Values:
-        """Columns of a score, its positives and its negatives, for low <= score < high."""
+        """Returns the scores from `low` up to, but not including, `high`.
+
+        Each column has a score, and its counts of positives and negatives.
+        """
         parts = [np.empty((3, 0))]
         data = self._file.map() if self._runs else b""
         for run in self._runs:
             scores = np.frombuffer(data, run.dtype, run.length, run.offset)
-            # Bisecting by Python's floats compares exactly, and converts no array.
+            # Bisecting with Python's floats compares exactly, and avoids converting the array.
             start = 0 if low is None else bisect.bisect_left(scores, low, key=float)
             stop = run.length if high is None else bisect.bisect_left(scores, high, key=float)
             distinct, counts = np.unique(scores[start:stop], return_counts=True)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from madgpu.protocol import Header
-from madgpu.worker.metrics.base import Metric, Scored, Values
+from madgpu.worker.workloads.keras.metrics.base import Metric, Scored, Values
 
 # Keras's guard against the logarithm of 0.
 _EPSILON = 1e-7
 
-# From labels, predictions and the metric's arguments to the values whose mean it is.
+# A formula takes labels, predictions and the metric's arguments. It returns values to average.
 Formula = Callable[[Values, Values, Header], Values]
 
 
@@ -124,7 +124,7 @@ class Mean(Metric):
             by_class = wide or (name == "accuracy" and scored.is_exclusive)
         if by_class:
             return np.asarray(scored.predicted == scored.actual)
-        # A threshold that cannot be a probability is meant for the scores.
+        # A threshold that cannot be a probability applies to the raw scores.
         threshold = 0.5 if threshold is None else threshold
         called = (scored.found if 0 < threshold < 1 else scored.raw) > threshold
         return np.asarray((called == (scored.expected > 0.5)) & scored.known[:, None])
@@ -135,7 +135,11 @@ class Mean(Metric):
 
 
 class RSquared(Metric):
-    """For each column: rows, an origin, the labels' mean from it, their spread, and the errors."""
+    """Its tally has five numbers for each column of the label.
+
+    They are the number of rows, an origin, the labels' mean relative to that origin, their sum of
+    squared deviations, and the sum of squared errors.
+    """
 
     def tally(self, scored: Scored) -> Values:
         y = scored.expected

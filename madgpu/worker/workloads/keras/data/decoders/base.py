@@ -1,4 +1,4 @@
-"""What every decoder does."""
+"""The base class of the decoders."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from typing import ClassVar, Generic, TypeVar
 
 from madgpu.model.encoders import raw
-from madgpu.protocol import requests
-from madgpu.protocol.row_buffer import NULL_TEXT
-from madgpu.worker.data.shard import Rows
+from madgpu.model.row_layout import NULL_TEXT
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.messages.datasets import Adapt
 
 Own = TypeVar("Own", bound=raw.Raw)
 
 
 class Unreadable(Exception):
-    """Its text says what the value is."""
+    """A value cannot be decoded. The message describes it, such as "an array of 3 axes"."""
 
 
 class Decoder(abc.ABC, Generic[Own]):
-    # Whether its library lets other threads run.
+    # Whether the decoder's library releases the GIL, so that threads can decode in parallel.
     is_parallel: ClassVar[bool] = False
 
     def __init__(self, encoder: Own) -> None:
@@ -27,22 +27,27 @@ class Decoder(abc.ABC, Generic[Own]):
 
     @classmethod
     @abc.abstractmethod
-    def adapt(cls, encoder: Own, sample: Sequence[bytes], request: requests.Adapt) -> None:
+    def adapt(cls, encoder: Own, sample: Sequence[bytes], request: Adapt) -> None:
         """Gives the encoder its shape, and whatever else it learns from the column."""
 
+    @classmethod
+    def warning(cls, encoder: Own, sample: Sequence[bytes]) -> str | None:
+        """Returns a warning for the user about the sample that the encoder was adapted to."""
+        return None
+
     @abc.abstractmethod
-    def _decode(self, field: bytes, words: Rows) -> float:
-        """Returns the state."""
+    def _decode(self, field: bytes, slots: Rows) -> float:
+        """Fills the slots, and returns the value's state: `raw.WHOLE`, `CUT` or `MISSING`."""
 
-    def _blank(self, words: Rows) -> None:
-        words[:] = 0
+    def _blank(self, slots: Rows) -> None:
+        slots[:] = 0
 
-    def decode(self, field: bytes, words: Rows) -> str | None:
-        """Fills the column's words of one row. Says what the value is if it is unreadable."""
-        self._blank(words[1:])
+    def decode(self, field: bytes, slots: Rows) -> str | None:
+        """Fills the column's slots of one row. Returns a description of an unreadable value."""
+        self._blank(slots[1:])
         try:
-            words[0] = raw.MISSING if field == NULL_TEXT else self._decode(field, words[1:])
+            slots[0] = raw.MISSING if field == NULL_TEXT else self._decode(field, slots[1:])
         except Unreadable as error:
-            words[0] = raw.UNREADABLE
+            slots[0] = raw.UNREADABLE
             return str(error)
         return None

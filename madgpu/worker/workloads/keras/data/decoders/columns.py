@@ -1,4 +1,4 @@
-"""Decodes one column of a scan, and keeps what the user should hear of it."""
+"""Decodes one column of a scan, and counts the values that were cut or unreadable."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from madgpu.model.encoders import raw
-from madgpu.worker.data.decoders import decoder_class
-from madgpu.worker.data.shard import Rows
+from madgpu.worker.workloads.keras.data.decoders import decoder_class
+from madgpu.worker.workloads.keras.data.shard import Rows
 
 _EXAMPLES = 3
-# Each may hold a whole picture in memory.
+# Each thread may hold a whole picture in memory.
 _MOST_THREADS = 8
 
 
@@ -20,7 +20,7 @@ class DecodedColumn:
     def __init__(self, encoder: raw.Raw, threads: int) -> None:
         self._decoder = decoder_class(encoder)(encoder)
         self._threads = min(threads, _MOST_THREADS) if self._decoder.is_parallel else 1
-        # See `replies.RowCounts`.
+        # See `RowCounts`.
         self.cut = self.unreadable = 0
         self.examples: list[tuple[str, str, int, str]] = []
 

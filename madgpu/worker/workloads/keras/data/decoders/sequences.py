@@ -1,4 +1,4 @@
-"""Arrays of varying length, from the server's binary form."""
+"""Decodes arrays of varying length from the server's binary format."""
 
 from __future__ import annotations
 
@@ -11,23 +11,24 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders import raw
 from madgpu.model.encoders.base import LARGEST
 from madgpu.model.encoders.sequences import Sequences
-from madgpu.protocol import requests
-from madgpu.worker.data.decoders.base import Decoder, Unreadable
-from madgpu.worker.data.shard import Rows
+from madgpu.worker.workloads.keras.data.decoders.base import Decoder, Unreadable
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.messages.datasets import Adapt
 
 _ELEMENT = np.dtype([("length", ">i4"), ("value", ">f8")])
-# Unless the network's input has more.
+# The most steps that are kept, unless the network's input declares more.
 _MOST_STEPS = 2048
-# It tells a real step from padding of zeros, and changes no result.
+# A real step of all zeros gets this value, so that it is not masked as padding. The value is too
+# small to change a result.
 _NEARLY_ZERO = 1e-30
 
 
 def _steps(field: bytes) -> NDArray[np.float64]:
-    """A row for each step. NaN is missing."""
+    """Returns an array with a row for each step. A missing value is NaN."""
     (axes,) = struct.unpack_from(">i", field)
     if axes > 2:
         raise Unreadable(f"an array of {axes} axes")
@@ -38,7 +39,7 @@ def _steps(field: bytes) -> NDArray[np.float64]:
 
 class SequenceDecoder(Decoder[Sequences]):
     @classmethod
-    def adapt(cls, encoder: Sequences, sample: Sequence[bytes], request: requests.Adapt) -> None:
+    def adapt(cls, encoder: Sequences, sample: Sequence[bytes], request: Adapt) -> None:
         arrays = []
         for field in sample:
             with contextlib.suppress(Unreadable):
@@ -61,10 +62,10 @@ class SequenceDecoder(Decoder[Sequences]):
             encoder.mean = values.mean(axis=0).filled(0).tolist()
             encoder.divisor = [each or 1.0 for each in values.std(axis=0).filled(0).tolist()]
 
-    def _blank(self, words: Rows) -> None:
-        words[: self.encoder.size], words[self.encoder.size :] = self.encoder.padding, 0
+    def _blank(self, slots: Rows) -> None:
+        slots[: self.encoder.size], slots[self.encoder.size :] = self.encoder.padding, 0
 
-    def _decode(self, field: bytes, words: Rows) -> float:
+    def _decode(self, field: bytes, slots: Rows) -> float:
         encoder, given = self.encoder, _steps(field)
         width = encoder.size // encoder.steps
         if len(given) and given.shape[1] != width:
@@ -77,6 +78,6 @@ class SequenceDecoder(Decoder[Sequences]):
         steps[gaps] = 0
         if encoder.masked and encoder.padding == 0:
             steps[~steps.any(axis=1)] = _NEARLY_ZERO
-        words[: steps.size] = steps.ravel()
-        words[encoder.size : encoder.size + len(steps)] = 1
+        slots[: steps.size] = steps.ravel()
+        slots[encoder.size : encoder.size + len(steps)] = 1
         return raw.CUT if len(given) > len(steps) else raw.WHOLE

@@ -1,4 +1,4 @@
-"""Texts, through SentencePiece, which needs no spaces between words and so takes any script."""
+"""Tokenizes texts with SentencePiece, which needs no spaces and so works for any script."""
 
 from __future__ import annotations
 
@@ -14,21 +14,22 @@ import numpy as np
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2 as model_proto
 
-from madgpu.errors import BAD_DATA, MadgpuError
+from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders import raw
 from madgpu.model.encoders.texts import FIRST_ID, Terms, Tokens
-from madgpu.protocol import requests
-from madgpu.worker.data.decoders.base import Decoder
-from madgpu.worker.data.shard import Rows
+from madgpu.worker.workloads.keras.data.decoders.base import Decoder
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.messages.datasets import Adapt
 
 _PIECES, _PAIRS = 8_000, 32_000
 _FEWEST_IDS = 8
-# In capitals, which no text has once its case is folded.
+# These are in capitals, so they cannot occur in a text once its case is folded.
 _PAD, _UNKNOWN = "<PAD>", "<UNKNOWN>"
-# SentencePiece learns no piece from these, and it would skip every text that has the last one.
+# SentencePiece learns no piece from these characters, and would skip every text that has the last
+# of them. They are replaced with spaces.
 _RESERVED = dict.fromkeys([0, 0x2581, 0x2585], " ")
 _MOST_TOKENS = 512
-# A row has room for this share of the texts, whole.
+# A row is made long enough to hold this share of the texts without cutting them.
 _WHOLE = 0.99
 
 
@@ -38,7 +39,7 @@ def _plain(field: bytes) -> str:
 
 
 def _learn_pieces(texts: Sequence[str], ids: int) -> list[str]:
-    # Each character needs an id, so in a small vocabulary the rare ones go.
+    # Each character needs an id, so a small vocabulary drops the rare ones.
     characters = Counter("".join(texts).replace(" ", ""))
     rare = {ord(each): " " for each, _ in characters.most_common()[(ids - FIRST_ID) // 2 :]}
     file = io.BytesIO()
@@ -66,7 +67,7 @@ def _learn_pieces(texts: Sequence[str], ids: int) -> list[str]:
 
 
 def _tokenizer(pieces: Sequence[str]) -> Any:
-    """Made from the pieces alone, so that a model stores no file for a library to parse."""
+    """Builds a tokenizer from the pieces alone, so a model stores no file that needs parsing."""
     proto, kinds = model_proto.ModelProto(), model_proto.ModelProto.SentencePiece
     proto.trainer_spec.model_type = model_proto.TrainerSpec.BPE
     proto.normalizer_spec.name = "identity"
@@ -78,7 +79,7 @@ def _tokenizer(pieces: Sequence[str]) -> Any:
 
 
 def _tokenized(encoder: Tokens, sample: Sequence[bytes], ids: int | None) -> list[list[int]]:
-    """Gives the encoder its pieces."""
+    """Learns the encoder's pieces from the sample, and returns the sample's texts as tokens."""
     texts = [text for text in map(_plain, sample) if text]
     learnable = [text.translate(_RESERVED) for text in texts]
     if not any(map(str.strip, learnable)):
@@ -102,15 +103,15 @@ class TokenDecoder(Decoder[Tokens]):
         self._tokenizer = _tokenizer(encoder.pieces)
 
     @classmethod
-    def adapt(cls, encoder: Tokens, sample: Sequence[bytes], request: requests.Adapt) -> None:
+    def adapt(cls, encoder: Tokens, sample: Sequence[bytes], request: Adapt) -> None:
         texts = _tokenized(encoder, sample, request.ids)
         declared = request.declared[0] if request.declared else None
         encoder.shape = [declared or _room_for(list(map(len, texts)))]
 
-    def _decode(self, field: bytes, words: Rows) -> float:
+    def _decode(self, field: bytes, slots: Rows) -> float:
         tokens = self._tokenizer.encode(_plain(field))
-        words[: len(tokens)] = tokens[: len(words)]
-        return raw.CUT if len(tokens) > len(words) else raw.WHOLE
+        slots[: len(tokens)] = tokens[: len(slots)]
+        return raw.CUT if len(tokens) > len(slots) else raw.WHOLE
 
 
 class TermDecoder(Decoder[Terms]):
@@ -121,28 +122,28 @@ class TermDecoder(Decoder[Terms]):
         self._rarities = np.array(encoder.rarities)
 
     @classmethod
-    def adapt(cls, encoder: Terms, sample: Sequence[bytes], request: requests.Adapt) -> None:
+    def adapt(cls, encoder: Terms, sample: Sequence[bytes], request: Adapt) -> None:
         texts = _tokenized(encoder, sample, None)
         pairs = Counter(pair for text in texts for pair in sorted(set(itertools.pairwise(text))))
         encoder.pairs = [list(pair) for pair, count in pairs.most_common(_PAIRS) if count > 1]
         pair_ids = _pair_ids(encoder)
         terms = [_terms(text, pair_ids) for text in texts]
         having = Counter(term for own in terms for term in own)
-        # A term of one text alone would only serve to remember that text.
+        # A term that occurs in only one text gets no weight, since it could only memorize it.
         encoder.rarities = [
             round(1 + math.log(len(texts) / having[term]), 3) if having[term] > 1 else 0.0
             for term in range(encoder.ids)
         ]
         encoder.shape = [2 * _room_for(list(map(len, terms)))]
 
-    def _decode(self, field: bytes, words: Rows) -> float:
+    def _decode(self, field: bytes, slots: Rows) -> float:
         counts = _terms(self._tokenizer.encode(_plain(field)), self._pairs)
         ids = np.fromiter(counts, np.intp, len(counts))
         weights = (1 + np.log(list(counts.values()))) * self._rarities[ids]
-        room = len(words) // 2
+        room = len(slots) // 2
         kept = np.argsort(-weights, kind="stable")[:room]
-        words[: len(kept)] = ids[kept]
-        words[room : room + len(kept)] = weights[kept] / (np.linalg.norm(weights[kept]) or 1)
+        slots[: len(kept)] = ids[kept]
+        slots[room : room + len(kept)] = weights[kept] / (np.linalg.norm(weights[kept]) or 1)
         return raw.WHOLE
 
 

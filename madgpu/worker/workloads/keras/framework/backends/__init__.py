@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import Protocol
 
 from madgpu.protocol import Launch
-from madgpu.worker.keras.backends import jax, tensorflow, torch
-from madgpu.worker.keras.steps import Steps
+from madgpu.worker.workloads.keras.framework.backends import jax, tensorflow, torch
+from madgpu.worker.workloads.keras.framework.steps import Steps
 
 
 class Backend(Protocol):
     def open_framework(self, launch: Launch, use_gpu: bool, cache: str | None) -> bool:
-        """Imports it, and says whether it computes on the GPU. `cache` is for compiled code."""
+        """Imports the framework, and returns whether it computes on the GPU.
+
+        `cache` is the directory for compiled code.
+        """
 
     @property
     def STEPS(self) -> type[Steps]: ...

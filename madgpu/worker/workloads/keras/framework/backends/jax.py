@@ -1,4 +1,4 @@
-"""JAX: its device, and one scan over many batches."""
+"""The JAX backend: opens the device, and runs many batches in one `lax.scan`."""
 
 from __future__ import annotations
 
@@ -14,10 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.protocol import Launch
-from madgpu.worker.data.batches import Examples
-from madgpu.worker.data.shard import Rows
 from madgpu.worker.failures import is_out_of_memory
-from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
+from madgpu.worker.workloads.keras.data.batches import Examples
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.framework.steps import (
+    Batches,
+    Objective,
+    Order,
+    Steps,
+    flatten,
+    unwrap,
+)
 
 # On the CPU, a large model's step takes up to three times as long inside a loop as outside one.
 # From this many weights on, a call for each step costs little beside the step itself.
@@ -36,7 +43,7 @@ def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         for conflicting in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_ALLOCATOR"):
             os.environ.pop(conflicting, None)
-    # Empty lets JAX choose.
+    # An empty string lets JAX choose the platform.
     jax.config.update("jax_platforms", "" if use_gpu else "cpu")
     if [device.platform for device in jax.devices()] != ["gpu"]:
         return False
@@ -56,7 +63,7 @@ def _finite_check() -> Any:
 class JaxSteps(Steps):
     def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
         super().__init__(model, optimizer, objective, on_gpu)
-        # The arrays that the last training call put out, by their ids. Nothing else shares them.
+        # The arrays that the last training call returned, by their ids. Nothing else shares them.
         self._own: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         weights = sum(math.prod(each.shape) for each in model.weights)
         self._loops = on_gpu or weights < _FEWEST_WEIGHTS_WITHOUT_LOOP
@@ -79,7 +86,7 @@ class JaxSteps(Steps):
 
     def _all_finite(self, tensors: list[Any]) -> Any:
         if not self._on_gpu:
-            # Nothing is copied, and nothing need be compiled.
+            # On the CPU, NumPy can check the arrays without copying or compiling anything.
             return all(np.isfinite(each).all() for each in tensors)
         return _finite_check()(tensors)
 
@@ -133,7 +140,7 @@ class JaxSteps(Steps):
 
     @functools.cached_property
     def _train(self) -> Any:
-        """The state is donated: the new one takes its memory, so the device holds only one."""
+        """The state is donated, so the new state reuses its memory and only one copy is held."""
         import jax
 
         return jax.jit(functools.partial(self._scan, True), donate_argnums=0)
@@ -165,7 +172,7 @@ class JaxSteps(Steps):
             try:
                 return function(state, *arguments)
             except Exception as error:  # Keras raises a tracer's errors under other classes.
-                # A call that has used its donation up was compiled, and failed while it ran.
+                # If the donated state is gone, the call did compile, and failed while it ran.
                 if is_out_of_memory(error) or any(each.is_deleted() for each in flatten(state)):
                     raise
         with jax.disable_jit():

@@ -1,4 +1,4 @@
-"""TensorFlow: its device, and a loop inside one graph."""
+"""The TensorFlow backend: opens the device, and runs many batches in a loop inside one graph."""
 
 from __future__ import annotations
 
@@ -12,13 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.protocol import Launch
-from madgpu.worker.data.batches import Examples
-from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
+from madgpu.worker.workloads.keras.data.batches import Examples
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.framework.steps import (
+    Batches,
+    Objective,
+    Order,
+    Steps,
+    flatten,
+    unwrap,
+)
 
 
 def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
-    # Both are read when the first device opens.
+    # TensorFlow reads both variables when the first device opens.
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     if cache:
         flag = f'--tf_xla_persistent_cache_directory="{cache}"'
@@ -37,15 +44,15 @@ def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
 
 
 class TensorFlowSteps(Steps):
-    """One trace serves every number and size of batches. XLA compiles it for each that it meets."""
+    """One trace serves any number and size of batches. XLA compiles it again for each new shape."""
 
     def __init__(self, model: Any, optimizer: Any, objective: Objective, on_gpu: bool) -> None:
         super().__init__(model, optimizer, objective, on_gpu)
         self._graphs: dict[object, Any] = {}
 
     def _compiles(self) -> bool:
-        """Keras's own rule."""
-        from madgpu.worker.keras import private
+        """Uses XLA when Keras itself would."""
+        from madgpu.worker.workloads.keras.framework import private
 
         return self._on_gpu and private.supports_jit(self._model)
 
@@ -68,7 +75,7 @@ class TensorFlowSteps(Steps):
     def stage(self, array: NDArray[Any]) -> Any:
         import tensorflow as tf
 
-        # A constant alone stays on the host.
+        # A plain constant would stay on the host. `tf.identity` copies it to the device.
         return tf.identity(array)
 
     def rehearse(self, empty: Examples) -> None:
@@ -105,7 +112,7 @@ class TensorFlowSteps(Steps):
             for shape in shapes
         ]
         _, kept = tf.while_loop(lambda n, _: n < steps, step, [0, empty], parallel_iterations=1)
-        # Unlike stack, concat needs no element to know their shape.
+        # Unlike stack, concat works on an empty array whose elements' shape is not fully known.
         return [kept[0].stack(), *(k.stack() if self.compiled else k.concat() for k in kept[1:])]
 
     def _loop_for(self, staged: Examples, training: bool) -> Any:

@@ -1,4 +1,4 @@
-"""PyTorch: its device, and a loop of steps that are eager, or replayed from a CUDA graph."""
+"""The PyTorch backend: opens the device, and runs steps eagerly or replays a CUDA graph."""
 
 from __future__ import annotations
 
@@ -11,11 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.protocol import Launch
-from madgpu.worker.data.batches import Examples
-from madgpu.worker.data.shard import Rows
-from madgpu.worker.keras.steps import Batches, Objective, Order, Steps, flatten, unwrap
+from madgpu.worker.workloads.keras.data.batches import Examples
+from madgpu.worker.workloads.keras.data.shard import Rows
+from madgpu.worker.workloads.keras.framework.steps import (
+    Batches,
+    Objective,
+    Order,
+    Steps,
+    flatten,
+    unwrap,
+)
 
-# The libraries choose their algorithms and allocate in the first steps, which a graph cannot do.
+# The CUDA libraries choose their algorithms and allocate memory in the first steps, which cannot
+# happen while a graph is captured.
 _STEPS_BEFORE_CAPTURE = 3
 
 
@@ -27,9 +35,9 @@ def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
     torch.set_num_threads(launch.threads)
     opened = use_gpu and torch.cuda.is_available() and torch.cuda.device_count() == 1
     device = "cuda" if opened else "cpu"
-    # Without it, an import of Keras that is still to come would look for devices itself.
+    # Without this variable, a later import of Keras would look for devices itself.
     os.environ["KERAS_TORCH_DEVICE"] = device
-    from madgpu.worker.keras import private
+    from madgpu.worker.workloads.keras.framework import private
 
     private.set_torch_device(device)
     if opened:
@@ -39,7 +47,7 @@ def open_framework(launch: Launch, use_gpu: bool, cache: str | None) -> bool:
 
 
 class _Graph:
-    """A training step, captured for batches of one shape. Capturing runs none of it."""
+    """A CUDA graph of a training step, for batches of one shape. Capturing does not run it."""
 
     def __init__(self, step: Callable[[Examples], list[Any]], batch: Examples) -> None:
         import torch
@@ -63,7 +71,10 @@ class TorchSteps(Steps):
         self._graphs: dict[object, _Graph] = {}
 
     def _compiles(self) -> bool:
-        """Off unless asked for, because no GPU has run it. A graph would repeat random draws."""
+        """CUDA graphs are off unless asked for, because they have not been run on a GPU.
+
+        A model with random state never uses one, because a graph would repeat its random draws.
+        """
         wanted = os.environ.get("MADGPU_CUDA_GRAPHS") == "1"
         draws = len(self._model.variables) > len(self._model.weights)
         return wanted and self._on_gpu and not draws
@@ -115,7 +126,8 @@ class TorchSteps(Steps):
             try:
                 self._graphs[key] = _Graph(lambda own: self._step(True, own), batch)
             except (RuntimeError, AssertionError):
-                # The step waits for the device somewhere, or the device is not CUDA's.
+                # Capturing fails if the step synchronizes with the device, or if the device is not
+                # CUDA.
                 self.compiled = False
         return self._graphs[key].replay(batch) if key in self._graphs else self._step(True, batch)
 

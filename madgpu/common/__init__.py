@@ -1,0 +1,1 @@
+"""What every folder uses: errors, options, limits, SQL names and private files."""

@@ -1,0 +1,1 @@
+"""Applies a stored Keras model to a source."""

@@ -1,0 +1,1 @@
+"""Reads and writes the tables in which models are stored."""

@@ -1,1 +1,0 @@
-"""One host's resources: GPUs, cores, leases and worker processes. Standard library only."""

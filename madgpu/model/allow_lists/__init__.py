@@ -1,0 +1,1 @@
+"""Code that the checks of architectures and of compile parameters share."""

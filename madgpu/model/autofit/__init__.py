@@ -1,0 +1,1 @@
+"""autofit's choices: how to read each column, the task, and how to train."""

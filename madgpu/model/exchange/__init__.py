@@ -1,0 +1,1 @@
+"""Models that come from Keras files or from MADlib, or that are exported."""

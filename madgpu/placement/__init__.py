@@ -1,1 +1,0 @@
-"""Pure decisions: which device, which rows, which trial goes where."""

@@ -1,1 +1,0 @@
-"""All that needs Keras or one of its backends."""

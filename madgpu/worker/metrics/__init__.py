@@ -1,1 +1,0 @@
-"""Metrics, in float64, from the very predictions that predict would store."""

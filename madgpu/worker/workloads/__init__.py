@@ -1,0 +1,1 @@
+"""A folder for each kind of work. See `protocol/workload.py`."""

@@ -1,0 +1,1 @@
+"""Everything that needs Keras or one of its backends."""
