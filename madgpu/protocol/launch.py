@@ -17,6 +17,8 @@ class Launch:
     # Whether the GPU uses the host's memory, having none of its own.
     shares_memory: bool = False
     memory_mb: int = 0
+    # The worker's share of the GPU's memory, and what its framework's allocator may take of that.
+    share_mb: int = 0
     memory_limit_mb: int = 0
     cache_dir: str = ""
     cache_mb: int = 0

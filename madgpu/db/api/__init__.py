@@ -9,7 +9,9 @@ from typing import Any
 from madgpu.common import errors
 from madgpu.common.errors import MadgpuError
 from madgpu.db.api import (
+    apply,
     background,
+    drains,
     exchange,
     few_rows,
     fit,
@@ -17,6 +19,7 @@ from madgpu.db.api import (
     inference,
     model_info,
     model_reports,
+    reserve,
     roles,
     tune,
 )
@@ -27,6 +30,9 @@ from madgpu.db.runtime.session import Session
 _DEFAULT_FORMS = {"array_nulls": "on", "bytea_output": "hex", "quote_all_identifiers": "off"}
 # The Python function behind each SQL function. It receives the SQL arguments as keyword arguments.
 _FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
+    **drains.FUNCTIONS,
+    **reserve.FUNCTIONS,
+    "apply": apply.apply,
     "autofit": fit.autofit,
     "cancel": background.cancel,
     "class_report": model_reports.class_report,

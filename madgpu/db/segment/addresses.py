@@ -12,12 +12,19 @@ from dataclasses import dataclass
 from madgpu.common import errors
 from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime.session import Session
+from madgpu.devices.placement.cluster import segment_of
 
 # The id of the coordinator's own worker, which samples a search's trials.
 HELPER = -1
 
 # These errors are about the request, so their messages do not name a segment.
-USER_ERRORS = (errors.INVALID_PARAMETER, errors.BAD_DATA, errors.LIMIT_EXCEEDED)
+USER_ERRORS = (
+    errors.INVALID_PARAMETER,
+    errors.BAD_DATA,
+    errors.LIMIT_EXCEEDED,
+    errors.FUNCTION_FAILED,
+    errors.WRONG_TYPE,
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Owner:
 
 
 def describe(worker: int, hostname: str | None = None) -> str:
-    who = "the coordinator" if worker == HELPER else f"segment {worker}"
+    who = "the coordinator" if worker == HELPER else f"segment {segment_of(worker)}"
     return f"{who} on host {hostname or socket.gethostname()}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +13,8 @@ from madgpu.common.version import VERSION
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.addresses import USER_ERRORS, Owner, blaming
 from madgpu.db.segment.service import Loans, SegmentService, require_allowed
-from madgpu.protocol import Message
+from madgpu.devices.placement.cluster import segment_of
+from madgpu.protocol import Header, Message
 from madgpu.protocol.requests import Device, Loan
 from madgpu.protocol.typed import Reply, Request, class_named, parse
 
@@ -43,40 +45,56 @@ def pack(
     return json.dumps(envelope), first.payload
 
 
-async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes | None:
-    envelope, worker = json.loads(envelope_json), session.process.content
-    own = envelope["to"].get(str(worker))
-    if own is None:
-        return None
-    hostname = envelope.get("hostnames", {}).get(str(worker))
-    with blaming(worker, hostname):
+async def replies_of_segment(
+    session: Session, envelope: Header, payload: bytes
+) -> dict[int, Message]:
+    """Serves those of the requests that are for this segment's workers."""
+    segment = session.process.content
+    own = {int(key): key for key in envelope["to"] if segment_of(int(key)) == segment}
+    if not own:
+        return {}
+    hostnames = {worker: envelope.get("hostnames", {}).get(key) for worker, key in own.items()}
+    with blaming(segment, hostnames[min(own)]):
         if envelope["version"] != VERSION:
             raise MadgpuError(
                 f"the coordinator has madgpu {envelope['version']} but this host has "
                 f"{VERSION}; run madgpu install on every host, and reconnect",
                 errors.NOT_READY,
             )
-    require_allowed(class_named(envelope["op"]))
-    header = {**envelope["arguments"], **own, "op": envelope["op"]}
-    request = parse(Message(header, payload), Request)
-    loans = [Loan(*each) for each in envelope.get("loans", {}).get(str(worker), ())]
-    owner = await Owner.of(session, envelope["secret"])
+    require_allowed(kind := class_named(envelope["op"]))
+    asked, loans = {}, {}
+    for worker, key in own.items():
+        header = {**envelope["arguments"], **envelope["to"][key], "op": envelope["op"]}
+        asked[worker] = parse(Message(header, payload), Request)
+        loans[worker] = [Loan(*each) for each in envelope.get("loans", {}).get(key, ())]
+    service = SegmentService(session, await Owner.of(session, envelope["secret"]), hostnames)
     try:
-        service = SegmentService(session, owner, {worker: hostname})
-        replies = await service.serve({worker: request}, {worker: loans})
-        message = replies[worker].to_message()
+        replies = await service.serve(asked, loans)
     except MadgpuError as error:
         # An error that is raised stops the other segments at once, but Greenplum adds the segment's
         # address to its message, so a user's error is returned instead. So is the error of a worker
         # that crashed while it opened its GPU, because the job replaces it and goes on.
-        is_returned = error.sqlstate in USER_ERRORS or isinstance(request, Device)
+        is_returned = error.sqlstate in USER_ERRORS or kind is Device
         if not is_returned or "hostnames" not in envelope:
             raise
-        message = Message.of_error(error)
-    message.header["worker"] = worker
-    return protocol.encode(message)
+        return {min(own): Message.of_error(error)}
+    return {worker: reply.to_message() for worker, reply in replies.items()}
+
+
+async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes | None:
+    """Returns one message that holds the replies of all this segment's workers."""
+    replies = await replies_of_segment(session, json.loads(envelope_json), payload)
+    if not replies:
+        return None
+    parts = [(worker, each.header, len(each.payload)) for worker, each in replies.items()]
+    joined = b"".join(each.payload for each in replies.values())
+    return protocol.encode(Message({"replies": parts}, joined))
 
 
 def unpack(blobs: Sequence[bytes | None]) -> dict[int, Reply]:
-    messages = [protocol.decode(blob) for blob in blobs if blob]
-    return {message.header["worker"]: parse(message, Reply) for message in messages}
+    replies = {}
+    for message in map(protocol.decode, filter(None, blobs)):
+        payloads = io.BytesIO(message.payload)
+        for worker, header, size in message.header["replies"]:
+            replies[worker] = parse(Message(header, payloads.read(size)), Reply)
+    return replies

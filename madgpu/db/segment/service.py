@@ -49,7 +49,7 @@ def require_allowed(kind: type) -> None:
 
 
 class SegmentService:
-    """Serves this segment's worker. On PostgreSQL it serves all the workers."""
+    """Serves this segment's workers. On PostgreSQL it serves all the workers."""
 
     def __init__(self, session: Session, owner: Owner, hostnames: Mapping[int, str | None]) -> None:
         self._session = session
@@ -198,6 +198,7 @@ class SegmentService:
             simulated=gpu.simulated,
             shares_memory=gpu.shares_memory,
             memory_mb=gpu.memory_mb,
+            share_mb=most,
             memory_limit_mb=integer(1, most)("memory_limit_mb", request.memory_limit_mb),
         )
         job_id, pid = _ID("job_id", request.job_id), _ID("pid", request.pid)

@@ -19,10 +19,16 @@ from madgpu.devices.placement.planner import Assignment, eligible_gpus, plan
 
 @dataclass(frozen=True)
 class Demand:
+    """A job's need of devices: one for each segment. A subclass may plan in another way."""
+
     segments: Sequence[Segment]
     placement: Placement
     # The segments that need no worker.
     idle: Collection[int] = ()
+
+    def plan(self, hosts: Mapping[str, Host]) -> list[Assignment]:
+        """The job can start once no assignment waits."""
+        return plan(self.segments, hosts, self.placement, self.idle)
 
 
 @dataclass(frozen=True)
@@ -184,7 +190,7 @@ class Admission:
                 name: host.with_loads({gpu.uuid: load(gpu.uuid, gpu.load) for gpu in host.gpus})
                 for name, host in hosts.items()
             }
-        return plan(self._demand.segments, hosts, self._demand.placement, self._demand.idle)
+        return self._demand.plan(hosts)
 
     def _exceeded_caps(
         self, assignments: Sequence[Assignment], holders: Sequence[Entry]

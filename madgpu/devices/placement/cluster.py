@@ -7,6 +7,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 
+# A segment may have several workers in one job. The first has the segment's id, and each further
+# one has an id that is this much higher.
+WORKER_ID_STEP = 100_000
+
+
+def segment_of(worker: int) -> int:
+    return worker if worker < 0 else worker % WORKER_ID_STEP
+
+
 def fits(load: float, fraction: float) -> bool:
     """Whether a GPU has room for one more share. Ten tenths must fit, whatever the rounding."""
     return load + fraction <= 1 + 1e-9
@@ -14,10 +23,18 @@ def fits(load: float, fraction: float) -> bool:
 
 @dataclass(frozen=True)
 class Segment:
-    """A primary segment, or a local worker that stands in for one on PostgreSQL."""
+    """A primary segment, or a local worker that stands in for one on PostgreSQL.
+
+    The planner gives each one a device. So a further worker of a segment is listed as a segment of
+    its own, with the worker's id as `content`.
+    """
 
     content: int
     hostname: str
+
+    def worker(self, number: int) -> Segment:
+        """This segment's worker of this number. The first is number 0."""
+        return Segment(self.content + number * WORKER_ID_STEP, self.hostname)
 
 
 @dataclass(frozen=True)

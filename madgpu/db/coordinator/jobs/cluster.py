@@ -18,7 +18,7 @@ from madgpu.db.runtime.statements import DatabaseError
 from madgpu.db.segment import dispatch
 from madgpu.db.segment.addresses import HELPER, Owner, describe
 from madgpu.db.segment.service import Loans, SegmentService
-from madgpu.devices.placement.cluster import Segment
+from madgpu.devices.placement.cluster import WORKER_ID_STEP, Segment, segment_of
 from madgpu.devices.placement.routing import Split
 from madgpu.protocol import Header
 from madgpu.protocol.replies import Outbox
@@ -49,6 +49,15 @@ class Scan(NamedTuple):
     row_bytes: int | None
 
 
+class _Hostnames(dict[int, str]):
+    """Lists the segments' hosts, and also knows the host of each segment's further workers."""
+
+    def __missing__(self, worker: int) -> str:
+        if segment_of(worker) == worker:
+            raise KeyError(worker)
+        return self[segment_of(worker)]
+
+
 class Cluster(abc.ABC):
     # The clause that follows the columns of a table that madgpu creates.
     distribution = ""
@@ -59,7 +68,8 @@ class Cluster(abc.ABC):
         self.session = session
         self.coordinator = coordinator
         self.segments = segments
-        self.hostnames = {HELPER: coordinator, **{s.content: s.hostname for s in segments}}
+        self.hostnames = _Hostnames({HELPER: coordinator})
+        self.hostnames.update({segment.content: segment.hostname for segment in segments})
         self._local = SegmentService(session, owner, self.hostnames)
 
     async def call(
@@ -188,12 +198,12 @@ class Greenplum(Cluster):
             "LOCK TABLE madgpu.host_settings, madgpu._routes IN ACCESS SHARE MODE"
         )
 
-    async def _key(self, segment: int) -> int:
-        """A value that Greenplum's hash sends to this segment."""
+    async def _key(self, worker: int) -> int:
+        """A value that Greenplum's hash sends to this worker's segment."""
         if not self._keys:
             sql = "SELECT gp_segment_id AS id, min(key) AS key FROM madgpu._routes GROUP BY 1"
             self._keys = {row["id"]: row["key"] for row in await self.session.rows(sql)}
-        return self._keys[segment]
+        return self._keys[segment_of(worker)]
 
     async def _call(self, requests: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
         if HELPER in requests:
@@ -245,7 +255,10 @@ class Greenplum(Cluster):
 
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
         chosen = ", ".join(map(str, workers))
-        return f"gp_dist_random('gp_id') WHERE gp_segment_id IN ({chosen})", "gp_segment_id"
+        each = (
+            f"SELECT pg_catalog.unnest(ARRAY[{chosen}]), gp_segment_id FROM gp_dist_random('gp_id')"
+        )
+        return f"({each} OFFSET 0) AS w(id, here) WHERE w.id % {WORKER_ID_STEP} = w.here", "w.id"
 
 
 async def _require_expanded(session: Session, segments: int) -> None:

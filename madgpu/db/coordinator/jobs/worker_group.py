@@ -22,9 +22,9 @@ from madgpu.db.runtime.session import Row
 from madgpu.db.segment.addresses import HELPER
 from madgpu.devices.host.jobs import Job
 from madgpu.devices.host.queue import admit
-from madgpu.devices.placement.admission import Demand, gpu_shares
-from madgpu.devices.placement.cluster import Host
-from madgpu.devices.placement.fairness import Claim
+from madgpu.devices.placement.admission import Admission, Demand, gpu_shares
+from madgpu.devices.placement.cluster import Host, segment_of
+from madgpu.devices.placement.fairness import Claim, Line
 from madgpu.devices.placement.options import Placement
 from madgpu.devices.placement.planner import Assignment, plan
 from madgpu.protocol import Program, requests
@@ -84,7 +84,7 @@ class WorkerGroup:
             self.placement = allowance.applied_to(self.placement)
             self.job.update(priority=roles.job_priority(allowance))
 
-    async def _hosts_now(self) -> Mapping[str, Host]:
+    async def hosts_now(self) -> Mapping[str, Host]:
         is_old = not self._hosts or time.monotonic() - self._probed > _PROBE_SECONDS
         if await self._has_changed(HOSTS) or is_old:
             self._hosts = await inventory(self.cluster, self.placement)
@@ -111,34 +111,56 @@ class WorkerGroup:
         job demands GPUs, and a segment that has rows cannot have one.
         """
         if idle and may_receive and self.placement.device == "gpu":
-            with_rows, hosts = len(self.cluster.segments) - len(idle), await self._hosts_now()
+            with_rows, hosts = len(self.cluster.segments) - len(idle), await self.hosts_now()
             try:
                 trial = plan(self.cluster.segments, hosts, self.placement, idle)
                 idle = idle if sum(bool(each.gpu) for each in trial) == with_rows else ()
             except MadgpuError:
                 idle = ()
+        await self.start_for(lambda placement: Demand(self.cluster.segments, placement, idle))
+
+    async def start_for(self, demand_under: Callable[[Placement], Demand]) -> None:
+        """Like `start`, for any demand. The role's limits may change while the job waits."""
 
         async def demand_now() -> Demand:
             await self.heed_role()
-            return Demand(self.cluster.segments, self.placement, idle)
+            return demand_under(self.placement)
 
         session = self.session
         assignments = await admit(
-            self.job, demand_now, self._hosts_now, self._launch, session.pause, session.notice
+            self.job, demand_now, self.hosts_now, self._launch, session.pause, session.notice
         )
         if self.placement.roles_gpu_limit is not None:
-            self._notice_cap(idle)
+            self._notice_cap(demand_under)
         for reason in {each.reason for each in assignments if each.held_back}:
             session.notice(f"this job shrinks to fit: a segment {reason}")
         self.workers = {a.segment.content: a for a in assignments if a.device != "none"}
         if any(each.gpu and each.gpu.simulated for each in assignments):
             self.session.notice("this job uses simulated GPUs: the arithmetic runs on the CPU")
 
-    def _notice_cap(self, idle: Collection[int]) -> None:
+    async def add(self, more: list[Assignment], demand: Demand) -> bool:
+        """Starts further workers on free GPUs, unless that breaks a limit of the role or a host.
+
+        Call `confirm_devices` afterwards.
+        """
+        every, before = [*self.workers.values(), *more], self.job.entry
+        on_hosts = Counter(each.segment.hostname for each in every)
+        claim = replace(before.claim, gpus=gpu_shares(every), workers=dict(on_hosts))
+
+        def keeps_limits(line: Line) -> bool:
+            return Admission(before, line, self._hosts, demand).keeps_limits(every)
+
+        if self.job.claim(claim, keeps_limits) and await self._launch(more):
+            self.workers.update({each.segment.content: each for each in more})
+            return True
+        self.job.claim(before.claim)
+        return False
+
+    def _notice_cap(self, demand_under: Callable[[Placement], Demand]) -> None:
         free_hosts = {name: host.with_loads({}) for name, host in self._hosts.items()}
         uncapped = replace(self.placement, role_max_gpus=None, acting_max_gpus=None)
         asked, given = (
-            len(gpu_shares(plan(self.cluster.segments, free_hosts, placement, idle)))
+            len(gpu_shares(demand_under(placement).plan(free_hosts)))
             for placement in (uncapped, self.placement)
         )
         if given < asked:
@@ -188,7 +210,7 @@ class WorkerGroup:
         """
         for worker, assignment in sorted(self.workers.items()):
             gpu = assignment.gpu
-            if gpu is None or gpu.simulated:
+            if gpu is None or gpu.simulated or worker in self.devices:
                 continue
             try:
                 problem = (await self.ask_one(worker, requests.Device())).problem
@@ -211,10 +233,11 @@ class WorkerGroup:
 
     async def confirm_devices(self) -> None:
         """Waits for the frameworks to load, and records the device of each worker."""
-        for worker, opened in sorted((await self.ask(requests.Device())).items()):
+        new = self.workers.keys() - self.devices.keys()
+        for worker, opened in sorted((await self.ask(requests.Device(), new)).items()):
             gpu = self.workers[worker].gpu
             self.devices[worker] = {
-                "segment_id": worker,
+                "segment_id": segment_of(worker),
                 "hostname": self.workers[worker].segment.hostname,
                 "device": opened.device,
                 "gpu_uuid": opened.gpu_uuid,

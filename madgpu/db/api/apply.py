@@ -1,0 +1,3 @@
+"""madgpu.apply."""
+
+apply = None

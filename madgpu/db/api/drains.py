@@ -1,0 +1,3 @@
+"""madgpu.drain and madgpu.undrain."""
+
+FUNCTIONS: dict = {}

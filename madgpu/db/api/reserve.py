@@ -1,0 +1,3 @@
+"""madgpu.reserve."""
+
+FUNCTIONS: dict = {}
