@@ -28,7 +28,7 @@ from madgpu.db.runtime.process import (
 )
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError, Result, Statement
-from madgpu.db.segment import dispatch, feeder, packed, packets, result_rows
+from madgpu.db.segment import dispatch, feeder, function_source, packed, packets, result_rows
 from madgpu.devices.host.installation import Installation
 from madgpu.devices.placement.routing import destinations
 from madgpu.model.allow_lists import packages
@@ -194,6 +194,10 @@ class Extension:
     def fetch_rows(self, secret: str, worker: int) -> list[str]:
         with self._errors_as_sql():
             return self._direct.run(result_rows.next_lines(self._session(), secret, worker))
+
+    def define_function(self, secret: str, worker: int, oid: int) -> None:
+        with self._errors_as_sql():
+            self._direct.run(function_source.define(self._session(), secret, worker, oid))
 
     def unpack(self, data: bytes, shape: list[int], constant: float | None) -> Any:
         with self._errors_as_sql():

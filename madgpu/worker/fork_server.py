@@ -83,6 +83,7 @@ class ForkServer:
     def __init__(self, listener: socket.socket, owner: int) -> None:
         self._listener, self._owner = listener, owner
         self._fresh = not _can_be_copied()
+        lifetime.adopt_orphans()
         self._greeted: list[socket.socket] = []
         # For each worker's process id: the connection to its database process, and its
         # `idle_seconds`.
@@ -153,13 +154,21 @@ class ForkServer:
 
     def _reap(self) -> None:
         self._woken.recv(4096)
-        for pid in list(self._workers):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                connection, idle_seconds = self._workers.pop(pid)
-                self._idle_until = time.monotonic() + idle_seconds
-                with connection:
-                    _tell(connection, replies.Exited(os.waitstatus_to_exitcode(status)))
+        exited = []
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._workers:
+                    exited.append((*self._workers.pop(ended[0]), ended[1]))
+        # A process that a worker has left behind may hold its lease, or memory of its GPU. This
+        # process inherits it, and then its children in turn.
+        strays = set(lifetime.children_by_parent().get(os.getpid(), ())) - self._workers.keys()
+        for pid in strays:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        for connection, idle_seconds, status in exited:
+            self._idle_until = time.monotonic() + idle_seconds
+            with connection:
+                _tell(connection, replies.Exited(os.waitstatus_to_exitcode(status)))
 
 
 def _tell(connection: socket.socket, reply: Reply) -> None:

@@ -10,10 +10,12 @@ import resource
 import select
 import signal
 import sys
+from pathlib import Path
 
 from madgpu.common.version import VERSION
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def require_version(version: str) -> None:
@@ -53,3 +55,26 @@ def exit_with_peer(connection: int) -> None:
     poller.register(connection, select.POLLRDHUP)
     if poller.poll(0):
         os._exit(0)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent ends, daemons included."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def children_by_parent() -> dict[int, list[int]]:
+    """The host's processes. Not every kernel lists a process's children by itself."""
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            status = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+            children.setdefault(int(status[1]), []).append(int(name))
+    return children
+
+
+def descendants(pid: int) -> list[int]:
+    children = children_by_parent()
+    found = children.get(pid, [])
+    for each in found:
+        found += children.get(each, [])
+    return found

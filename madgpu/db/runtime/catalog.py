@@ -185,6 +185,18 @@ async def pages_to_scan(session: Session, table: Table) -> int | None:
     return pages
 
 
+async def has_only_inline_values(session: Session, table: Table) -> bool:
+    """Whether it is a plain table of which no value is stored out of line, as large values are."""
+    if session.greenplum or table.kind not in ("r", "m"):
+        return False
+    inline: bool = await session.value(
+        "SELECT NOT relhassubclass AND coalesce(pg_relation_size(nullif(reltoastrelid, 0)), 0) = 0"
+        " FROM pg_class WHERE oid = $1::oid",
+        str(table.oid),
+    )
+    return inline
+
+
 async def is_spread_over_segments(session: Session, table: Table) -> bool:
     """Whether each row is stored on one segment, so that a scan meets it there."""
     if not session.greenplum or table.kind not in ("r", "p", "m"):

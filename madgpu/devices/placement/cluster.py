@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-
 # A segment may have several workers in one job. The first has the segment's id, and each further
 # one has an id that is this much higher.
 WORKER_ID_STEP = 100_000

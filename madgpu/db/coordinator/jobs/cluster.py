@@ -47,6 +47,8 @@ class Scan(NamedTuple):
     splits: Splits
     # The rough size of a row's fields, or None if it has no bound.
     row_bytes: int | None
+    # The SQL of a hash that chooses each row's segment, in place of `splits`.
+    hashed: str | None = None
 
 
 class _Hostnames(dict[int, str]):
@@ -240,7 +242,10 @@ class Greenplum(Cluster):
         if splits is not None:
             keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
             split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"
-            key = f"('{{{keys}}}'::int4[])[madgpu._destination({split})]"
+            place = f"madgpu._destination({split})"
+            if scan.hashed:
+                place = f"({scan.hashed} & {2**31 - 1}) % {len(stream['workers'])} + 1"
+            key = f"('{{{keys}}}'::int4[])[{place}]"
             source = _moved_to_keys(f"SELECT {key}, {scan.fields} FROM {source}", "fields")
             last = "madgpu._feed($1, r.fields) FILTER (WHERE r.key IS NOT NULL)"
             more = [[json.dumps([stream["marker"], each]) for each in splits]]

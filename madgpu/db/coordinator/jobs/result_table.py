@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,8 +42,8 @@ def _require_room(table: Table, present: Columns, columns: Columns) -> None:
         if present.get(name) != declared:
             found = f"has it as {present[name]}" if name in present else "lacks it"
             raise MadgpuError(
-                f"the predictions have a column {quote(name)} of type {declared}, but output "
-                f"{table.sql} {found}; alter the table, change keep, or give replace instead",
+                f"the results have a column {quote(name)} of type {declared}, but output "
+                f"{table.sql} {found}; alter the table, or give replace instead",
                 errors.WRONG_OBJECT if name in present else errors.UNDEFINED_COLUMN,
             )
 
@@ -126,23 +126,26 @@ class ResultTable:
             settings=settings,
         )
 
-    async def fill(self, group: WorkerGroup) -> int:
-        """Stores the workers' result rows, a piece from each at a time, and counts the rows."""
-        each, worker = group.cluster.on_each(sorted(group.workers))
+    async def store_next(self, group: WorkerGroup, workers: Collection[int]) -> int:
+        """Stores the next piece of each of these workers' result rows, and counts the rows."""
+        each, worker = group.cluster.on_each(sorted(workers))
         # OFFSET 0 keeps the planner from repeating a step for each of the row's columns.
         row = f"line::{self.row_type.sql}"
         # Greenplum does not pass a call's settings to every process that reads the literals back.
         if self.session.greenplum and await self.session.callers_setting("array_nulls") == "off":
             row = f"madgpu._exact_row(line, NULL::{self.row_type.sql})"
-        records = (
+        return await self._insert(
             f"SELECT {row} AS r FROM"
             " (SELECT pg_catalog.unnest(lines) AS line FROM"
             f" (SELECT madgpu._fetch_rows($1, {worker}) AS lines"
             f" FROM {each} OFFSET 0) AS pieces OFFSET 0) AS lines OFFSET 0"
         )
+
+    async def fill(self, group: WorkerGroup) -> int:
+        """Stores all the workers' result rows, and counts them."""
         rows, handed = 0, None
         while True:
-            while stored := await self._insert(records):
+            while stored := await self.store_next(group, group.workers):
                 rows += stored
             # A trigger may have sent a whole piece to another table, so a count of zero is not the
             # end.
@@ -150,7 +153,11 @@ class ResultTable:
             if all(reply.finished for reply in replies):
                 return rows
             if handed == (handed := sum(reply.pieces for reply in replies)):
-                raise MadgpuError(
-                    f"a rule on output {self.table.sql} discards inserts; choose another table",
-                    errors.WRONG_OBJECT,
-                )
+                raise self.discarding_error()
+
+    def discarding_error(self) -> MadgpuError:
+        """The error for an insert that fetched nothing from the workers."""
+        return MadgpuError(
+            f"a rule on output {self.table.sql} discards inserts; choose another table",
+            errors.WRONG_OBJECT,
+        )

@@ -51,6 +51,8 @@ class RowFeed:
     labels_skewed: bool = False
     # Whether each worker must get a random sample of the rows.
     mixes: bool = False
+    # The SQL of an int4 over the row `s`. Rows that agree in it go to the same segment.
+    hashed: str | None = None
 
     @classmethod
     async def of(cls, cluster: Cluster, source: Source, labels: Labels | None = None) -> RowFeed:
@@ -143,7 +145,7 @@ class RowFeed:
             group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
         row, splits = joined("byteacat", fields), self._splits(group, workers)
         try:
-            await group.cluster.feed(Scan(stream, row, self.source, splits, row_bytes))
+            await group.cluster.feed(Scan(stream, row, self.source, splits, row_bytes, self.hashed))
         except (MadgpuError, DatabaseError) as error:
             if error.sqlstate != LOCK_NOT_AVAILABLE:
                 raise
