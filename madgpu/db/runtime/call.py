@@ -88,7 +88,11 @@ class Call:
         except DatabaseError as error:
             self._record(error)
         except MadgpuError as error:
-            self._record(DatabaseError(error.sqlstate, f"{ERROR_PREFIX}{error}"))
+            detail = ""
+            if self._failure and error.__cause__ is self._failure:
+                # The coroutine has put the server's error into words that say more.
+                detail, self._failure = self._failure.detail, None
+            self._record(DatabaseError(error.sqlstate, f"{ERROR_PREFIX}{error}", detail))
         except RecursionError:
             self._record(DatabaseError(errors.LIMIT_EXCEEDED, f"{ERROR_PREFIX}{_TOO_DEEP}"))
         except Exception as error:

@@ -46,7 +46,7 @@ def test_no_rank_has_an_empty_shard(db, table):
 def test_one_failing_rank_ends_all(db, configure, numbers):
     configure(simulated_gpus=3)
     body = "import time\nassert task.rank != 1, 'broken'\ntime.sleep(600)"
-    with pytest.raises(psycopg.Error, match="on rank 1, function .* AssertionError: broken"):
+    with pytest.raises(psycopg.Error, match=r"on rank 1, function .* AssertionError: broken"):
         results(db, "n int", body, numbers, distributed=True, **db.several(3))
     assert db.value("SELECT sum(load) FROM madgpu.gpus") == 0
 

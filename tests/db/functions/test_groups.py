@@ -116,7 +116,7 @@ def test_each_group_gets_all_its_rows_and_no_others(db, table, configure, gpus):
         import hashlib
         rows = batches.to_pandas()
         assert set(rows["g"]) == {task.group["g"]}
-        assert all(f == hashlib.md5(b"%d" % n).hexdigest() * 30 for n, f in zip(rows.id, rows.filler))
+        assert list(rows.filler) == [hashlib.md5(b"%d" % n).hexdigest() * 30 for n in rows.id]
         return {"g": task.group["g"], "count": len(rows), "sum": rows["id"].sum()}
     """
     options = {} if gpus else db.several(3)

@@ -139,7 +139,7 @@ def test_a_member_needs_execute_and_cannot_create_a_function(
         "CREATE FUNCTION own(madgpu.batches) RETURNS TABLE (n int) LANGUAGE sql AS 'SELECT 1'"
     )
     with pytest.raises(psycopg.errors.WrongObjectType):
-        apply(member, "own", one_row, output="refused")
+        member.call("apply", "own", one_row, "refused")
     db.run(f"REVOKE EXECUTE ON FUNCTION {signature} FROM PUBLIC")
     with pytest.raises(psycopg.errors.InsufficientPrivilege, match=marker_function):
         member.call("apply", marker_function, one_row, "refused")

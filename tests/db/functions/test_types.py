@@ -244,8 +244,8 @@ def test_arguments_arrive_as_exact_values_of_their_types(db, one_row):
     hostile = "'); DROP TABLE one_row; -- $$ \\ {0} %s"
     arguments = (
         '{"n": 0.12345678901234567890123, "big": 9007199254740993, "grid": [[1, null], [3, 4]],'
-        ' "settings": {"a": 1}, "day": "2020-01-02", "nothing": null, "t": %s}'
-    ) % json.dumps(hostile)
+        ' "settings": {"a": 1}, "day": "2020-01-02", "nothing": null, "t": TEXT}'
+    ).replace("TEXT", json.dumps(hostile))
     apply(db, function, one_row, arguments)
     expected = [
         Decimal("0.12345678901234567890123"),
@@ -262,9 +262,8 @@ def test_pgvector_crosses_in_both_directions(db, table):
         pytest.skip("needs a server with pgvector: run make pgvector")
     db.run("CREATE SCHEMA IF NOT EXISTS apart; CREATE EXTENSION IF NOT EXISTS vector SCHEMA apart")
     source = table("vectors", "(id int, v apart.vector(3), h apart.halfvec, m apart.vector[])")
-    db.run(
-        """INSERT INTO vectors VALUES (1, '[0.1,-2,3e38]', '[0.5]', '{"[1]"}'), (2, NULL, NULL, NULL)"""
-    )
+    db.run("""INSERT INTO vectors VALUES (1, '[0.1,-2,3e38]', '[0.5]', '{"[1]"}')""")
+    db.run("INSERT INTO vectors (id) VALUES (2)")
     body = """
         assert str(batches.schema.field("v").type) == "list<item: float>"
         yield from batches

@@ -129,7 +129,7 @@ class FunctionRun:
                 f"function {quote(self._function.name)} gave a value that does not fit "
                 f"{self._suspects(str(error))}: {error}",
                 error.sqlstate,
-            ) from None
+            ) from error
 
     def _suspects(self, message: str) -> str:
         """The server's message names a type at most, so the columns are found from that."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from madgpu.worker.workloads.function.column_types import NumericText, typed
 from madgpu.worker.workloads.function.fields import Extent
@@ -66,7 +67,7 @@ class Batches:
         table = self.to_arrow()
         frame = table.to_pandas()
         for name, column in zip(table.column_names, table.columns):
-            if isinstance(column.type, NumericText) or _has_null_integers_inside(column):
+            if isinstance(column.type, NumericText) or _has_lists_beyond_numpy(column):
                 frame[name] = pd.Series(column.to_pylist(), dtype=object)
             elif pa.types.is_integer(column.type) and column.null_count:
                 nullable = pd.api.types.pandas_dtype(str(column.type).capitalize())
@@ -74,9 +75,10 @@ class Batches:
         return frame
 
 
-def _has_null_integers_inside(column: pa.ChunkedArray) -> bool:
-    """pandas would turn the elements of such arrays into floats."""
+def _has_lists_beyond_numpy(column: pa.ChunkedArray) -> bool:
+    """pandas makes NumPy's arrays of lists, and those have no NULL and no time zone."""
     if not pa.types.is_list(column.type):
         return False
-    values = pa.compute.list_flatten(column, recursive=True)
-    return bool(pa.types.is_integer(values.type) and values.null_count)
+    values = pc.list_flatten(column, recursive=True)
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    return bool(values.null_count or not is_number)
