@@ -78,14 +78,12 @@ class FreeShares(Demand):
         """Gives each host's picks its first ids, and shares of its cores."""
         counts = Counter(each.segment.hostname for each in (*self.running, *picks))
         slots = {name: self._slots(name) for name in counts}
-        return [
-            replace(
-                each,
-                segment=next(slots[name := each.segment.hostname]),
-                cpu_threads=max(1, (hosts[name].cores - hosts[name].reserve_cores) // counts[name]),
-            )
-            for each in picks
-        ]
+        numbered = []
+        for each in picks:
+            name = each.segment.hostname
+            threads = max(1, (hosts[name].cores - hosts[name].reserve_cores) // counts[name])
+            numbered.append(replace(each, segment=next(slots[name]), cpu_threads=threads))
+        return numbered
 
 
 def _least_loaded_first(picks: Sequence[Assignment]) -> list[Assignment]:
