@@ -143,7 +143,7 @@ class FunctionRun:
         """Calls the function once on each worker that gets rows. Returns the rows stored."""
         group, is_distributed = self.group, self._options.get("distributed", False)
         if is_distributed:
-            feed.mixes = True
+            feed.deal_among_all(group.cluster)
             await self._avoid_mixed_devices()
         await feed.start(group)
         await self.prepare(group.workers)

@@ -93,6 +93,12 @@ class RowFeed:
         having = [each.content for each in cluster.segments if each.content not in self.idle]
         self.idle.update(having[workers:])
 
+    def deal_among_all(self, cluster: Cluster) -> None:
+        """Gives every segment an even, random part of the rows, wherever they are stored."""
+        self.mixes = True
+        if self.rows is not None:
+            self.idle = {each.content for each in cluster.segments[sum(self.rows.values()) :]}
+
     async def start(self, group: WorkerGroup) -> None:
         """Waits for the devices, and starts the workers that these rows need."""
         await group.start(self.idle, may_receive=self.rows is not None)
