@@ -18,7 +18,9 @@ ASSUMED_CODE_PAGE = "cp1252"
 _LATIN_CODE_PAGES = (ASSUMED_CODE_PAGE, "cp1250")
 # Below this confidence, chardet often takes a Western accent for a letter of another script.
 _LEAST_CONFIDENCE = 0.012
-_ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
+_ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]+\w{0,20}")
+# A Western word has its accents among plain letters. A word of another script, misread, has not.
+_MISREAD_WORD = re.compile(r"[^\x00-\xa0]{4}|^[^a-zA-Z]*[^\x00-\xa0]{2}[^a-zA-Z]*$")
 
 
 def chosen_encoding(path: Path, detected: DetectionDict) -> str:
@@ -43,6 +45,12 @@ def read_lines(path: Path, encoding: str, note: Note, *, is_assumed: bool) -> It
         with unpacked(path) as file:
             for number, line in enumerate(io.TextIOWrapper(file, encoding), 1):
                 if needs_note and not line.isascii() and (word := _ACCENTED_WORD.search(line)):
+                    if _MISREAD_WORD.search(word[0]) and len(set(word[0])) > 1:
+                        raise bad_data(
+                            f'{path.name} is not UTF-8, and "{word[0]}" on line {number} does not '
+                            f"look like Windows-1252; name its encoding with {option('encoding')}, "
+                            "such as cp1252, cp1251, cp932, gbk, big5 or cp949"
+                        )
                     note(
                         f'read the file as Windows-1252; if "{word[0]}" on line {number} is '
                         f"wrong, name the right encoding with {option('encoding')}"

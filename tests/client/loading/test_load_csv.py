@@ -345,6 +345,17 @@ def test_other_code_pages_are_asked_about(load, word, encoding):
     assert load(content, encoding=encoding) == [{"n": 1, "city": word}]
 
 
+@pytest.mark.parametrize("rows", [3, 2000])
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("東京", "cp932"), ("男", "gbk"), ("中文", "big5"), ("서울", "cp949"), ("Да", "cp1251")],
+)
+def test_a_single_word_of_another_script_is_not_taken_for_western(load, word, encoding, rows):
+    text = "".join(f"{n},{word if n % 2 else 'other'},{n * 3.7:.1f}\n" for n in range(rows))
+    with pytest.raises(MadgpuError, match="encoding"):
+        load(f"id,city,amount\n{text}".encode(encoding))
+
+
 def test_names_stay_as_written_where_the_database_allows_it(load, capsys):
     [row] = load(',"a ""b"" %s; --",xmin,v,v\n0,1,2,3,4\n')
     assert row == {"column_1": 0, 'a "b" %s; --': 1, "xmin_": 2, "v": 3, "v_5": 4}
@@ -365,7 +376,7 @@ def test_a_new_name_never_takes_the_place_of_another_column(load, header, names)
     assert load(f"{header}\n1,2,3\n") == [dict(zip(names, [1, 2, 3]))]
 
 
-@pytest.mark.parametrize("word", ["café", "España", "€5", "Größe"])
+@pytest.mark.parametrize("word", ["café", "España", "€5", "Größe", "€€€", "ação"])
 def test_one_western_word_far_down_is_read(load, word):
     rows = load(("n,v\n" + "1,x\n" * 60_000 + f"2,{word}\n").encode("cp1252"))
     assert rows[-1] == {"n": 2, "v": word}
