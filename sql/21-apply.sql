@@ -19,9 +19,12 @@ DECLARE
     signature pg_catalog.text;
 BEGIN
     FOR signature IN
-        SELECT p.oid::pg_catalog.regprocedure FROM pg_catalog.pg_proc p
-        JOIN pg_catalog.pg_type t ON t.oid OPERATOR(pg_catalog.=) p.proargtypes[0]
+        SELECT p.oid::pg_catalog.regprocedure FROM pg_catalog.pg_type t
         JOIN pg_catalog.pg_namespace n ON n.oid OPERATOR(pg_catalog.=) t.typnamespace
+        JOIN pg_catalog.pg_depend d ON d.refclassid OPERATOR(pg_catalog.=) 'pg_catalog.pg_type'::pg_catalog.regclass::pg_catalog.oid
+            AND d.refobjid OPERATOR(pg_catalog.=) t.oid
+        JOIN pg_catalog.pg_proc p ON p.oid OPERATOR(pg_catalog.=) d.objid
+            AND p.proargtypes[0] OPERATOR(pg_catalog.=) t.oid
         JOIN pg_catalog.pg_language l ON l.oid OPERATOR(pg_catalog.=) p.prolang
         WHERE t.typname OPERATOR(pg_catalog.=) 'batches' AND n.nspname OPERATOR(pg_catalog.=) 'madgpu'
         AND l.lanname OPERATOR(pg_catalog.=) 'plpython3u' AND NOT p.proisstrict

@@ -23,8 +23,20 @@ result = {
     'files': sorted({*os.listdir(ledger.run_directory(place))} - {'job.counter', 'job.totals'})
     + glob.glob(place.cache_dir + '/madgpu-*/checkpoints/*')
     + [e.name for e in os.scandir(place.cache_dir) if 'madgpu' in e.name and e.is_file()],
+    'children': [p for p in os.listdir('/proc') if '3600.5' in read(p, 'cmdline')],
     'watchers': [p for p in os.listdir('/proc') if 'devices/host/watcher.py' in read(p, 'cmdline')],
 }
+"""
+# Each worker leaves a child behind, which has a copy of its lease.
+FUNCTION = """
+CREATE FUNCTION soak_function(batches madgpu.batches, seconds real) RETURNS TABLE (id int)
+LANGUAGE plpython3u AS $$
+    import subprocess, time
+    if not SD:
+        SD["child"] = subprocess.Popen(["sleep", "3600.5"], close_fds=False)
+    time.sleep(seconds)
+    return batches.to_arrow().select(["id"])
+$$
 """
 # The server keeps its tables' files open, and Greenplum its connections between segments.
 OWN_DESCRIPTORS = """
@@ -46,7 +58,13 @@ def random_job(db, generator, model):
             {"gpu_fraction": 0.5, **db.several(2)},
         ]
     )
-    kind = generator.choice(["fit", "fit", "predict", "evaluate", "tune"])
+    kind = generator.choice(["fit", "fit", "predict", "evaluate", "tune", "apply", "apply"])
+    if kind == "apply":
+        how = generator.choice([{}, {"distributed": True}, {"group_by": "y"}, {"group_by": "id"}])
+        group_by, options = how.pop("group_by", None), {"replace": True, **how, **placement}
+        arguments = {"seconds": 0.004 if group_by == "id" else generator.choice([0, 3])}
+        call = "apply", "soak_function", "soaked", f"{model}_applied", arguments, group_by, options
+        return db.later("call", *call)
     if kind == "fit":
         return db.later("fit", model, "soaked", "y", epochs=generator.choice([2, 40]), **placement)
     if kind == "tune":
@@ -96,6 +114,11 @@ def one_submitter(dsn, number):
             if generator.random() < 0.25:
                 call, options["epochs"] = ("tune", *call[1:], {"learning_rate": [0.1, 0.01]}), 4
             trains = statement(*call, **options)
+            if generator.random() < 0.25:
+                trains = (
+                    f"SELECT madgpu.apply('soak_function', 'soaked', 'applied_{number}',"
+                    """ '{"seconds": 2}', 'y', '{"replace": true, "gpu_fraction": 0.5}')"""
+                )
             text = f"INSERT INTO soak_marks SELECT {mark} FROM ({trains}) f LIMIT 1"
             job = Submitted(db, text, priority=generator.choice([0, -1]), retries=3)
             fault = generator.choice([None, "cancel", "kill_a_worker", "terminate"])
@@ -119,6 +142,7 @@ def test_soak(db, dsn, configure, start_runner):
         "CREATE TABLE soaked AS SELECT i AS id, sin(i) AS x, sin(i) > 0 AS y"
         " FROM generate_series(1, 600) i"
     )
+    db.run(FUNCTION)
     db.fit("soak_base", "soaked", "y", epochs=1)
     before = db.probe(SERVER_STATE)
     for state in before.values():

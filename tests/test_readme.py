@@ -11,6 +11,7 @@ def test_the_readmes_example_learns(dsn, db, tmp_path):
     assert float(re.search(r"Decimal\('([\d.]+)'\)", printed)[1]) > 0.9
     accuracy = "SELECT (metrics->>'accuracy')::float8 FROM madgpu.evaluate('first_model', 'points')"
     assert db.value(accuracy) > 0.9
+    assert db.value("SELECT count(*) FROM measured WHERE length BETWEEN 0 AND 1.5") == 1000
 
 
 def test_the_readmes_device_map_is_what_the_planner_gives(db):

@@ -10,7 +10,7 @@ from madgpu.common.errors import NO_PRIVILEGE, MadgpuError
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.devices.host import workers
-from madgpu.worker.workloads.function.messages import DefineFunction
+from madgpu.protocol.function_code import DefineFunction
 
 # These are conditions on the row p of pg_proc. They depend on no search path. Only a superuser can
 # write the body of a plpython3u function.

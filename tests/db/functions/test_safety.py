@@ -2,12 +2,13 @@
 
 import json
 import re
+import subprocess
 
 import psycopg
 import pytest
 
 from madgpu.common.version import VERSION
-from tests.helpers.database import eventually
+from tests.helpers.database import Database, eventually
 from tests.helpers.functions import apply, create, results
 
 # Starts a child that inherits the lease, and a daemon that has left the worker's session.
@@ -176,3 +177,15 @@ def test_hand_made_calls_bring_no_code_to_a_worker(db, marker_function, new_role
     for function in (marker_function, "own"):
         with pytest.raises(psycopg.errors.InsufficientPrivilege, match="may not be run"):
             member.rows(f"SELECT madgpu._define_function('s', 0, %s::regproc) {where}", function)
+
+
+def test_a_dump_carries_the_function(db, programs, scratch_database):
+    with scratch_database() as first, scratch_database() as second:
+        with Database(first) as original:
+            original.run("CREATE EXTENSION madgpu; CREATE TABLE one AS SELECT 1 AS id")
+            function = create(original, "n int", "return {'n': k}", "k int DEFAULT 7")
+        dump = subprocess.check_output([programs / "pg_dump", first])
+        subprocess.run([programs / "psql", "-qX", second], input=dump, check=True)
+        with Database(second) as restored:
+            apply(restored, function, "one")
+            assert restored.value("SELECT n FROM applied") == 7

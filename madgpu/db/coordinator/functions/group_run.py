@@ -6,7 +6,7 @@ Each worker has a queue of groups. One that runs out takes groups from another's
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from madgpu.db.coordinator.functions.function_run import FunctionRun, finished_in
 from madgpu.db.coordinator.jobs.transfers import State
@@ -95,9 +95,13 @@ class GroupRun:
             return
         await group.heed_role()
         demand = self._demand(group.placement, room)
-        more = [each for each in demand.plan(await group.hosts_now()) if not each.waits]
+        hosts, own = await group.hosts_now(), gpu_shares(list(group.workers.values()))
+        if not demand.plan({name: host.with_loads(own) for name, host in hosts.items()}):
+            # The job has all that it could have, so there is no need to look again.
+            self._most_workers = len(group.workers)
+        more = demand.plan(hosts)
         if more and await group.add(more, demand):
-            added: Collection[int] = [each.segment.content for each in more]
+            added = [each.segment.content for each in more]
             await self._run.prepare(added)
             await self._run.begin(added)
             self._notice_workers()

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from madgpu.common import limits
 from madgpu.worker.workloads.function.fields import (
     JSON,
     NUMBER_KINDS,
@@ -22,7 +23,7 @@ from madgpu.worker.workloads.function.fields import (
     Field,
 )
 from madgpu.worker.workloads.function.records import FIXED, INTERVAL, offsets_of
-from madgpu.worker.workloads.function.results import naming
+from madgpu.worker.workloads.function.results import WrongResult, naming
 
 _SLICE_BYTES, _SLICE_ROWS = 2**20, 16_384
 _HOUR = 3600 * 10**6
@@ -255,4 +256,9 @@ def row_literals(table: pa.Table, fields: Sequence[Field]) -> Iterator[bytes]:
         if batch.num_rows:
             columns = map(_column, batch.columns, fields)
             inner = pc.binary_join_element_wise(*columns, ",", null_handling="replace")
+            if inner.nbytes > limits.RESULT_ROW_BYTES:
+                raise WrongResult(
+                    f"gave a row whose text exceeds {limits.RESULT_ROW_BYTES >> 20} MB; divide its "
+                    "largest value among several rows"
+                )
             yield _bytes_of(_joined("(", inner, ")\0"))

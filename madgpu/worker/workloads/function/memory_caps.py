@@ -48,7 +48,7 @@ def apply(launch: Launch) -> None:
 
     def cap_torch(torch: Any) -> None:
         # This waits until CUDA starts, so a function can still fork after importing PyTorch.
-        torch.cuda._lazy_call(lambda: torch._C._cuda_setMemoryFraction(fraction, 0))
+        torch.cuda._lazy_call(lambda: torch.cuda.set_per_process_memory_fraction(fraction, 0))
 
     def cap_tensorflow(tf: Any) -> None:
         for gpu in tf.config.list_physical_devices("GPU"):

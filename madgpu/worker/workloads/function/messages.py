@@ -7,21 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from madgpu.protocol.replies import Done
-from madgpu.protocol.requests import ControlRequest, WorkerRequest
+from madgpu.protocol.requests import WorkerRequest
 from madgpu.protocol.typed import Reply
 from madgpu.worker.workloads.function.fields import Extent, Field
-
-
-@dataclass(frozen=True)
-class DefineFunction(ControlRequest[Done]):
-    """The only message that carries code. The worker's own segment reads it from the catalog."""
-
-    name: str
-    body: str
-    # The first parameter takes the batches.
-    parameters: list[str]
-    # The address at which the coordinator reaches this segment, if it does so over a network.
-    address: str | None
 
 
 @dataclass(frozen=True)

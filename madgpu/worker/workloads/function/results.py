@@ -16,7 +16,6 @@ from madgpu.common.sql_names import quote
 from madgpu.worker import failures
 from madgpu.worker.workloads.function.fields import JSON, NUMERIC, OTHER, VECTOR, Field
 
-_TABLES = (Mapping, pa.RecordBatch, pa.Table, pd.DataFrame)
 _SEQUENCES = (list, tuple, range, np.ndarray)
 
 
@@ -134,12 +133,12 @@ def _by_name(result: Any, fields: Sequence[Field]) -> list[tuple[Any, Any]]:
         return list((result.reset_index(levels) if levels else result).items())
     if isinstance(result, Mapping):
         return list(result.items())
-    if not (isinstance(result, _TABLES) or hasattr(result, "__arrow_c_stream__")):
+    if not hasattr(result, "__arrow_c_stream__"):
         raise WrongResult(
             f"gave a value of type {type(result).__name__}; yield or return a dict of columns, an "
             "Arrow batch or table, or a DataFrame"
         )
-    table = result if isinstance(result, _TABLES) else pa.table(result)
+    table = pa.table(result)
     return list(zip(table.column_names, table.columns))
 
 

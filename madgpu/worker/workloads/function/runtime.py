@@ -12,6 +12,7 @@ import threadpoolctl
 
 from madgpu.common.errors import NOT_READY, MadgpuError
 from madgpu.protocol import Launch, replies, requests
+from madgpu.protocol.function_code import DefineFunction
 from madgpu.protocol.replies import Done
 from madgpu.worker import failures, lifetime
 from madgpu.worker.handlers import Handler, at_once, in_turn
@@ -39,6 +40,8 @@ class FunctionRuntime(Runtime):
     @classmethod
     def open_device(cls, launch: Launch, use_gpu: bool, cache_root: Path | None) -> Framework:
         lifetime.adopt_orphans()
+        # A function that signals its own process group must not reach other jobs' workers.
+        os.setpgid(0, 0)
         threads = str(launch.threads)
         os.environ.update(OPENBLAS_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
         pa.set_cpu_count(launch.threads)
@@ -51,12 +54,12 @@ class FunctionRuntime(Runtime):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._progress = Progress()
-        self._definition: messages.DefineFunction | None = None
+        self._definition: DefineFunction | None = None
         self._opened: RowStore | None = None
 
     def handlers(self) -> Sequence[Handler]:
         return [
-            at_once(messages.DefineFunction, self.define),
+            at_once(DefineFunction, self.define),
             at_once(messages.OpenBatches, self.open),
             at_once(messages.CloseBatches, self.close),
             at_once(messages.ChooseRendezvous, self.choose_rendezvous),
@@ -69,7 +72,7 @@ class FunctionRuntime(Runtime):
         ]
 
     @property
-    def _function(self) -> messages.DefineFunction:
+    def _function(self) -> DefineFunction:
         if self._definition is None:
             raise MadgpuError("the worker has not been given a function", NOT_READY)
         return self._definition
@@ -80,7 +83,7 @@ class FunctionRuntime(Runtime):
             raise MadgpuError("the worker has not been given any rows", NOT_READY)
         return self._opened
 
-    def define(self, request: messages.DefineFunction) -> Done:
+    def define(self, request: DefineFunction) -> Done:
         self._definition = request
         return Done()
 
