@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -237,6 +239,54 @@ def client_socket() -> int:
     return ctypes.c_int.from_address(port.value).value if port else -1
 
 
+class _TransactionHooks:
+    """The server's callbacks for the end of a transaction and of a subtransaction."""
+
+    # This is the server's number for the event SUBXACT_EVENT_ABORT_SUB.
+    _SUBTRANSACTION_ABORTS = 2
+
+    def __init__(self) -> None:
+        # Each function that waits, with the id of the subtransaction that added it.
+        self.waiting: list[tuple[int, Callable[[bool], None]]] = []
+        # These are the server's numbers for the events commit, abort and prepare.
+        events = (0, 1, 2) if Process.this().version < 90500 else (0, 2, 4)
+        self._commits = dict(zip(events, (True, False, True)))
+        number, pointer = ctypes.c_uint32, ctypes.c_void_p
+        self._callbacks = (
+            ctypes.CFUNCTYPE(None, number, pointer)(self._on_transaction),
+            ctypes.CFUNCTYPE(None, number, number, number, pointer)(self._on_subtransaction),
+        )
+        _server.RegisterXactCallback(self._callbacks[0], None)
+        _server.RegisterSubXactCallback(self._callbacks[1], None)
+
+    def _on_transaction(self, event: int, argument: object) -> None:
+        if event in self._commits:
+            self._end(0, self._commits[event])
+
+    def _on_subtransaction(self, event: int, own: int, parent: int, argument: object) -> None:
+        if event == self._SUBTRANSACTION_ABORTS:
+            self._end(own, committed=False)
+
+    def _end(self, subtransaction: int, committed: bool) -> None:
+        # Ids only rise, so a subtransaction with a higher id began inside the one that ends.
+        ending = [function for added, function in self.waiting if added >= subtransaction]
+        self.waiting = [each for each in self.waiting if each[0] < subtransaction]
+        with contextlib.ExitStack() as calls:
+            for function in ending:
+                calls.callback(function, committed)
+
+
+_transaction_hooks = functools.cache(_TransactionHooks)
+
+
+def at_transaction_end(function: Callable[[bool], None]) -> None:
+    """Calls the function when the transaction ends, or is rolled back to an earlier savepoint.
+
+    Its argument says whether the transaction has committed. It must not run a query.
+    """
+    _transaction_hooks().waiting.append((_server.GetCurrentSubTransactionId(), function))
+
+
 class AbortPipe:
     """A pipe that hangs up when the present transaction, or subtransaction, aborts or ends.
 
@@ -251,6 +301,7 @@ class AbortPipe:
         self.readable, writable = os.pipe()
         os.dup2(writable, self._writable, inheritable=False)
         os.close(writable)
+        self._close_writable = _server.CloseTransientFile
 
     @property
     def is_cut(self) -> bool:
@@ -259,8 +310,15 @@ class AbortPipe:
         except OSError:
             return True
 
+    def outlive_transaction(self) -> None:
+        """From now on, the pipe hangs up only when it is closed or this process ends."""
+        if not self.is_cut:
+            copy = os.dup(self._writable)
+            self._close_writable(self._writable)
+            self._writable, self._close_writable = copy, os.close
+
     def close(self) -> None:
         if not self.is_cut:
-            _server.CloseTransientFile(self._writable)
+            self._close_writable(self._writable)
         os.close(self.readable)
         _abort_pipes.remove(self)

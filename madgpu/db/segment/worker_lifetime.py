@@ -7,25 +7,56 @@ from __future__ import annotations
 
 import contextlib
 
-from madgpu.db.runtime.process import AbortPipe, Process, client_socket
+from madgpu.common.errors import WORKER_FAILED, MadgpuError
+from madgpu.db.runtime.process import AbortPipe, Process, at_transaction_end, client_socket
+from madgpu.devices.host import workers
 from madgpu.devices.host.keepalive import hanging_up_within
 
-_ties: dict[str, contextlib.ExitStack] = {}
+# The pipe of each tied worker, by its address. Greenplum's reader processes have no pipe.
+_ties: dict[str, AbortPipe | None] = {}
+# All the workers share one socket to the coordinator, so its probes last until the last is untied.
+_keepalive = contextlib.ExitStack()
 
 
 def tie(address: str, process: Process, orphan_seconds: int) -> list[int]:
     """Returns the descriptors whose hang-up ends the worker."""
     untie(address)
-    stack = _ties[address] = contextlib.ExitStack()
-    descriptors = []
-    if process.keeps_transaction:
-        descriptors.append(stack.enter_context(contextlib.closing(AbortPipe())).readable)
+    pipe = _ties[address] = AbortPipe() if process.keeps_transaction else None
+    descriptors = [pipe.readable] if pipe else []
     if process.content >= 0:
-        stack.enter_context(hanging_up_within(client_socket(), orphan_seconds))
+        _keepalive.close()
+        _keepalive.enter_context(hanging_up_within(client_socket(), orphan_seconds))
         descriptors.append(client_socket())
     return descriptors
 
 
 def untie(address: str) -> None:
-    if address in _ties:
-        _ties.pop(address).close()
+    if pipe := _ties.pop(address, None):
+        pipe.close()
+    if not _ties:
+        _keepalive.close()
+
+
+def hold(address: str, past_commit: bool) -> None:
+    """Stops a tied worker when the transaction ends, so that its GPU is free when COMMIT returns.
+
+    With `past_commit`, only a rollback stops it.
+    """
+    pipe = _ties.get(address)
+    if pipe is None:
+        raise MadgpuError(
+            "this process cannot hold GPUs for the transaction; call reserve in a statement of "
+            "its own",
+            WORKER_FAILED,
+        )
+
+    def end(committed: bool) -> None:
+        if _ties.get(address) is not pipe:
+            return
+        if committed and past_commit:
+            pipe.outlive_transaction()
+        else:
+            workers.stop([address])
+            untie(address)
+
+    at_transaction_end(end)

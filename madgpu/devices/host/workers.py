@@ -89,7 +89,8 @@ async def start(
     stop([address, *(other for other, child in _children.items() if child.has_ended())])
     if len(_children) >= 2 * limits.WORKERS:
         raise MadgpuError("this connection has too many workers; reconnect", LIMIT_EXCEEDED)
-    real_gpu = "" if launch.simulated else launch.gpu_uuid
+    # A worker without a workload only holds its lease, for a program outside the database.
+    real_gpu = "" if launch.simulated or launch.workload is None else launch.gpu_uuid
     environment = dict.fromkeys(("OMP_NUM_THREADS", "NPROC"), str(launch.threads))
     environment["CUDA_VISIBLE_DEVICES"] = real_gpu
     server = fork_server(installation, launch.program, bool(real_gpu))

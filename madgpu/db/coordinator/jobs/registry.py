@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from madgpu.common import errors
 from madgpu.common.errors import MadgpuError
@@ -21,34 +21,43 @@ from madgpu.devices.host.ledger import run_directory
 _OWNER_ONLY = ("model", "epoch", "epochs", "loss", "reason")
 _JOURNAL = "usage.jsonl"
 
-# This connection's job, if it has one.
-_running: list[Job] = []
+
+class Registration:
+    """A job's entry in the registry, and the process that watches it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._watching = contextlib.ExitStack()
+
+    def watch(self, installation: Installation) -> None:
+        """Runs `devices/host/watcher.py` beside the job, so that a lost client is noticed."""
+        client, record = client_socket(), self.job.fileno()
+        script = os.path.join(installation.package_dir, "devices", "host", "watcher.py")
+        self.abort_pipe = self._watching.enter_context(contextlib.closing(AbortPipe()))
+        # If the interpreter is missing, no worker starts either, and that error is the clearer one.
+        with contextlib.suppress(OSError):
+            watcher = subprocess.Popen(
+                [installation.python, "-I", "-S", script, *map(str, (client, os.getpid(), record))],
+                env=child_environment(),
+                stdin=self.abort_pipe.readable,
+                pass_fds=[each for each in (client, record) if each >= 0],
+                start_new_session=True,
+            )
+            self._watching.callback(watcher.wait)
+            self._watching.callback(watcher.kill)
+
+    def close(self, state: str) -> OSError | None:
+        """Ends the job. Returns the error if its usage could not be recorded."""
+        self._watching.close()
+        return self.job.close(state)
+
+
+# The job of this connection's present call, if it has one.
+_running: list[Registration] = []
 
 
 def registry(session: Session) -> Jobs:
     return Jobs(run_directory(session.installation))
-
-
-@contextlib.contextmanager
-def _watched(installation: Installation, job: Job) -> Iterator[None]:
-    """Runs `devices/host/watcher.py` beside the job, so that a lost client is noticed."""
-    client = client_socket()
-    script = os.path.join(installation.package_dir, "devices", "host", "watcher.py")
-    arguments = client, os.getpid(), job.fileno()
-    with contextlib.ExitStack() as stack:
-        abort_pipe = stack.enter_context(contextlib.closing(AbortPipe()))
-        # If the interpreter is missing, no worker starts either, and that error is the clearer one.
-        with contextlib.suppress(OSError):
-            watcher = subprocess.Popen(
-                [installation.python, "-I", "-S", script, *map(str, arguments)],
-                env=child_environment(),
-                stdin=abort_pipe.readable,
-                pass_fds=[each for each in (client, job.fileno()) if each >= 0],
-                start_new_session=True,
-            )
-            stack.callback(watcher.wait)
-            stack.callback(watcher.kill)
-        yield
 
 
 @contextlib.asynccontextmanager
@@ -77,11 +86,11 @@ async def registered(
         journal_path=journal,
         acting_role=None if caller.acting == caller.login else caller.acting,
     )
-    state = "failed"
+    state, registration = "failed", Registration(job)
+    _running.append(registration)
     try:
-        with _watched(session.installation, job):
-            _running.append(job)
-            yield job
+        registration.watch(session.installation)
+        yield job
         state = "done"
     except DatabaseError as error:
         state = "cancelled" if error.sqlstate == errors.CANCELLED else state
@@ -90,9 +99,13 @@ async def registered(
         job.abandon()
         raise
     finally:
-        _running.clear()
-        if unwritten := job.close(state):
+        if registration in _running and (unwritten := _running.pop().close(state)):
             session.warning(f"this job is missing from madgpu.usage: {unwritten}")
+
+
+def take_over() -> Registration:
+    """Lets the present call's job go on after the call. The caller must close it."""
+    return _running.pop()
 
 
 async def _masked(session: Session, jobs: Sequence[Row]) -> list[Row]:
