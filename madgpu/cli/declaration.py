@@ -9,7 +9,8 @@ from typing import Any
 
 # A flag is a function that adds itself to a parser or a group. Those two share no public type.
 Flag = Callable[[Any], object]
-Run = Callable[[Namespace], None]
+# A command may return its exit status.
+Run = Callable[[Namespace], int | None]
 
 
 @dataclass(frozen=True)

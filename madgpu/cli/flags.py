@@ -60,14 +60,16 @@ ANY_OPTION = flag(
     metavar="KEY=VALUE",
     help="any option of the SQL function, as JSON or text; repeatable",
 )
-PLACEMENT = section(
-    "placement",
+WAIT_SECONDS = option("--wait-seconds", float, "N", "how long to wait for busy GPUs")
+DEVICES = together(
     option("--device", str, "auto|gpu|cpu", "auto uses GPUs first, and then CPUs"),
     option("--gpu-fraction", float, "SHARE", "the share of one GPU that each worker takes (1)"),
     option("--max-gpus", int, "N", "the most GPUs to use"),
-    option("--wait-seconds", float, "N", "how long to wait for busy GPUs"),
+    WAIT_SECONDS,
     option("--workers", int, "N", "the number of workers, on PostgreSQL (1)"),
-    option("--backend", str, "NAME", "tensorflow, jax or torch"),
+)
+PLACEMENT = section(
+    "placement", DEVICES, option("--backend", str, "NAME", "tensorflow, jax or torch")
 )
 SUBMISSION = together(
     option("--retries", int, "N", "how often to try again after a fault (2)"),

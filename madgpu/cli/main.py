@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     try:
         with as_flags():
-            COMMANDS[arguments.command].run(arguments)
+            status = COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("madgpu: interrupted", file=sys.stderr)
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MadgpuError as error:
         return _fail(str(error))
-    return 0
+    return status or 0
 
 
 def _fail(message: str) -> int:

@@ -9,10 +9,12 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from madgpu.client import exact_json
-from madgpu.client.terminal import output_console
+from madgpu.client.terminal import output_console, printable, rows_table
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+_PRINTED_ROWS = 100
 
 
 def narrowed(rows: list[dict[str, Any]], columns: tuple[str, ...]) -> list[dict[str, Any]]:
@@ -30,6 +32,22 @@ def show(arguments: Namespace, value: Any, *readable: RenderableType) -> None:
 
 def show_submitted(arguments: Namespace, number: int) -> None:
     show(arguments, {"id": number}, str(number))
+
+
+def show_written(arguments: Namespace, result: Any, noun: str) -> None:
+    """Show the result of a command with --output: a submission's id, a count of rows, or rows."""
+    if arguments.background:
+        show_submitted(arguments, result)
+    elif arguments.output is not None:
+        summary = printable(f"Wrote {result:,} {noun} to {arguments.output}.")
+        show(arguments, {"table": arguments.output, "rows": result}, summary)
+    elif arguments.json:
+        print(json_line(result))
+    else:
+        shown = result[:_PRINTED_ROWS]
+        output_console().print(rows_table(shown))
+        if len(shown) < len(result):
+            print(f"{len(shown)} of {len(result):,} rows; --output or --json gives them all.")
 
 
 def json_line(value: Any) -> str:

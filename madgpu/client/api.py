@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,10 @@ from madgpu.client import (
     checkpoints,
     expressions,
     frozen_layers,
+    functions,
     keras_objects,
     predictions,
+    reservations,
     sources,
     training,
 )
@@ -269,6 +271,71 @@ class Client:
     ) -> Any:
         """Work like `predict`, but give a column `embedding` with a hidden layer's output."""
         return self._apply_model("embed", model, source, output, keep, background, options)
+
+    def create_function(
+        self,
+        function: Callable[..., Any],
+        returns: str | Mapping[str, Any],
+        *,
+        name: str | None = None,
+        replace: bool = False,
+    ) -> str:
+        """Create a function for `apply` from a Python function's source, and return its name.
+
+        `returns` lists the output's columns, as "id bigint, score real" or as a dict of SQL or
+        Python types. The first parameter gets the batches, and the others become SQL arguments.
+        """
+        with self.reporting():
+            return functions.create(self._session, function, returns, name, replace)
+
+    def apply(
+        self,
+        function: str,
+        source: Data,
+        output: str | None = None,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        group_by: Columns | None = None,
+        background: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Run a function over the source's rows on the GPUs, and return the rows that it gives.
+
+        With `output`, store them in that table and return their number.
+        """
+        if not isinstance(function, str):
+            raise MadgpuError("apply takes a function's name; create_function() returns one")
+        given = {
+            "function": function,
+            "arguments": None if arguments is None else functions.arguments_json(arguments),
+            "group_by": column_list(group_by),
+            "options": options,
+        }
+        if background:
+            if output is None:
+                raise MadgpuError("a background job stores its results; name an output table")
+            return self._submit("apply", {**given, "source": source, "output": output})
+        session = self._session
+        with (
+            self.reporting(),
+            session.atomic(),
+            sources.as_table(session, source, self._reporter.note) as table,
+        ):
+            call = partial(session.call, "apply", source=table.table, **given)
+            if output is not None:
+                return int(call(output=output).rows[0]["apply"])
+            with sources.temporary_table(session) as temporary:
+                call(output=temporary)
+                return self._rows(predictions.read(session, temporary, is_numbered=False))
+
+    @contextmanager
+    def reserve(self, gpus: int = 1, **options: Any) -> Iterator[Rows]:
+        """Wait for GPUs, and hold them for the length of a `with` block. Gives a row for each.
+
+        The end of the block raises an error if the reservation was lost meanwhile.
+        """
+        with reservations.beside(self._session, self._reporter, {"gpus": gpus, **options}) as held:
+            yield self._rows(held)
 
     def predict_class(self, model: str, row: OneRow, *, label: str | None = None) -> str | None:
         """Return the likeliest class of one row as text, or None if it has no prediction."""

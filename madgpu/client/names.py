@@ -41,14 +41,24 @@ def exact_column_list(columns: Columns) -> str | None:
 
 
 def table_identifier(name: str) -> sql.Identifier:
+    return sql.Identifier(*name_parts(name, "table"))
+
+
+def name_parts(name: str, kind: str) -> list[str]:
     """Read a name by SQL's rules. Greenplum 6 has no parse_ident() to do it."""
     match = _TABLE_NAME.fullmatch(name)
     if not match:
         raise MadgpuError(
-            f"{name!r} is not a table name; write name or schema.name, with double quotes "
+            f"{name!r} is not a {kind} name; write name or schema.name, with double quotes "
             "around a part that has spaces or punctuation"
         )
-    return sql.Identifier(*(_unquoted(part) for part in match.groups() if part))
+    return [_unquoted(part) for part in match.groups() if part]
+
+
+def split_name(text: str) -> tuple[str, str]:
+    """The name that the text starts with, or "" if there is none, and the rest of the text."""
+    match = re.match(_PART, text)
+    return (_unquoted(match[1]), text[match.end() :].strip()) if match else ("", text)
 
 
 def existing_table(connection: psycopg.Connection[Any], name: str) -> sql.Identifier | None:

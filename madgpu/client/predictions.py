@@ -42,10 +42,10 @@ def run(
             return int(call(output=output, options=options).rows[0][function])
         with sources.temporary_table(session) as temporary:
             call(output=temporary, options=options)
-            return _read(session, temporary, is_numbered=table.is_temporary)
+            return read(session, temporary, is_numbered=table.is_temporary)
 
 
-def _read(session: Session, output: str, *, is_numbered: bool) -> Result:
+def read(session: Session, output: str, *, is_numbered: bool) -> Result:
     order = sql.SQL(f"ORDER BY {ROW_NUMBER}" if is_numbered else "")
     result = session.query(sql.SQL("SELECT * FROM {} {}").format(table_identifier(output), order))
     if is_numbered:

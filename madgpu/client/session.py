@@ -74,7 +74,7 @@ class Session:
     def atomic(self) -> Iterator[None]:
         """Run the block as a transaction, or as a savepoint within the caller's transaction."""
         self._before_use()
-        with _explained_errors(self.connection):
+        with explained_errors(self.connection):
             is_idle = self.connection.info.transaction_status == TransactionStatus.IDLE
             if is_idle and not self.connection.autocommit:
                 # Begin the caller's transaction, or psycopg would make the block one and commit it.
@@ -119,13 +119,13 @@ class Session:
             cursor.execute(statement, parameters, prepare=False, binary=binary)
             return results.fetch(cursor)
 
-    def call(self, function: str, **arguments: Any) -> Result:
+    def call(self, function: str, /, **arguments: Any) -> Result:
         """Call madgpu.<function>, leaving the arguments that are None to their defaults."""
         return self.query(*_call(function, arguments), binary=True)
 
-    def call_text(self, function: str, **arguments: Any) -> str:
+    def call_text(self, function: str, /, **arguments: Any) -> str:
         """Return the text of the statement that `call` would run, with its values filled in."""
-        with _explained_errors(self.connection), psycopg.ClientCursor(self.connection) as cursor:
+        with explained_errors(self.connection), psycopg.ClientCursor(self.connection) as cursor:
             return cursor.mogrify(*_call(function, arguments))
 
     def stored_model(self, model: str) -> Row | None:
@@ -175,7 +175,7 @@ def message_of(error: psycopg.Error) -> str:
 
 
 @contextmanager
-def _explained_errors(connection: psycopg.Connection[Any]) -> Iterator[None]:
+def explained_errors(connection: psycopg.Connection[Any]) -> Iterator[None]:
     try:
         yield
     except UnicodeEncodeError as error:

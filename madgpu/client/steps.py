@@ -1,4 +1,4 @@
-"""A finished epoch or trial, which the server describes as JSON in a notice's column field."""
+"""A finished epoch, trial or group, which the server describes as JSON in a notice."""
 
 from __future__ import annotations
 
@@ -47,8 +47,10 @@ def step_of(notice: Diagnostic) -> Step | None:
     """Return the step that a notice reports, or None if it is not about progress."""
     try:
         sent = json.loads(notice.column_name or "")
+        if type(sent.get("groups_done")) is type(sent.get("groups")) is int:
+            return Step("group", sent["groups_done"], sent["groups"], "")
         fields = _FIELDS[sent["unit"]]
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (AttributeError, ValueError, TypeError, KeyError, RecursionError):
         return None
     if not all(isinstance(sent.get(name), kind) for name, kind in fields.items()):
         return None

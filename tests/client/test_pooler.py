@@ -16,6 +16,7 @@ from madgpu import MadgpuError
 from madgpu.cli.demo import run_demo
 from madgpu.devserver.account import Account
 from tests.helpers.database import eventually
+from tests.helpers.reservations import PATIENT, Run, gpu_host, jobs, usage
 
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(PGBOUNCER is None, reason="needs pgbouncer")
@@ -149,3 +150,20 @@ def test_floats_are_exact_and_no_setting_is_left_behind(pooled):
         assert pooled.query("SELECT 0.1::float8 + 0.2::float8 AS sum") == [{"sum": 0.1 + 0.2}]
         assert pooled.connection.execute("SHOW extra_float_digits").fetchone() == ("0",)
     assert pooled.query("SELECT 1.2345678::real AS single") == [{"single": 1.2345678}]
+
+
+def test_a_reservation_keeps_its_server_connection(db, pooled_dsn, configure):
+    configure(simulated_gpus=1)
+    with Run(pooled_dsn, gpu_host(db), PATIENT) as run:
+        run.pids()
+        (job,) = jobs(db)
+        activity = db.row("SELECT * FROM pg_stat_activity WHERE pid = %s", job["pid"])
+        assert activity["xact_start"] and activity["backend_xid"] is None
+        eventually(
+            lambda: db.rows(
+                "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND backend_xmin IS NULL", job["pid"]
+            ),
+            10,
+        )
+        assert run.ends() == 0
+    assert usage(db, job)["state"] == "done"

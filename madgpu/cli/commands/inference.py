@@ -19,13 +19,11 @@ from madgpu.cli.flags import (
     pick,
     switch,
 )
-from madgpu.cli.output import json_line, show, show_submitted
+from madgpu.cli.output import show, show_written
 from madgpu.cli.values import as_names
 from madgpu.client import exact_json
-from madgpu.client.terminal import output_console, printable, row_table, rows_table
+from madgpu.client.terminal import printable, row_table
 from madgpu.common.errors import WRONG_OBJECT, MadgpuError
-
-_PRINTED_PREDICTIONS = 100
 
 
 @command(
@@ -53,18 +51,7 @@ def predict(arguments: Namespace) -> None:
     flags = pick(arguments, "model", "source", "output", "keep", "background")
     with connect(arguments) as client:
         result = client.predict(**flags, **options_for(arguments, madgpu.Client.predict))
-    if arguments.background:
-        show_submitted(arguments, result)
-    elif arguments.output is not None:
-        summary = printable(f"Wrote {result:,} predictions to {arguments.output}.")
-        show(arguments, {"table": arguments.output, "rows": result}, summary)
-    elif arguments.json:
-        print(json_line(result))
-    else:
-        shown = result[:_PRINTED_PREDICTIONS]
-        output_console().print(rows_table(shown))
-        if len(shown) < len(result):
-            print(f"{len(shown)} of {len(result):,} rows; --output or --json gives them all.")
+    show_written(arguments, result, "predictions")
 
 
 @command(
@@ -99,10 +86,7 @@ def embed(arguments: Namespace) -> None:
     flags = pick(arguments, "model", "source", "output", "keep", "background")
     with connect(arguments) as client:
         result = client.embed(**flags, **options_for(arguments, madgpu.Client.embed))
-    if arguments.background:
-        return show_submitted(arguments, result)
-    summary = printable(f"Wrote {result:,} embeddings to {arguments.output}.")
-    show(arguments, {"table": arguments.output, "rows": result}, summary)
+    show_written(arguments, result, "embeddings")
 
 
 @command(
