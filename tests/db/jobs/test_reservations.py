@@ -328,3 +328,22 @@ def test_the_soaks_reservations(dsn, gpus):
     gpus(1)
     generator = random.Random(0)
     assert len({random_reservation(dsn, generator) for _ in range(24)}) == 8
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT * FROM spread, madgpu.reserve()",
+        "CREATE TABLE made AS SELECT * FROM madgpu.reserve()",
+        "DECLARE c CURSOR FOR SELECT * FROM spread, madgpu.reserve(); FETCH 1 FROM c; CLOSE c",
+        "DO 'BEGIN PERFORM madgpu.reserve(); EXCEPTION WHEN OTHERS THEN RAISE; END'",
+    ],
+)
+def test_it_holds_from_any_position_of_a_query(db, own, gpus, sql):
+    gpus(2)
+    own.run("CREATE TABLE spread AS SELECT generate_series(1, 9) AS k")
+    own.run(sql)
+    assert own.value("SELECT count(*) FROM spread a JOIN spread b ON a.k = b.k + 1") == 8
+    assert loads(db) == [1, 0]
+    own.run("ROLLBACK")
+    assert loads(db) == [0, 0]
