@@ -68,7 +68,7 @@ class Reporter:
         return self._show_progress and not (self._console.is_terminal or self._console.is_jupyter)
 
     def show(self, step: Step) -> None:
-        self._advance(step, f"{step.unit} {step.done}/{step.total}: {step.summary}")
+        self._advance(step, f"{step.unit} {step.done}/{step.total}: {step.summary}".rstrip(": "))
 
     def _advance(self, step: Step, line: str) -> None:
         if self.final_epoch is not None and self.final_epoch != step.total:

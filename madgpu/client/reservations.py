@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import psycopg
 from psycopg import pq, sql
@@ -26,6 +26,12 @@ _CONFIRM = "DO 'BEGIN PERFORM madgpu._confirm_reservations(); END'"
 _RELEASE = "DO 'BEGIN PERFORM madgpu._release_reservations(); END'"
 
 
+class _Caller(NamedTuple):
+    pid: int
+    session_user: str
+    current_user: str
+
+
 class Reservation:
     """It lasts until `release`, or until its connection closes."""
 
@@ -34,9 +40,9 @@ class Reservation:
         connection: psycopg.Connection[Any],
         reporter: Reporter,
         options: Mapping[str, Any],
-        held_for: int | None = None,
+        caller: _Caller | None = None,
     ) -> None:
-        """Waits for the GPUs. `held_for` is the backend that the caller goes on using meanwhile."""
+        """Waits for the GPUs. `caller` is the connection that the program goes on using."""
         self._connection = connection
         # A pooler lends its server connection only for a transaction, so there one stays open.
         is_direct = Session(connection).is_direct()
@@ -44,6 +50,11 @@ class Reservation:
             scope = "SESSION" if is_direct else "LOCAL"
             execute(connection, "BEGIN ISOLATION LEVEL READ COMMITTED")
             execute(connection, f"SET {scope} statement_timeout = 0")
+            if caller:
+                become = f"SET {scope} SESSION AUTHORIZATION {{}}; SET {scope} ROLE {{}}"
+                roles = map(sql.Identifier, (caller.session_user, caller.current_user))
+                execute(connection, sql.SQL(become).format(*roles))
+            held_for = caller.pid if caller and is_direct else None
             reserve = "SELECT madgpu._reserve(%s::jsonb, %s, %s::integer)"
             self.gpus: list[Row]
             [(self.gpus,)] = execute(connection, reserve, [to_json(options), is_direct, held_for])
@@ -109,13 +120,7 @@ def beside(session: Session, reporter: Reporter, options: Mapping[str, Any]) -> 
         info.dsn, host=info.host, hostaddr=info.hostaddr, port=info.port, password=info.password
     )
     with closing(open_connection(dsn)) as connection:
-        with explained_errors(connection):
-            if row["session_user"] != info.user:
-                _become(connection, "SESSION AUTHORIZATION", row["session_user"])
-            if row["current_user"] != row["session_user"]:
-                _become(connection, "ROLE", row["current_user"])
-        held_for = row["pid"] if row["pid"] == info.backend_pid else None
-        reservation = Reservation(connection, reporter, options, held_for)
+        reservation = Reservation(connection, reporter, options, _Caller(*row.values()))
         try:
             yield reservation.result
         except BaseException:
@@ -123,10 +128,6 @@ def beside(session: Session, reporter: Reporter, options: Mapping[str, Any]) -> 
                 reservation.release()
             raise
         reservation.release()
-
-
-def _become(connection: psycopg.Connection[Any], what: str, role: str) -> None:
-    execute(connection, sql.SQL(f"SET {what} {{}}").format(sql.Identifier(role)))
 
 
 def _leave_resource_group(connection: psycopg.Connection[Any]) -> None:

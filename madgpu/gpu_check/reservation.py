@@ -75,8 +75,9 @@ class _Runs:
         with subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as run:
             try:
                 assert run.stdout and run.stderr
+                output = run.stdout.fileno()
                 self._database.wait_until(
-                    lambda: select.select([run.stdout], [], [], 0)[0], "the command has started", 60
+                    lambda: select.select([output], [], [], 0)[0], "the command has started", 60
                 )
                 if not (line := run.stdout.readline()):
                     raise Failed(f"madgpu run has failed: {run.stderr.read().strip()}")

@@ -285,6 +285,7 @@ def test_a_with_block_reports_a_loss(db, client, gpus):
 def test_a_with_block_reserves_as_the_clients_present_role(db, connect, gpus):
     gpus(1)
     own = connect()
-    own.run("SET ROLE madgpu_user")
-    with madgpu.connect(own.connection).reserve():
-        assert [job["username"] for job in jobs(db)] == ["madgpu_user"]
+    for become in ("SET ROLE madgpu_user", "RESET ROLE; SET SESSION AUTHORIZATION madgpu_user"):
+        own.run(become)
+        with madgpu.connect(own.connection).reserve():
+            assert [job["username"] for job in jobs(db)] == ["madgpu_user"]

@@ -301,7 +301,7 @@ class AbortPipe:
         self.readable, writable = os.pipe()
         os.dup2(writable, self._writable, inheritable=False)
         os.close(writable)
-        self._close_writable = _server.CloseTransientFile
+        self._close_writable: Callable[[int], object] = _server.CloseTransientFile
 
     @property
     def is_cut(self) -> bool:

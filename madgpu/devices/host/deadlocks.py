@@ -39,7 +39,8 @@ class DeadlockCheck:
                 LOCK_NOT_AVAILABLE,
             )
         now = time.monotonic()
-        self._since = min(self._since, now) if _must_give_up(queue, own) else math.inf
+        is_stuck = _must_give_up(queue, own, _held_by_strangers(queue, hosts))
+        self._since = min(self._since, now) if is_stuck else math.inf
         if now - self._since >= _CONFIRMING_SECONDS:
             raise MadgpuError(
                 f"deadlock: this call cannot start until its own connection's reservation ({jobs}) "
@@ -52,7 +53,7 @@ class DeadlockCheck:
 def _connection(queue: Queue, entry: Entry) -> tuple[str, int]:
     """The role is part of it, so that nobody can pose as another role's connection."""
     record = queue.records[entry.job_id]
-    return entry.role, record.get("held_for", record["pid"])
+    return entry.role, record.get("held_for") or record["pid"]
 
 
 def _is_reservation(queue: Queue, entry: Entry) -> bool:
@@ -67,12 +68,24 @@ def _reservations_of(queue: Queue, entry: Entry) -> list[Entry]:
     ]
 
 
-def _needs(held: Sequence[Entry], hosts: Mapping[str, Host], demand: Demand) -> bool:
-    """Whether the job would have to wait even if only these reservations were left."""
+def _loads(entries: Sequence[Entry]) -> Mapping[str, float]:
     loads: dict[str, float] = defaultdict(float)
-    for entry in held:
+    for entry in entries:
         for uuid, fraction in entry.claim.gpus.items():
             loads[uuid] += fraction
+    return loads
+
+
+def _held_by_strangers(queue: Queue, hosts: Mapping[str, Host]) -> set[str]:
+    """The GPUs with leases that no job in this queue explains, such as another cluster's."""
+    known = _loads(queue.line.in_phase(*HOLDING))
+    gpus = (gpu for host in hosts.values() for gpu in host.gpus)
+    return {gpu.uuid for gpu in gpus if round(gpu.load - known[gpu.uuid], 9) > 0}
+
+
+def _needs(held: Sequence[Entry], hosts: Mapping[str, Host], demand: Demand) -> bool:
+    """Whether the job would have to wait even if only these reservations were left."""
+    loads = _loads(held)
     alone = demand.plan({name: host.with_loads(loads) for name, host in hosts.items()})
     return any(each.waits for each in alone)
 
@@ -97,15 +110,15 @@ def _awaited_by(queue: Queue, entry: Entry) -> list[Entry]:
     ]
 
 
-def _must_give_up(queue: Queue, own: Entry) -> bool:
+def _must_give_up(queue: Queue, own: Entry, held_by_strangers: set[str]) -> bool:
     """Whether all the jobs that this one waits for, directly or not, are waiting too.
 
     Of the jobs whose reservations are among those, only the newest gives up.
     """
     stuck, unvisited = {own.job_id}, [own]
     while unvisited:
-        awaited = _awaited_by(queue, unvisited.pop())
-        if not awaited:
+        awaited = _awaited_by(queue, entry := unvisited.pop())
+        if not awaited or held_by_strangers & entry.claim.gpus.keys():
             return False
         unvisited += [each for each in awaited if each.job_id not in stuck]
         stuck.update(each.job_id for each in awaited)

@@ -82,8 +82,10 @@ class Reservation(Demand):
         for offers in by_model.values():
             free = Counter(offer.segment for offer in offers if not offer.waits)
             offers.sort(key=lambda offer: (offer.drawbacks, -free[offer.segment]))
-            for segment in self.segments:
-                yield [offer for offer in offers if offer.segment == segment][: self._count]
+            by_host = defaultdict(list)
+            for offer in offers:
+                by_host[offer.segment].append(offer)
+            yield from (own[: self._count] for own in by_host.values())
             # Two hostnames may see the same GPU.
             yield list({offer.gpu.uuid: offer for offer in offers}.values())[: self._count]
 

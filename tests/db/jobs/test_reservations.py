@@ -196,9 +196,6 @@ def test_reservations_queue_in_order(db, own, connect, gpus):
     both = waiting(db, large, gpus=2)
     with pytest.raises(errors.LockNotAvailable, match=r"queued behind.*less with gpus"):
         reserve(small, wait_seconds=0)
-    cancelled = waiting(db, small)
-    small.connection.cancel_safe()
-    assert isinstance(cancelled.exception(), errors.QueryCanceled)
     own.run("COMMIT")
     assert len(both.result(30)) == 2
     (job,) = jobs(db)
@@ -235,6 +232,7 @@ def test_one_of_two_transactions_that_wait_for_each_other_gives_up(db, own, conn
     other.run("COMMIT")
 
 
+@pytest.mark.long
 def test_a_call_behind_a_job_that_waits_for_its_reservation_gives_up(db, own, connect, gpus):
     gpus(2)
     reserve(own)
@@ -242,6 +240,31 @@ def test_a_call_behind_a_job_that_waits_for_its_reservation_gives_up(db, own, co
     with pytest.raises(errors.DeadlockDetected, match="queued behind"):
         reserve(own)
     assert len(both.result(30)) == 2
+
+
+@pytest.mark.long
+def test_waiting_for_a_lease_of_another_cluster_is_no_deadlock(db, own, gpus, hold_gpus):
+    gpus(2)
+    reserve(own)
+    release = hold_gpus()
+    second = waiting(db, own)
+    time.sleep(4)
+    release()
+    assert [row["gpu_index"] for row in second.result(30)] == [1]
+
+
+def test_a_cancel_costs_only_the_reservation_that_waits(db, own, connect, gpus):
+    gpus(2)
+    other = connect()
+    other.run("BEGIN")
+    assert (indexes(own), indexes(other)) == ([0], [1])
+    own.run("SAVEPOINT before")
+    second = waiting(db, own)
+    own.connection.cancel_safe()
+    assert isinstance(second.exception(), errors.QueryCanceled)
+    own.run("ROLLBACK TO before")
+    other.run("COMMIT")
+    assert loads(db) == [1, 0] and indexes(own) == [1]
 
 
 def test_a_members_reservations_obey_its_limit_and_are_charged_to_it(db, gpus, new_role):
@@ -330,6 +353,7 @@ def test_the_soaks_reservations(dsn, gpus):
     assert len({random_reservation(dsn, generator) for _ in range(24)}) == 8
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "sql",
     [
