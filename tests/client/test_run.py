@@ -122,7 +122,7 @@ def test_children_that_a_command_leaves_behind_are_ended(dsn, gpus):
 
 @pytest.mark.parametrize(
     "victim",
-    ["backend", "holder", pytest.param("server", marks=pytest.mark.long)],
+    ["holder", *(pytest.param(v, marks=pytest.mark.long) for v in ("backend", "server"))],
 )
 def test_a_lost_reservation_ends_the_command(db, dsn, connect, gpus, victim):
     command = STUBBORN if victim == "backend" else ["sh", "-c", "sleep 600 & echo $$ $!; wait"]
@@ -263,6 +263,7 @@ def test_a_with_block_holds_gpus_whatever_the_clients_transactions_do(db, dsn, g
         assert loads(db) == [0, 0, 0] and usage(db, job)["state"] == "done"
 
 
+@pytest.mark.long
 def test_a_with_block_never_waits_for_itself_and_ends_with_an_exception(db, client, gpus):
     gpus(1)
     with (

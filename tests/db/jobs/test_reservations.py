@@ -220,6 +220,7 @@ def test_other_calls_of_the_transaction_work_or_fail_clearly(db, own, gpus, iris
     assert loads(db) == [1, 1]
 
 
+@pytest.mark.long
 def test_one_of_two_transactions_that_wait_for_each_other_gives_up(db, own, connect, gpus):
     gpus(2)
     other = connect()
@@ -253,6 +254,7 @@ def test_waiting_for_a_lease_of_another_cluster_is_no_deadlock(db, own, gpus, ho
     assert [row["gpu_index"] for row in second.result(30)] == [1]
 
 
+@pytest.mark.long
 def test_a_cancel_costs_only_the_reservation_that_waits(db, own, connect, gpus):
     gpus(2)
     other = connect()
@@ -278,9 +280,17 @@ def test_a_members_reservations_obey_its_limit_and_are_charged_to_it(db, gpus, n
     assert {(job["username"], job["model"]) for job in jobs(other)} == {(member.role, None)}
     other.run("SELECT madgpu._release_reservations()")
     assert loads(db) == [1, 0, 0]
+    member.run("ROLLBACK")
+
+
+@pytest.mark.long
+def test_a_call_that_waits_for_room_which_its_reservation_fills_gives_up(gpus, new_role):
+    gpus(2)
+    member = new_role(max_gpus=1)
+    member.run("BEGIN")
+    reserve(member)
     with pytest.raises(errors.DeadlockDetected, match="max_gpus"):
         reserve(member)
-    member.run("ROLLBACK")
 
 
 def test_only_a_role_that_may_call_reserve_can_reserve(db, gpus, new_role):
@@ -298,6 +308,7 @@ def test_only_a_role_that_may_call_reserve_can_reserve(db, gpus, new_role):
         reserve(member)
 
 
+@pytest.mark.long
 def test_an_idle_transaction_keeps_its_reservation(db, connect, gpus):
     gpus(1)
     own = connect()
