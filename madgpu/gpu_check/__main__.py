@@ -22,6 +22,7 @@ from madgpu.gpu_check import functions, plain_keras, speed, workloads
 from madgpu.gpu_check.behaviour import Behaviour
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
+from madgpu.gpu_check.reservation import check_reservations
 
 # This limit keeps the whole run under eight minutes, including unpacking the bundle and stopping
 # the server.
@@ -78,6 +79,7 @@ def _check(
             return
         if importlib.util.find_spec("torch"):
             functions.check(database, report, gpu, simulated)
+        check_reservations(database, report, gpu)
         names = [each.name for each in (*workloads.LEARNED, *timed)]
         described = plain_keras.architectures(backends[0], simulated, names)
         networks = {name: json.loads(text) for name, text in described.items()}

@@ -17,7 +17,7 @@ from madgpu.gpu_check.report import Failed, Report
 from madgpu.gpu_check.workloads import CLASSES, CONVOLUTION, LEARNED, Workload
 
 # NVML's figure for the used memory drifts by less than this.
-_SETTLED_MB = 64
+SETTLED_MB = 64
 _SMALL = LEARNED[0]
 
 
@@ -152,7 +152,7 @@ class Behaviour:
             own = growth.pop(self._uuid)
             check("two at half", shared and (gpu["simulated"] or own > 0), f"they use {own} MB")
             if growth:
-                check("other GPUs", max(growth.values()) < _SETTLED_MB, f"grew by {growth} MB")
+                check("other GPUs", max(growth.values()) < SETTLED_MB, f"grew by {growth} MB")
             with self._endless("third") as third:
                 self._wait_for(third, "state = 'waiting' AND reason > ''")
                 sqlstate = first.cancel()
@@ -198,7 +198,7 @@ class Behaviour:
     def _memory_returns(self) -> None:
         def is_free() -> bool:
             leased = self._database.rows("SELECT 1 FROM madgpu.gpus WHERE load > 0")
-            return not leased and self._growth()[self._uuid] < _SETTLED_MB
+            return not leased and self._growth()[self._uuid] < SETTLED_MB
 
         seconds = self._database.wait_until(is_free, "the GPU is as free as before", 20)
         self._report.note("ok", "memory's return", f"no lease and no memory after {seconds:.1f} s")

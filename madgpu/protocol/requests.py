@@ -101,6 +101,14 @@ class Stop(SegmentRequest[Done]):
 
 
 @dataclass(frozen=True)
+class Hold(SegmentRequest[Done]):
+    """Keeps the worker, and so its lease, until the transaction ends."""
+
+    # Whether the worker stays after a commit, until it is stopped or the connection ends.
+    past_commit: bool
+
+
+@dataclass(frozen=True)
 class Share(SegmentRequest[Done]):
     """Gives the worker the same rows as another one of its host has."""
 

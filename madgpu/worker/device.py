@@ -19,7 +19,8 @@ def open_device(launch: Launch) -> OpenedDevice:
     Such a worker cannot compute at all, because a framework chooses its device only once.
     """
     cache_root = compile_cache.prepare(launch.cache_dir) if launch.gpu_uuid else None
-    use_gpu = bool(launch.gpu_uuid) and not launch.simulated
+    # A worker without a workload only holds its lease, and leaves the GPU to another program.
+    use_gpu = bool(launch.gpu_uuid and launch.workload) and not launch.simulated
     versions, problem = "", _driver_problem(launch.gpu_uuid) if use_gpu else None
     if not problem:
         versions, problem = runtime_of(launch.workload).open_device(launch, use_gpu, cache_root)

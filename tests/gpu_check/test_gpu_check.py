@@ -30,5 +30,6 @@ def test_a_rehearsal_trains_through_a_worker(tmp_path):
     assert (tmp_path / "gpu-report.txt").read_text() == done.stdout
     passed = {line[5:].partition(":")[0] for line in done.stdout.splitlines() if line[:2] == "ok"}
     assert passed >= {"pinning", "convolution", "attention", "two at half", "queue", "cancel"}
+    assert passed >= {"reserve", "madgpu run", "a kill of madgpu run", "a lost reservation"}
     assert passed >= {"device_map", "out of memory", "memory's return"}
     assert passed >= {"recurrent", "predict and expressions", "convolutions on both devices"}

@@ -222,6 +222,10 @@ class SegmentService:
                 worker_lifetime.untie(address)
             self._leases().sweep()
 
+    async def _hold(self, worker: int, request: requests.Hold) -> Done:
+        worker_lifetime.hold(self._owner.address(worker), bool(request.past_commit))
+        return Done()
+
     async def _share(self, worker: int, request: requests.Share) -> Done:
         lent = await self._ask(self._owner.address(request.lender), requests.Lend(request.dataset))
         try:
@@ -275,6 +279,7 @@ class SegmentService:
         requests.Loads: _loads,
         requests.Preload: _preload,
         requests.Start: _start,
+        requests.Hold: _hold,
         requests.Share: _share,
         requests.Examine: _examine,
         requests.OfferModel: _offer_model,

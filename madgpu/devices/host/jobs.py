@@ -161,6 +161,11 @@ class Job:
             self._write(ledger, {**fields, "since": now} if restarts else fields)
         return True
 
+    def hold_for(self, pid: int) -> None:
+        """Marks the job as a reservation, which cannot end while that backend's call waits."""
+        with self._ledger.locked() as ledger:
+            self._write(ledger, {"held_for": pid})
+
     def queue(self) -> Queue:
         with self._ledger.locked() as ledger:
             return _queue(ledger, self._fields)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Callable
 
 from madgpu.common.errors import LOCK_NOT_AVAILABLE, MadgpuError
+from madgpu.devices.host.deadlocks import DeadlockCheck
 from madgpu.devices.host.jobs import Job, Queue
 from madgpu.devices.placement.admission import Admission, Decision, Demand, gpu_shares
 from madgpu.devices.placement.cluster import Host
@@ -62,7 +63,7 @@ async def admit(
 
     demand = await demand_now()
     patience = _Patience(job, demand.placement.wait_seconds, notify)
-    may_borrow_at = math.inf
+    may_borrow_at, deadlocks = math.inf, DeadlockCheck(job.job_id)
     try:
         if demand.placement.device != "cpu":
             job.claim(Claim(Phase.DECIDING))
@@ -89,6 +90,7 @@ async def admit(
                     return decision.assignments
                 claim = Claim(Phase.NEXT, claim.gpus)
             job.claim(claim)
+            deadlocks.check(queue, hosts, demand)
             if claim.phase != Phase.NEXT or patience.overrun():
                 patience.wait_for(*_cause(queue, own, decision, hosts, demand))
             await pause()
@@ -132,7 +134,7 @@ def _cause(
     """Returns a text on what the job waits for and which jobs are in the way, and a remedy."""
     line = queue.line
     others = [*line.in_phase(*HOLDING), *line.ahead_of(own, *QUEUED)]
-    remedy = 'ask for less with max_gpus or gpu_fraction, or set device to "cpu"'
+    remedy = demand.remedy
     if decision.capped:
         subject = f"room under its role's max_gpus ({demand.placement.roles_gpu_limit})"
         roles = {own.role, own.acting_role} - {None}

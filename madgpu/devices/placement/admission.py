@@ -25,6 +25,8 @@ class Demand:
     placement: Placement
     # The segments that need no worker.
     idle: Collection[int] = ()
+    # What an error advises if the job cannot have its GPUs in time.
+    remedy = 'ask for less with max_gpus or gpu_fraction, or set device to "cpu"'
 
     def plan(self, hosts: Mapping[str, Host]) -> list[Assignment]:
         """The job can start once no assignment waits."""

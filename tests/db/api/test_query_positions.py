@@ -37,6 +37,7 @@ RELATIONS = {
     "jobs": ("jobs", "job_id"),
     "models": ("models", "model"),
     "plan_devices": (f"plan_devices('{CLUSTER}')", "reason"),
+    "reserve": ("""reserve('{"gpu_fraction": 0.1}')""", "gpu_uuid"),
     "submission_details": ("submission_details", "id"),
     "submissions": ("submissions", "id"),
     "thresholds": ("""thresholds('placed', 'flowers', '{"positive": "setosa"}')""", "flagged"),
@@ -148,7 +149,7 @@ def test_every_public_name_is_covered(db):
 @pytest.mark.parametrize("name", RELATIONS)
 def test_a_relation_gives_its_rows_anywhere(planned, configure, name):
     db, (call, column) = planned, RELATIONS[name]
-    configure(simulated_gpus=int(name == "gpus"))
+    configure(simulated_gpus=int(name in ("gpus", "reserve")))
     names = {"f": f"madgpu.{call}", "v": f"f.{column}::text", "pid": db.pid}
     expected = values(db, POSITIONS["alone"][0].format(**names))
     assert expected or name == "jobs"
@@ -161,8 +162,9 @@ def test_a_relation_gives_its_rows_anywhere(planned, configure, name):
 
 
 @pytest.mark.parametrize("name", [name for name, (call, _) in RELATIONS.items() if "(" in call])
-def test_a_functions_rows_can_be_numbered(planned, name):
+def test_a_functions_rows_can_be_numbered(planned, configure, name):
     """ORCA crashes on this if it accepts a function that has OUT parameters."""
+    configure(simulated_gpus=int(name == "reserve"))
     with planned.connection.transaction(force_rollback=True):
         sql = f"SELECT ordinality FROM madgpu.{RELATIONS[name][0]} WITH ORDINALITY"
         numbers = planned.column(sql)

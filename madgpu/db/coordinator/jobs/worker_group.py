@@ -261,6 +261,11 @@ class WorkerGroup:
             del self.workers[worker]
         self._publish_holdings()
 
+    async def hold(self, past_commit: bool) -> None:
+        """Leaves the workers running after the call, until the transaction ends."""
+        await self.ask(requests.Hold(past_commit))
+        self._started.clear()
+
     async def give_way(self) -> None:
         """Ends all workers, so that the job can be placed afresh."""
         await self.stop(keep=False)
