@@ -22,7 +22,10 @@ BEGIN
 
     -- An update cannot add columns to a function's result. So the functions behind the views are
     -- renamed here, and 60-access.sql drops them once the views use the new ones.
-    FOREACH name IN ARRAY ARRAY['_gpus', '_hosts', '_jobs', '_models'] LOOP
+    FOR name IN
+        SELECT proname FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+        WHERE nspname = 'madgpu' AND proname IN ('_gpus', '_hosts', '_jobs', '_models', '_usage')
+    LOOP
         EXECUTE format('ALTER FUNCTION madgpu.%I() RENAME TO %I', name, name || '_outdated');
     END LOOP;
 END

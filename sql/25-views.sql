@@ -4,12 +4,15 @@ CREATE OR REPLACE FUNCTION madgpu._gpus()
 RETURNS TABLE (
     hostname text, gpu_index integer, gpu_uuid text, gpu_name text, memory_mb integer,
     memory_used_mb integer, utilization integer, load double precision, usable boolean,
-    simulated boolean, reason text, leases jsonb
+    simulated boolean, reason text, leases jsonb, state text, temperature integer,
+    power_watts double precision, ecc_errors bigint, throttling text, taken_out_at timestamptz
 ) LANGUAGE sql AS $$
 SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_gpus'))) AS (
     hostname pg_catalog.text, gpu_index integer, gpu_uuid pg_catalog.text, gpu_name pg_catalog.text,
     memory_mb integer, memory_used_mb integer, utilization integer, load double precision,
-    usable boolean, simulated boolean, reason pg_catalog.text, leases pg_catalog.jsonb
+    usable boolean, simulated boolean, reason pg_catalog.text, leases pg_catalog.jsonb,
+    state pg_catalog.text, temperature integer, power_watts double precision, ecc_errors bigint,
+    throttling pg_catalog.text, taken_out_at pg_catalog.timestamptz
 )
 $$;
 
@@ -31,12 +34,14 @@ CREATE OR REPLACE VIEW madgpu.hosts AS SELECT * FROM madgpu._hosts();
 CREATE OR REPLACE FUNCTION madgpu._jobs()
 RETURNS TABLE (
     job_id bigint, pid integer, username text, model text, state text, epoch integer,
-    epochs integer, loss double precision, gpu_uuids text[], reason text, started_at timestamptz
+    epochs integer, loss double precision, gpu_uuids text[], reason text, started_at timestamptz,
+    submission_id bigint
 ) LANGUAGE sql AS $$
 SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_jobs'))) AS (
     job_id bigint, pid integer, username pg_catalog.text, model pg_catalog.text,
     state pg_catalog.text, epoch integer, epochs integer, loss double precision,
-    gpu_uuids pg_catalog.text[], reason pg_catalog.text, started_at pg_catalog.timestamptz
+    gpu_uuids pg_catalog.text[], reason pg_catalog.text, started_at pg_catalog.timestamptz,
+    submission_id bigint
 )
 $$;
 

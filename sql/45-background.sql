@@ -46,7 +46,7 @@ BEGIN
     $table$, report, by_id);
 
     -- Only runners write to this table. An excused attempt is one that ended because its runner was
-    -- stopped, and it does not count against the retries.
+    -- stopped or because it lost a GPU, and it does not count against the retries.
     EXECUTE format($table$
         CREATE TABLE madgpu._progress (
             id bigint PRIMARY KEY,
@@ -218,12 +218,13 @@ CREATE OR REPLACE FUNCTION madgpu._usage()
 RETURNS TABLE (
     job_id bigint, username text, model text, state text, gpu_seconds double precision,
     cpu_seconds double precision, waited_seconds double precision, started_at timestamptz,
-    finished_at timestamptz
+    finished_at timestamptz, gpu_uuids text[]
 ) LANGUAGE sql AS $$
 SELECT * FROM pg_catalog.json_to_recordset((SELECT madgpu._rows('_usage'))) AS (
     job_id bigint, username pg_catalog.text, model pg_catalog.text, state pg_catalog.text,
     gpu_seconds double precision, cpu_seconds double precision, waited_seconds double precision,
-    started_at pg_catalog.timestamptz, finished_at pg_catalog.timestamptz
+    started_at pg_catalog.timestamptz, finished_at pg_catalog.timestamptz,
+    gpu_uuids pg_catalog.text[]
 )
 $$;
 

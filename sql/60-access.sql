@@ -14,14 +14,14 @@ BEGIN
     GRANT USAGE ON SCHEMA madgpu TO madgpu_user;
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA madgpu TO madgpu_user;
     GRANT SELECT ON ALL TABLES IN SCHEMA madgpu TO madgpu_user;
-    REVOKE ALL ON FUNCTION madgpu.configure_host(text, jsonb), madgpu.configure_role(text, jsonb)
-        FROM madgpu_user;
+    REVOKE ALL ON FUNCTION madgpu.configure_host(text, jsonb), madgpu.configure_role(text, jsonb),
+        madgpu.drain(text, text, text, jsonb), madgpu.undrain(text, text) FROM madgpu_user;
 END
 $$;
 
 -- An update keeps all existing grants. A new function gets the grants of the function that it
--- replaces, and configure_role gets those of configure_host. Any other new function gets the grants
--- of _load, which every user of madgpu needs.
+-- replaces, and the superusers' functions get those of configure_host. Any other new function gets
+-- the grants of _load, which every user of madgpu needs.
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_functions');
@@ -40,7 +40,8 @@ BEGIN
                 SELECT proacl, proowner FROM pg_proc WHERE oid = ANY (earlier)
                     AND proname::text IN (
                         added.proname || '_outdated', '_load',
-                        CASE added.proname WHEN 'configure_role' THEN 'configure_host' END
+                        CASE WHEN added.proname IN ('configure_role', 'drain', 'undrain')
+                            THEN 'configure_host' END
                     )
                 ORDER BY proname = '_load' LIMIT 1
             ) AS model
@@ -84,6 +85,7 @@ BEGIN
             ('submissions', 'SELECT'),
             ('submission_details', 'SELECT'),
             ('usage', 'SELECT'),
+            ('gpu_timeline', 'SELECT'),
             ('_submissions', 'SELECT (id), INSERT (role, statement, search_path, retries, priority)'),
             ('_submissions_id_seq', 'USAGE'),
             ('_outcomes', 'INSERT'),

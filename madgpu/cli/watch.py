@@ -45,8 +45,10 @@ def gpus_table(gpus: Sequence[Row]) -> RenderableType:
             "gpu": gpu["gpu_index"],
             "name": gpu["gpu_name"],
             "uuid": short_uuid(gpu["gpu_uuid"] or ""),
+            "state": gpu["state"],
             "memory MB": _ratio(gpu["memory_used_mb"], gpu["memory_mb"]),
             "busy %": gpu["utilization"],
+            "temp C": gpu["temperature"],
             "leased": _bar(float(gpu["load"] or 0)),
             "note": _gpu_note(gpu),
         }
@@ -87,8 +89,12 @@ def _screen(state: State) -> RenderableType:
 
 
 def _gpu_note(gpu: Row) -> str | None:
+    if gpu["taken_out_at"]:
+        return str(gpu["reason"])
     if not gpu["usable"]:
         return f"unusable: {gpu['reason']}"
+    if gpu["throttling"]:
+        return f"throttled: {gpu['throttling']}"
     return "simulated" if gpu["simulated"] else None
 
 

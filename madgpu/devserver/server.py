@@ -43,7 +43,8 @@ def up(
     """Start the server in `directory`, making it if need be, and return its connection string.
 
     A running server gets fresh extension files, and restarts only if `environment` or `settings`
-    changed. Without `cache_dir`, workers cache rows inside `directory`.
+    changed. Without `cache_dir`, workers cache rows inside `directory`, and the server's drains
+    are kept there too, where they affect no other server.
     """
     layout = Layout(directory)
     environment = dict(environment or {})

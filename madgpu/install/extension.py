@@ -21,6 +21,7 @@ from madgpu.install.programs import run
 from madgpu.install.scripts import extension_files
 
 PACKAGE_DIR = Path(__file__).resolve().parent.parent
+_EMPTIED_AT_BOOT = ("/tmp", "/dev/shm", "/run")
 
 _logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ def install(
     run_dir: str = "",
     cache_dir: str = "/var/tmp",
     allow_packages: Sequence[str] = (),
+    state_dir: str = "",
 ) -> Path:
     """Install into the server that `pg_config` describes, and return its extension directory."""
     program = pg_config or shutil.which("pg_config")
@@ -50,6 +52,7 @@ def install(
         package_dir=str(PACKAGE_DIR),
         run_dir=run_dir and os.path.abspath(run_dir),
         cache_dir=os.path.abspath(cache_dir),
+        state_dir=_lasting_directory(state_dir, cache_dir),
     )
     require_importable(installation)
     installation = replace(installation, packages=record_of(installation, allow_packages))
@@ -57,6 +60,19 @@ def install(
     install_into(server.extension_dir, installation)
     _warn_if_private(installation)
     return server.extension_dir
+
+
+def _lasting_directory(state_dir: str, cache_dir: str) -> str:
+    """Choose the directory that remembers drained GPUs, which a reboot must not empty."""
+    chosen = Path(os.path.abspath(state_dir or cache_dir))
+    if not any(map(chosen.resolve().is_relative_to, _EMPTIED_AT_BOOT)):
+        return str(chosen)
+    if state_dir:
+        raise MadgpuError(
+            f"a reboot may empty {chosen}, and drained GPUs would then return to service; "
+            "give another --state-dir, such as /var/tmp"
+        )
+    return "/var/tmp"
 
 
 def install_into(extension_dir: Path, installation: Installation) -> None:

@@ -33,6 +33,28 @@ class HostReport(Reply):
 @dataclass(frozen=True)
 class GpuLoads(Reply):
     by_uuid: dict[str, float]
+    # The host's inventory is out of date if this differs from its `outages`.
+    outages: str
+
+
+@dataclass(frozen=True)
+class Holders(Reply):
+    """The devices that a request has named, and the leases on them."""
+
+    uuids: list[str]
+    leases: list[Header]
+
+
+@dataclass(frozen=True)
+class Faults(Reply):
+    by_uuid: dict[str, str]
+    # Whether a card is still being checked.
+    is_pending: bool
+
+
+@dataclass(frozen=True)
+class OutageList(Reply):
+    outages: list[Header]
 
 
 @dataclass(frozen=True)

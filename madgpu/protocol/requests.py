@@ -29,6 +29,16 @@ class SegmentRequest(Request[Answer]):
 
 
 @dataclass(frozen=True)
+class GpuRequest(SegmentRequest[Answer]):
+    """A request about the host's GPUs, which involves no worker of the caller's."""
+
+
+@dataclass(frozen=True)
+class SuperuserRequest(GpuRequest[Answer]):
+    """A request that the segment refuses unless the caller is a superuser."""
+
+
+@dataclass(frozen=True)
 class WorkerRequest(Request[Answer]):
     """A request that the segment passes on to its worker. A user of SQL can send any of these."""
 
@@ -41,19 +51,66 @@ class ControlRequest(Request[Answer]):
     """
 
 
-# Hosts and the life of workers
+# A host's GPUs
 
 
 @dataclass(frozen=True)
-class Inventory(SegmentRequest[replies.HostReport]):
+class Inventory(GpuRequest[replies.HostReport]):
     hostname: str
     cores_only: bool = False
     cpu_percent: bool = False
 
 
 @dataclass(frozen=True)
-class Loads(SegmentRequest[replies.GpuLoads]):
+class Loads(GpuRequest[replies.GpuLoads]):
     pass
+
+
+@dataclass(frozen=True)
+class TrySettings(GpuRequest[replies.HostReport]):
+    """Asks for the inventory that the host would have with these settings, which are JSON."""
+
+    hostname: str
+    settings: str
+
+
+@dataclass(frozen=True)
+class TakeOut(SuperuserRequest[replies.Holders]):
+    """Drains the GPU that has this index or UUID, or all the host's GPUs if it is None."""
+
+    hostname: str
+    gpu: str | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class PutBack(SuperuserRequest[replies.Holders]):
+    hostname: str
+    gpu: str | None = None
+
+
+@dataclass(frozen=True)
+class EndWorkers(SuperuserRequest[replies.Holders]):
+    """Kills the workers on these GPUs, except those of the jobs whose ids are `spared`."""
+
+    uuids: list[str]
+    spared: list[int]
+
+
+@dataclass(frozen=True)
+class AskFaults(GpuRequest[replies.Faults]):
+    """Asks whether any of the cards that a failed job held is faulty."""
+
+    job_id: int
+    uuids: list[str]
+
+
+@dataclass(frozen=True)
+class ListOutages(GpuRequest[replies.OutageList]):
+    pass
+
+
+# The life of workers
 
 
 @dataclass(frozen=True)
@@ -78,7 +135,7 @@ class Preload(SegmentRequest[Done]):
 
 @dataclass(frozen=True)
 class Start(SegmentRequest[Verdict]):
-    """Starts a worker. The verdict is no if another job has taken the GPU."""
+    """Starts a worker. The verdict is no if the GPU has been taken or is out of service."""
 
     hostname: str
     workload: str | None = None

@@ -17,7 +17,7 @@ from psycopg.errors import Diagnostic
 
 from madgpu.client.session import message_of
 from madgpu.common import errors
-from madgpu.common.submissions import SETTING
+from madgpu.common.submissions import MOVES, SETTING
 from madgpu.runner import results
 from madgpu.runner.report import Report
 from madgpu.runner.submissions import Submission, Task
@@ -30,7 +30,7 @@ _PASSING_FAULTS = ("08", "40", "57P", "58", errors.INTERNAL_ERROR)
 
 
 class Ending(NamedTuple):
-    state: Literal["done", "failed", "cancelled", "interrupted"]
+    state: Literal["done", "failed", "cancelled", "interrupted", "moved"]
     error: str = ""
 
 
@@ -51,6 +51,8 @@ class Attempt:
         self._dsn, self._role = dsn, role
         self._task, self._announce = task, announce
         self._connection: psycopg.Connection[Any] | None = None
+        # The notice that has said that the attempt lost a GPU, if there was one.
+        self._moves: str | None = None
         self.stopped_at: float | None = None
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -98,6 +100,8 @@ class Attempt:
                 return self._execute(connection)
             except psycopg.Error as error:
                 code = error.sqlstate or ""
+                if self._moves:
+                    return Ending("moved", self._moves)
                 if code == errors.CANCELLED:
                     return Ending("cancelled", message_of(error))
                 passes = connection.broken or code.startswith(_PASSING_FAULTS)
@@ -150,6 +154,8 @@ class Attempt:
             connection.execute("SET extra_float_digits = 3")
 
     def _on_notice(self, notice: Diagnostic) -> None:
+        if notice.column_name == json.dumps(MOVES):
+            self._moves = notice.message_primary
         self.report = self.report.after(notice)
 
     def _result(self, connection: psycopg.Connection[Any]) -> str:

@@ -121,6 +121,8 @@ class Runner:
         )
         if self.stopping.is_set() and ending.state in ("cancelled", "interrupted"):
             store.end_attempt(submission, "its runner was stopped", excused=True)
+        elif ending.state == "moved":
+            store.end_attempt(submission, ending.error, excused=True)
         elif ending.state == "interrupted":
             store.end_attempt(submission, ending.error, excused=False)
             pause = min(_LONGEST_PAUSE_SECONDS, 2 ** (submission.attempts - submission.excused) - 1)

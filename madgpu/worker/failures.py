@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import os
 import re
 
 from madgpu.common import errors
+from madgpu.common.cuda_errors import find_cuda_error
 from madgpu.common.errors import MadgpuError
 
 _OUT_OF_MEMORY = re.compile(
@@ -20,6 +23,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return bool(_OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"))
+
+
+def log_cuda_error(failure: BaseException | str | None) -> bool:
+    """Returns whether the failure is a CUDA error, and if so writes it to the worker's output.
+
+    The GPU's monitor looks for it there, and then tests the card.
+    """
+    line = find_cuda_error(f"{failure}\n{getattr(failure, '__cause__', None)}")
+    if line:
+        with contextlib.suppress(OSError):
+            os.write(2, f"\n{line}\n".encode(errors="replace"))
+    return line is not None
 
 
 def summary(error: BaseException) -> str:

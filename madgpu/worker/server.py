@@ -96,6 +96,7 @@ class Server:
 
     def _open_device(self) -> replies.OpenedDevice:
         opened = device.open_device(self._launch)
+        failures.log_cuda_error(opened.problem)
         self.job.on_gpu = opened.device == "gpu"
         if not self.job.on_gpu and self._lease is not None:
             os.close(self._lease)
@@ -114,6 +115,7 @@ class Server:
             try:
                 reply = self._answer(parse(protocol.receive(connection), Request)).to_message()
             except Exception as error:
+                failures.log_cuda_error(error)
                 reply = Message.of_error(failures.explain(error))
             protocol.send(connection, reply)
 
@@ -138,7 +140,9 @@ class Server:
         return self._device.result()
 
     def self_test(self, request: requests.SelfTest) -> replies.Tested:
-        return device.self_test(self._launch, self._device.result())
+        tested = device.self_test(self._launch, self._device.result())
+        failures.log_cuda_error(tested.problem)
+        return tested
 
     def post(self, request: requests.Post) -> Done:
         posted = parse(Message(request.request, request.payload), requests.WorkerRequest)
@@ -151,7 +155,10 @@ class Server:
             return replies.Pending()
         self._posted = None
         error = posted.exception()
-        return replies.Failed(str(failures.explain(error))) if error else posted.result()
+        # After a CUDA error every later request would fail too, so that error ends the whole job.
+        if error and not (self.job.on_gpu and failures.log_cuda_error(error)):
+            return replies.Failed(str(failures.explain(error)))
+        return posted.result()
 
     def drain(self, request: requests.Drain) -> Done:
         if self._posted and self._posted.done():

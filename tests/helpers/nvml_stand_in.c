@@ -1,7 +1,11 @@
-/* A stand-in for libnvidia-ml.so.1, with the calls that the probe makes.
+/* A stand-in for libnvidia-ml.so.1, with the calls that the probe and the monitor make.
  *
  * Each init reads the file that NVML_STAND_IN_SCENARIO names; nvml_stand_in.py writes it. The first
  * line is the fault of init. Each further line is a GPU, or a MIG instance of the GPU before it.
+ * The cards' health and their events are in two more files, which are read at every call.
+ *
+ * With NVML_HEADER defined as the path of NVIDIA's nvml.h, the compiler checks every function and
+ * constant here against that header.
  */
 #define _POSIX_C_SOURCE 200809L
 #include <signal.h>
@@ -10,22 +14,53 @@
 #include <string.h>
 #include <unistd.h>
 
-enum {
-    SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
-    DRIVER_NOT_LOADED = 9, FUNCTION_NOT_FOUND = 13, GPU_IS_LOST = 15, VERSION_MISMATCH = 18,
-    UNKNOWN = 999
-};
+#ifdef NVML_HEADER
+#include NVML_HEADER
+#define CONSTANT(name, value, theirs) enum { name = value }; _Static_assert(value == theirs, #name)
+typedef nvmlMemory_t Memory;
+typedef nvmlMemory_v2_t MemoryV2;
+typedef nvmlUtilization_t Utilization;
+typedef nvmlEventData_t Event;
+#else
+#define CONSTANT(name, value, theirs) enum { name = value }
+typedef struct { unsigned long long total, free, used; } Memory;
+typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;
+typedef struct { unsigned gpu, memory; } Utilization;
+typedef struct {
+    struct nvmlDevice_st *device;
+    unsigned long long eventType, eventData;
+    unsigned gpuInstanceId, computeInstanceId;
+} Event;
+#endif
+
+CONSTANT(SUCCESS, 0, NVML_SUCCESS);
+CONSTANT(INVALID_ARGUMENT, 2, NVML_ERROR_INVALID_ARGUMENT);
+CONSTANT(NOT_SUPPORTED, 3, NVML_ERROR_NOT_SUPPORTED);
+CONSTANT(NO_PERMISSION, 4, NVML_ERROR_NO_PERMISSION);
+CONSTANT(NOT_FOUND, 6, NVML_ERROR_NOT_FOUND);
+CONSTANT(DRIVER_NOT_LOADED, 9, NVML_ERROR_DRIVER_NOT_LOADED);
+CONSTANT(TIMEOUT, 10, NVML_ERROR_TIMEOUT);
+CONSTANT(FUNCTION_NOT_FOUND, 13, NVML_ERROR_FUNCTION_NOT_FOUND);
+CONSTANT(GPU_IS_LOST, 15, NVML_ERROR_GPU_IS_LOST);
+CONSTANT(VERSION_MISMATCH, 18, NVML_ERROR_LIB_RM_VERSION_MISMATCH);
+CONSTANT(UNKNOWN, 999, NVML_ERROR_UNKNOWN);
+CONSTANT(UNCORRECTED, 1, NVML_MEMORY_ERROR_TYPE_UNCORRECTED);
+CONSTANT(VOLATILE_ECC, 0, NVML_VOLATILE_ECC);
+CONSTANT(TEMPERATURE_GPU, 0, NVML_TEMPERATURE_GPU);
+CONSTANT(XID_CRITICAL_ERROR, 8, nvmlEventTypeXidCriticalError);
 enum { MOST_GPUS = 16, MIG_SLOTS = 7, MB = 1 << 20 };
 
-typedef struct Device {
+typedef struct nvmlDevice_st {
     char uuid[96], name[96], fault[32];
     unsigned long long total, used, reserved;
     int utilization, mode, mig, capability;
-    struct Device *instances[MIG_SLOTS];
+    struct nvmlDevice_st *instances[MIG_SLOTS];
 } Device;
 
-typedef struct { unsigned long long total, free, used; } Memory;
-typedef struct { unsigned version; unsigned long long total, reserved, free, used; } MemoryV2;
+typedef struct nvmlEventSet_st {
+    Device *device;
+    FILE *events;
+} EventSet;
 
 static Device devices[MOST_GPUS * (MIG_SLOTS + 1)];
 static Device *gpus[MOST_GPUS];
@@ -52,7 +87,7 @@ static int suffer(const char *fault) {
     return SUCCESS;
 }
 
-int nvmlInitWithFlags(unsigned flags) {
+unsigned nvmlInitWithFlags(unsigned flags) {
     (void)flags;
     const char *path = getenv("NVML_STAND_IN_SCENARIO");
     FILE *file = path ? fopen(path, "r") : NULL;
@@ -73,53 +108,53 @@ int nvmlInitWithFlags(unsigned flags) {
     return suffer(fault);
 }
 
-int nvmlShutdown(void) { return SUCCESS; }
+unsigned nvmlShutdown(void) { return SUCCESS; }
 
-int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+unsigned nvmlSystemGetDriverVersion(char *text, unsigned size) {
     snprintf(text, size, "550.54.15");
     return SUCCESS;
 }
 
-int nvmlDeviceGetCount_v2(unsigned *count) {
+unsigned nvmlDeviceGetCount_v2(unsigned *count) {
     *count = gpu_count;
     return SUCCESS;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) {
+unsigned nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **device) {
     if (index >= gpu_count) return INVALID_ARGUMENT;
     *device = gpus[index];
     return suffer(gpus[index]->fault);
 }
 
-int nvmlDeviceGetUUID(Device *device, char *text, unsigned size) {
+unsigned nvmlDeviceGetUUID(Device *device, char *text, unsigned size) {
     snprintf(text, size, "%s", device->uuid);
     return SUCCESS;
 }
 
-int nvmlDeviceGetName(Device *device, char *text, unsigned size) {
+unsigned nvmlDeviceGetName(Device *device, char *text, unsigned size) {
     snprintf(text, size, "%s", device->name);
     return SUCCESS;
 }
 
-int nvmlDeviceGetComputeMode(Device *device, int *mode) {
+unsigned nvmlDeviceGetComputeMode(Device *device, unsigned *mode) {
     *mode = device->mode;
     /* A late fault comes after the GPU has told its UUID. */
     return strncmp(device->fault, "late-", 5) ? SUCCESS : suffer(device->fault + 5);
 }
 
-int nvmlDeviceGetCudaComputeCapability(Device *device, int *major, int *minor) {
+unsigned nvmlDeviceGetCudaComputeCapability(Device *device, int *major, int *minor) {
     *major = device->capability;
     *minor = 0;
     return device->capability ? SUCCESS : FUNCTION_NOT_FOUND;
 }
 
-int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
+unsigned nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
     unsigned long long used = device->used + device->reserved;
     *memory = (Memory){device->total * MB, (device->total - used) * MB, used * MB};
     return device->total ? SUCCESS : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(Device *device, MemoryV2 *memory) {
+unsigned nvmlDeviceGetMemoryInfo_v2(Device *device, MemoryV2 *memory) {
     if (!strcmp(device->fault, "old-driver")) return FUNCTION_NOT_FOUND;
     memory->total = device->total * MB;
     memory->reserved = device->reserved * MB;
@@ -128,24 +163,116 @@ int nvmlDeviceGetMemoryInfo_v2(Device *device, MemoryV2 *memory) {
     return device->total ? SUCCESS : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetUtilizationRates(Device *device, unsigned rates[2]) {
-    rates[0] = rates[1] = (unsigned)device->utilization;
+unsigned nvmlDeviceGetUtilizationRates(Device *device, Utilization *rates) {
+    rates->gpu = rates->memory = (unsigned)device->utilization;
     if (!strcmp(device->fault, "wsl")) return UNKNOWN;
     return device->utilization < 0 || device->mig ? NOT_SUPPORTED : SUCCESS;
 }
 
-int nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {
+unsigned nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {
     *current = *pending = (unsigned)device->mig;
     return device->mig ? SUCCESS : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) {
+unsigned nvmlDeviceGetMaxMigDeviceCount(Device *device, unsigned *count) {
     *count = device->mig ? MIG_SLOTS : 0;
     return SUCCESS;
 }
 
-int nvmlDeviceGetMigDeviceHandleByIndex(Device *device, unsigned slot, Device **instance) {
+unsigned nvmlDeviceGetMigDeviceHandleByIndex(Device *device, unsigned slot, Device **instance) {
     if (slot >= MIG_SLOTS) return INVALID_ARGUMENT;
     *instance = device->instances[slot];
     return *instance ? suffer((*instance)->fault) : NOT_FOUND;
+}
+
+static FILE *open_beside_scenario(const char *suffix) {
+    char path[4200];
+    snprintf(path, sizeof path, "%s.%s", getenv("NVML_STAND_IN_SCENARIO"), suffix);
+    return fopen(path, "r");
+}
+
+/* Looks a value up in the file of health, whose lines have a UUID, a key and a number. */
+static unsigned look_up(Device *device, const char *wanted, unsigned *value) {
+    char uuid[96], key[32];
+    unsigned number, status = NOT_SUPPORTED;
+    FILE *file = open_beside_scenario("health");
+    while (file && status != GPU_IS_LOST && fscanf(file, "%95s %31s %u", uuid, key, &number) == 3) {
+        if (strcmp(uuid, device->uuid)) continue;
+        if (!strcmp(key, "lost")) status = GPU_IS_LOST;
+        if (!strcmp(key, "unreadable")) status = UNKNOWN;
+        if (!strcmp(key, wanted)) *value = number, status = SUCCESS;
+    }
+    if (file) fclose(file);
+    return status;
+}
+
+static unsigned look_up_wide(Device *device, const char *wanted, unsigned long long *value) {
+    unsigned narrow = 0, status = look_up(device, wanted, &narrow);
+    *value = narrow;
+    return status;
+}
+
+unsigned nvmlDeviceGetTemperature(Device *device, unsigned sensor, unsigned *celsius) {
+    return sensor == TEMPERATURE_GPU ? look_up(device, "temperature", celsius) : INVALID_ARGUMENT;
+}
+
+unsigned nvmlDeviceGetPowerUsage(Device *device, unsigned *milliwatts) {
+    return look_up(device, "milliwatts", milliwatts);
+}
+
+unsigned nvmlDeviceGetCurrentClocksEventReasons(Device *device, unsigned long long *reasons) {
+    return look_up_wide(device, "clock_reasons", reasons);
+}
+
+unsigned nvmlDeviceGetTotalEccErrors(Device *device, unsigned kind, unsigned counter,
+                                     unsigned long long *count) {
+    const char *uncorrected = counter == VOLATILE_ECC ? "uncorrected" : "ever_uncorrected";
+    return look_up_wide(device, kind == UNCORRECTED ? uncorrected : "corrected", count);
+}
+
+unsigned nvmlDeviceGetRemappedRows(Device *device, unsigned *corrected, unsigned *uncorrected,
+                                   unsigned *pending, unsigned *failed) {
+    *corrected = *pending = *failed = 0;
+    look_up(device, "remap_pending", pending);
+    look_up(device, "remap_failed", failed);
+    return look_up(device, "remapped_rows", uncorrected);
+}
+
+unsigned nvmlDeviceGetRetiredPagesPendingStatus(Device *device, unsigned *pending) {
+    return look_up(device, "retirement_pending", pending);
+}
+
+unsigned nvmlEventSetCreate(EventSet **set) {
+    *set = calloc(1, sizeof **set);
+    return SUCCESS;
+}
+
+/* The file of events has a UUID and an Xid on each line. As in NVML, a set gets only the events that
+ * come after its registration, which a line in the file "watched" announces to the test. */
+unsigned nvmlDeviceRegisterEvents(Device *device, unsigned long long types, EventSet *set) {
+    if (types != XID_CRITICAL_ERROR || !(set->events = open_beside_scenario("events")))
+        return NOT_SUPPORTED;
+    set->device = device;
+    fseek(set->events, 0, SEEK_END);
+    char path[4200];
+    snprintf(path, sizeof path, "%s.watched", getenv("NVML_STAND_IN_SCENARIO"));
+    FILE *watched = fopen(path, "a");
+    if (!watched) return UNKNOWN;
+    fprintf(watched, "%s\n", device->uuid);
+    fclose(watched);
+    return SUCCESS;
+}
+
+unsigned nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
+    (void)milliseconds;
+    char uuid[96];
+    unsigned xid;
+    if (!set->events) return TIMEOUT;
+    clearerr(set->events);
+    while (fscanf(set->events, "%95s %u", uuid, &xid) == 2) {
+        if (strcmp(uuid, set->device->uuid)) continue;
+        *event = (Event){set->device, XID_CRITICAL_ERROR, xid, 0xFFFFFFFF, 0xFFFFFFFF};
+        return SUCCESS;
+    }
+    return TIMEOUT;
 }

@@ -68,3 +68,33 @@ def hung_processes(scenario):
     """The ids of the processes that a hang in this scenario has caught."""
     path = Path(f"{scenario}.hung")
     return [int(pid) for pid in path.read_text().split()] if path.exists() else []
+
+
+def write_health(scenario, health):
+    """`health` has each card's values by UUID. A query whose key a card lacks is not supported.
+
+    The keys are those that nvml_stand_in.c looks up. With `lost`, every such query says that the
+    card is lost, and with `unreadable`, each gives an unknown error. The key `cuda` is for the
+    stand-in of CUDA's driver.
+    """
+    lines = (f"{uuid} {key} {value}\n" for uuid in health for key, value in health[uuid].items())
+    staged = Path(f"{scenario}.next")
+    staged.write_text("".join(lines))
+    staged.replace(f"{scenario}.health")
+
+
+def support_events(scenario):
+    """Makes the cards support events, and forgets the earlier ones."""
+    for suffix in ("events", "watched"):
+        Path(f"{scenario}.{suffix}").write_text("")
+        Path(f"{scenario}.{suffix}").chmod(0o666)
+
+
+def watched_cards(scenario):
+    """The UUID of the card of each registration for events so far."""
+    return Path(f"{scenario}.watched").read_text().split()
+
+
+def send_xids(scenario, uuid, *xids):
+    with open(f"{scenario}.events", "a") as events:
+        events.write("".join(f"{uuid} {xid}\n" for xid in xids))

@@ -8,8 +8,8 @@ import madgpu
 from madgpu.cli.declaration import command, flag, section
 from madgpu.cli.flags import ANY_OPTION, CONNECTION, connect, option, options_for
 from madgpu.cli.output import show
-from madgpu.cli.values import as_count
-from madgpu.client.terminal import rows_table
+from madgpu.cli.values import as_count, as_path
+from madgpu.client.terminal import printable, rows_table
 
 _BY_ROLE = """
 SELECT username, count(*) AS jobs, count(nullif(state = 'failed', false)) AS failed,
@@ -39,13 +39,24 @@ simulated_gpus        a count or a list of model names; these hide the real GPUs
     example="--days 7",
     flags=[
         flag("--days", type=as_count, metavar="N", help="count only the last N days"),
+        flag(
+            "--plot",
+            type=as_path,
+            nargs="?",
+            const="usage.png",
+            metavar="FILE",
+            help="also draw each GPU's timeline, as .png, .svg or .pdf (usage.png)",
+        ),
         CONNECTION,
     ],
 )
 def usage(arguments: Namespace) -> None:
     with connect(arguments) as client:
         rows = client.query(_BY_ROLE, arguments.days)
-    show(arguments, rows, rows_table(rows, when_empty="No job has ended."))
+        if arguments.plot:
+            client.plot_usage(arguments.plot, days=arguments.days)
+    written = [printable(f"Wrote {arguments.plot}.")] if arguments.plot else []
+    show(arguments, rows, rows_table(rows, when_empty="No job has ended."), *written)
 
 
 @command(

@@ -10,14 +10,17 @@ from madgpu.common.errors import MadgpuError, suggestion
 from madgpu.common.options import parse_options
 from madgpu.db.api.background import runner_check
 from madgpu.db.api.model_info import models
-from madgpu.db.coordinator.jobs.cluster import cluster_for
-from madgpu.db.coordinator.jobs.hosts import ask_hosts, inventory
+from madgpu.db.coordinator.jobs.cluster import Cluster, cluster_for
+from madgpu.db.coordinator.jobs.hosts import ask_hosts, inventory, known_hostnames
 from madgpu.db.coordinator.jobs.registry import visible
 from madgpu.db.coordinator.jobs.roles import require_superuser, within_cap
 from madgpu.db.runtime import process
-from madgpu.db.runtime.configuration import HOSTS
+from madgpu.db.runtime.configuration import HOSTS, Settings
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.segment.addresses import HELPER
+from madgpu.db.segment.host_settings import settings_json
+from madgpu.devices.host.allow_lists import find_gpus, listed
+from madgpu.devices.host.discovery import UNIDENTIFIED
 from madgpu.devices.host.settings import HostSettings
 from madgpu.devices.placement.cluster import Host
 from madgpu.devices.placement.described import describe
@@ -64,6 +67,7 @@ async def gpus(session: Session) -> list[Row]:
             "gpu_uuid": gpu.uuid,
             "gpu_name": gpu.name,
             "reason": gpu.reason or None,
+            "throttling": gpu.throttling or None,
             "leases": [
                 {key: lease.get(key) for key in _LEASE_KEYS}
                 for lease in report.leases
@@ -117,10 +121,32 @@ async def configure_host(session: Session, hostname: str | None, settings: str |
     require_superuser("configure a host")
     HostSettings.parse(settings)
     given = {k: v for k, v in (json.loads(settings or "null") or {}).items() if v is not None}
-    known = ["*", (await cluster_for(session)).coordinator]
-    if session.greenplum:
-        rows = await session.rows("SELECT hostname FROM gp_segment_configuration")
-        known += [row["hostname"] for row in rows]
+    cluster = await cluster_for(session)
+    known = ["*", *await known_hostnames(cluster)]
     if hostname is None or (given and hostname not in known):
         raise MadgpuError(f"the cluster has no host {hostname!r}{suggestion(str(hostname), known)}")
+    if given.get("gpus"):
+        await _require_listed_gpus(cluster, hostname, given)
     await HOSTS.store(session, hostname, given)
+
+
+async def _require_listed_gpus(cluster: Cluster, hostname: str, given: Settings) -> None:
+    """Refuses an allow-list that names a GPU which the host lacks, or which all lack for "*"."""
+    stored = {**await HOSTS.latest(cluster.session), hostname: given}
+
+    def trial(name: str) -> requests.TrySettings:
+        return requests.TrySettings(name, settings_json(stored, name))
+
+    reports = await ask_hosts(cluster, trial)
+    # A host that has no acting primary cannot be asked.
+    found = {n: Host.from_json(r.host) for n, r in reports.items() if hostname in ("*", n)}
+    # Any UUID may be that of a card which does not answer.
+    some_unidentified = any(g.uuid.startswith(UNIDENTIFIED) for h in found.values() for g in h.gpus)
+    for entry in given["gpus"]:
+        is_found = any(find_gpus(entry, host.gpus) for host in found.values())
+        if found and not is_found and not (some_unidentified and isinstance(entry, str)):
+            name, host = next(iter(found.items()))
+            others = ", like every other host," if len(found) > 1 else ""
+            raise MadgpuError(
+                f'{name}{others} has no GPU {entry!r}, which "gpus" names; {listed(host)}'
+            )

@@ -9,6 +9,7 @@ from madgpu.db.coordinator.jobs import registry
 from madgpu.db.coordinator.jobs.roles import require_superuser
 from madgpu.db.runtime.configuration import ROLES
 from madgpu.db.runtime.session import Row, Session
+from madgpu.devices.host.timeline import gpu_uuids
 from madgpu.devices.placement.roles import RoleSettings
 
 
@@ -23,4 +24,8 @@ async def configure_role(session: Session, role: str | None, settings: str | Non
 
 
 async def usage(session: Session) -> list[Row]:
-    return await registry.ended(session)
+    jobs = await registry.ended(session)
+    # A job that an earlier version recorded has no periods, so its GPUs are unknown.
+    return [
+        {**job, "gpu_uuids": gpu_uuids(job["periods"])} if "periods" in job else job for job in jobs
+    ]

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
@@ -20,15 +19,14 @@ from madgpu.common.placement_options import PLACEMENT_RULES
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment import model_permits, worker_lifetime
 from madgpu.db.segment.addresses import Owner, blaming
+from madgpu.db.segment.gpu_service import GpuService
 from madgpu.db.segment.host_settings import host_settings
-from madgpu.devices.host import checks, workers
-from madgpu.devices.host.cores import cpu_percent
-from madgpu.devices.host.inventory import is_withdrawn, settled_inventory, take_inventory
+from madgpu.devices.host import checks, monitors, workers
+from madgpu.devices.host.inventory import is_withdrawn
 from madgpu.devices.host.leases import Lease, Leases
-from madgpu.devices.host.ledger import run_directory
 from madgpu.devices.host.memory import Memory
 from madgpu.devices.host.settings import HostSettings
-from madgpu.devices.placement.cluster import Host
+from madgpu.devices.placement.cluster import Gpu
 from madgpu.protocol import Launch, Program, replies, requests
 from madgpu.protocol.replies import Done, Verdict
 from madgpu.protocol.typed import Answer, Reply, Request, parse
@@ -39,8 +37,6 @@ _ID = integer(0, 2**63 - 1)
 
 # The loans, by the worker that borrows.
 Loans = Mapping[int, Sequence[requests.Loan]]
-
-_inventories: dict[tuple[str, HostSettings], tuple[float, Host]] = {}
 
 
 def require_allowed(kind: type) -> None:
@@ -56,6 +52,7 @@ class SegmentService:
         self._installation = session.installation
         self._owner = owner
         self._hostnames = hostnames
+        self._gpus = GpuService(session)
 
     async def serve(self, asked: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
         """Answers a request for each worker. All of them are of one class."""
@@ -73,7 +70,10 @@ class SegmentService:
         answers = {}
         for worker, request in asked.items():
             with blaming(worker, self._hostnames[worker]):
-                answers[worker] = await self._HANDLERS[type(request)](self, worker, request)
+                if isinstance(request, requests.GpuRequest):
+                    answers[worker] = await self._gpus.answer(request)
+                else:
+                    answers[worker] = await self._HANDLERS[type(request)](self, worker, request)
         return answers
 
     async def _borrow(self, worker: int, loan: requests.Loan) -> None:
@@ -107,30 +107,7 @@ class SegmentService:
         return await workers.ask(address, request, self._session.pause)
 
     def _leases(self) -> Leases:
-        return Leases(run_directory(self._installation))
-
-    async def _host(self, hostname: str, max_age: float = 0) -> Host:
-        key = hostname, await host_settings(self._session, hostname)
-        taken, host = _inventories.get(key, (0.0, None))
-        if host is None or time.monotonic() - taken >= max_age:
-            pause = self._session.check_cancel
-            host = settled_inventory(self._installation, *key, self._leases(), pause)
-            _inventories.clear()
-            _inventories[key] = time.monotonic(), host
-        return host
-
-    async def _inventory(self, worker: int, request: requests.Inventory) -> replies.HostReport:
-        if request.cores_only:
-            settings = await host_settings(self._session, request.hostname)
-            settings = replace(settings, simulated_gpus=0)
-            host = take_inventory(self._installation, "", settings, {}, self._session.check_cancel)
-            return replies.HostReport(replace(host, reason="").to_json(), [])
-        percent = cpu_percent() if request.cpu_percent else None
-        host = await self._host(request.hostname)
-        return replies.HostReport(host.to_json(), self._leases().live(), percent)
-
-    async def _loads(self, worker: int, request: requests.Loads) -> replies.GpuLoads:
-        return replies.GpuLoads(self._leases().loads())
+        return Leases.of(self._installation)
 
     async def _preload(self, worker: int, request: requests.Preload) -> Done:
         program = Program(request.workload, request.backend).checked()
@@ -148,6 +125,7 @@ class SegmentService:
         pid = await workers.start(self._installation, address, launch, pause, held, descriptors)
         if lease:
             lease.name_worker(pid)
+            monitors.start(self._installation, address, lease, pid, workers.log_of(address))
 
     async def _start(self, worker: int, request: requests.Start) -> Verdict:
         settings = await host_settings(self._session, request.hostname)
@@ -177,19 +155,27 @@ class SegmentService:
         await self._launch(address, launch, None, descriptors)
         return Verdict(True)
 
+    async def _usable_gpu(self, hostname: str, uuid: str) -> Gpu | None:
+        """Returns None if the GPU has been withdrawn since the job planned."""
+        # The first inventory may be from before the GPU was repaired.
+        for max_age in (_INVENTORY_SECONDS, 0):
+            host = await self._gpus.host(hostname, max_age)
+            if gpu := next((each for each in host.gpus if each.usable and each.uuid == uuid), None):
+                return gpu
+        if is_withdrawn(host, uuid):
+            return None
+        raise MadgpuError(
+            f"{uuid} is not among this segment's usable GPUs; see madgpu.gpus, "
+            "and give all the segments of a host the same CUDA_VISIBLE_DEVICES",
+            errors.NO_RESOURCES,
+        )
+
     async def _start_on_gpu(
         self, address: str, launch: Launch, request: requests.Start, descriptors: list[int]
     ) -> bool:
-        host = await self._host(request.hostname, _INVENTORY_SECONDS)
-        gpu = next((g for g in host.gpus if g.usable and g.uuid == request.gpu_uuid), None)
-        if gpu is None and is_withdrawn(host, request.gpu_uuid or ""):
-            return False
+        gpu = await self._usable_gpu(request.hostname, request.gpu_uuid or "")
         if gpu is None:
-            raise MadgpuError(
-                f"{request.gpu_uuid} is not among this segment's usable GPUs; see madgpu.gpus, "
-                "and give all the segments of a host the same CUDA_VISIBLE_DEVICES",
-                errors.NO_RESOURCES,
-            )
+            return False
         fraction = PLACEMENT_RULES["gpu_fraction"]("gpu_fraction", request.fraction)
         most = int(fraction * gpu.memory_mb)
         launch = replace(
@@ -202,7 +188,8 @@ class SegmentService:
             memory_limit_mb=integer(1, most)("memory_limit_mb", request.memory_limit_mb),
         )
         job_id, pid = _ID("job_id", request.job_id), _ID("pid", request.pid)
-        lease = self._leases().take_of(gpu, fraction, job_id, username=self._owner.role, pid=pid)
+        holder = {"username": self._owner.role, "pid": pid, "hostname": request.hostname}
+        lease = self._leases().take_of(gpu, fraction, job_id, **holder)
         if lease is None:
             return False
         with contextlib.closing(lease):
@@ -218,6 +205,7 @@ class SegmentService:
                 kept = {address for address in verdicts if parse(verdicts[address], Verdict).yes}
         finally:
             workers.stop(set(addresses) - kept)
+            monitors.wait_for(addresses)
             for address in addresses:
                 worker_lifetime.untie(address)
             self._leases().sweep()
@@ -256,9 +244,10 @@ class SegmentService:
                 return await self._ask(address, requests.SelfTest())
             finally:
                 workers.stop([address])
+                monitors.wait_for([address])
                 worker_lifetime.untie(address)
 
-        host = None if request.hostname is None else await self._host(request.hostname)
+        host = None if request.hostname is None else await self._gpus.host(request.hostname)
         found = await checks.examine(
             self._installation,
             host,
@@ -271,8 +260,6 @@ class SegmentService:
         return replies.Checks([asdict(check) for check in found])
 
     _HANDLERS: ClassVar[dict[type, Callable[[SegmentService, int, Any], Awaitable[Reply]]]] = {
-        requests.Inventory: _inventory,
-        requests.Loads: _loads,
         requests.Preload: _preload,
         requests.Start: _start,
         requests.Share: _share,

@@ -1,4 +1,5 @@
 """One host's GPUs, cores, leases and worker processes.
 
-Only the NVML probe, which is a process of its own, needs more than the standard library.
+Only the NVML probe and the monitor, which are processes of their own, need more than the standard
+library.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from madgpu.devices.host.discovery import Card
+from madgpu.devices.placement.cluster import Gpu, Host
 
 
 def allowed_by_setting(entries: Iterable[int | str], cards: Sequence[Card]) -> set[str]:
@@ -30,14 +31,23 @@ def allowed_by_variable(value: str, cards: Sequence[Card]) -> set[str]:
     return allowed
 
 
-def _named(entry: int | str, cards: Sequence[Card]) -> set[str]:
+def find_gpus(entry: int | str, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """The devices that an index, a UUID or the unambiguous start of a UUID names."""
     if isinstance(entry, int):
-        return {gpu.uuid for card in cards if card.index == entry for gpu in card.devices}
-    if not entry.startswith(("GPU-", "MIG-")):
-        return set()
-    devices = {gpu.uuid: {gpu.uuid} for card in cards for gpu in card.devices}
-    devices.update({card.uuid: {gpu.uuid for gpu in card.devices} for card in cards})
-    if entry in devices:
-        return devices[entry]
-    matches = [uuid for uuid in devices if uuid.lower().startswith(entry.lower())]
-    return devices[matches[0]] if len(matches) == 1 else set()
+        return [gpu for gpu in gpus if gpu.index == entry]
+    uuids = {uuid for gpu in gpus for uuid in (gpu.uuid, gpu.card)}
+    matches = [entry] if entry in uuids else []
+    if not matches and entry.startswith(("GPU-", "MIG-")):
+        matches = [uuid for uuid in uuids if uuid.lower().startswith(entry.lower())]
+    return [gpu for gpu in gpus if len(matches) == 1 and matches[0] in (gpu.uuid, gpu.card)]
+
+
+def listed(host: Host) -> str:
+    """The end of an error message about a GPU that the host lacks."""
+    if not host.gpus:
+        return f"it has none at all: {host.reason}"
+    return "choose from " + ", ".join(f"{gpu.index} ({gpu.uuid})" for gpu in host.gpus)
+
+
+def _named(entry: int | str, cards: Sequence[Card]) -> set[str]:
+    return {gpu.uuid for gpu in find_gpus(entry, [gpu for card in cards for gpu in card.devices])}

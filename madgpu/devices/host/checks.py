@@ -13,9 +13,8 @@ from madgpu.common.version import VERSION
 from madgpu.devices.host import workers
 from madgpu.devices.host.installation import Installation
 from madgpu.devices.host.leases import Lease, Leases
-from madgpu.devices.host.ledger import run_directory
 from madgpu.devices.placement import gpu_memory
-from madgpu.devices.placement.cluster import Gpu, Host
+from madgpu.devices.placement.cluster import FAULTY, Gpu, Host
 from madgpu.protocol import Launch, Program
 from madgpu.protocol.replies import Tested
 
@@ -61,6 +60,9 @@ async def examine(
     async def try_gpu(gpu: Gpu) -> Check:
         name = f"gpu {gpu.index}"
         obstacle = gpu_memory.obstacle(gpu, 1.0)
+        if gpu.taken_out_at is not None:
+            hint = "no new job will use it until a superuser calls madgpu.undrain"
+            return Check(name, False if gpu.state == FAULTY else None, obstacle, hint)
         if obstacle:
             # A card is not faulty just because a setting excludes it or other programs fill it.
             busy = not gpu_memory.obstacle(replace(gpu, outside_mb=0), 1.0)
@@ -85,7 +87,7 @@ async def examine(
             # framework is imported.
             with contextlib.suppress(MadgpuError):
                 (await workers.fork_server(installation, program, True).reach(pause)).close()
-            lease = Leases(run_directory(installation)).take_of(gpu, 1.0, 0, **holder)
+            lease = Leases.of(installation).take_of(gpu, 1.0, 0, **holder)
             if lease is None:
                 return Check(name, None, f"a job holds {gpu.uuid}", "check again when it is free")
             with contextlib.closing(lease):
@@ -120,8 +122,15 @@ async def examine(
         )
     if host is not None:
         checks.append(_driver(host))
-        checks += [await try_gpu(gpu) for gpu in host.gpus]
+        checks += [_with_throttling(await try_gpu(gpu), gpu) for gpu in host.gpus]
     return checks
+
+
+def _with_throttling(check: Check, gpu: Gpu) -> Check:
+    if not gpu.throttling:
+        return check
+    detail = f"{check.detail}; it is throttled ({gpu.throttling})"
+    return replace(check, detail=detail, hint=check.hint or "check its cooling and its power limit")
 
 
 def _package(name: str, problem: str | None) -> Check:

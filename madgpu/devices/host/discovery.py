@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from madgpu.devices.host.installation import Installation, child_environment
-from madgpu.devices.placement.cluster import Gpu
+from madgpu.devices.placement.cluster import FAULTY, Gpu
 
 # Without persistence mode the driver takes seconds to wake a host's GPUs.
 START_SECONDS = 15.0
@@ -20,6 +20,8 @@ GPU_SECONDS = 5.0
 # After this long, a probe that failed on one GPU is not restarted for the rest.
 TOTAL_SECONDS = 30.0
 _PAUSE_MILLISECONDS = 50
+# The name of a card that failed before it reported its UUID starts with this.
+UNIDENTIFIED = "unknown-"
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,8 @@ def _read_cards(probe: _Probe, count: int, hostname: str, cards: list[Card]) -> 
                 message = probe.receive(GPU_SECONDS)
         except _ProbeFailed as error:
             reason = f"lost: the NVML probe {error} on it; reset it or reboot"
-            cards.append(_card(index, hostname, identity, [{"usable": False, "reason": reason}]))
+            lost = {"usable": False, "state": FAULTY, "reason": reason}
+            cards.append(_card(index, hostname, identity, [lost]))
             return
         cards.append(_card(index, hostname, identity, message["devices"]))
 
@@ -161,6 +164,7 @@ def _read_cards(probe: _Probe, count: int, hostname: str, cards: list[Card]) -> 
 def _card(
     index: int, hostname: str, identity: dict[str, Any], devices: list[dict[str, Any]]
 ) -> Card:
-    known = {"uuid": f"unknown-{hostname}-{index}", "name": "unknown", "memory_mb": 0, **identity}
+    uuid = f"{UNIDENTIFIED}{hostname}-{index}"
+    known = {"uuid": uuid, "name": "unknown", "memory_mb": 0, **identity}
     gpus = tuple(Gpu(index, **{**known, **device}) for device in devices)
     return Card(index, identity.get("uuid", ""), gpus)

@@ -17,6 +17,8 @@ class Installation:
     # operating-system user share one default directory.
     run_dir: str = ""
     cache_dir: str = "/var/tmp"
+    # The directory that remembers which GPUs are out of service. If it is empty, cache_dir is used.
+    state_dir: str = ""
     # The packages that --allow-package has named: see `model/allow_lists/packages.py`.
     packages: dict[str, dict[str, str]] = field(default_factory=dict)
 

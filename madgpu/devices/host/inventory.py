@@ -79,9 +79,11 @@ def settled_inventory(
 
 
 def is_withdrawn(host: Host, uuid: str) -> bool:
-    """Whether the host's settings now exclude a GPU that a job's plan has just chosen."""
+    """Whether the settings or an outage now exclude a GPU that a job's plan has just chosen."""
     gpu = next((each for each in host.gpus if each.uuid == uuid), None)
-    return gpu.reason == _LEFT_OUT if gpu else uuid.startswith(_SIMULATED)
+    if gpu is None:
+        return uuid.startswith(_SIMULATED)
+    return gpu.reason == _LEFT_OUT or gpu.taken_out_at is not None
 
 
 def _simulate(hostname: str, wanted: int | tuple[str, ...]) -> Discovery:

@@ -7,15 +7,25 @@ import copy
 import io
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from madgpu.devices.host import journal
+from madgpu.devices.host import journal, timeline
 from madgpu.devices.host.ledger import Ledger, LockedLedger, remove
 from madgpu.devices.placement.fairness import HOLDING, QUEUED, Balance, Claim, Entry, Line, Phase
 
-_UPDATABLE = {"state", "epoch", "epochs", "loss", "gpu_uuids", "reason", "yields", "priority"}
+_UPDATABLE = {
+    "state",
+    "epoch",
+    "epochs",
+    "loss",
+    "gpu_uuids",
+    "reason",
+    "yields",
+    "priority",
+    "submission_id",
+}
 _INTERNAL = ("claim", "updated", "since", "priority", "arrived", "yields", "meter", "journal")
 _METERED = ("gpu_seconds", "cpu_seconds", "waited_seconds")
 _FORGOTTEN_SECONDS = 7 * 86_400
@@ -58,6 +68,7 @@ def _account(record: Record, state: str, now: float) -> None:
         meter = _meter(record, now)
         row = {key: record[key] for key in ("job_id", "username", "model", "started_at")}
         row["acting_role"] = record.get("acting_role")
+        row["periods"] = timeline.continued(record.get("periods", ()), Claim(), now)
         row.update({key: round(meter[key], 3) for key in _METERED}, state=state, finished_at=now)
         journal.append(record["journal"], row)
 
@@ -82,9 +93,12 @@ def _queue(ledger: LockedLedger, own: Record) -> Queue:
 class Job:
     """A job's entry in the list of jobs. It stays there until it is closed or its process ends."""
 
-    def __init__(self, ledger: Ledger, record: io.FileIO, fields: Record) -> None:
+    def __init__(
+        self, ledger: Ledger, evictions: Ledger, record: io.FileIO, fields: Record
+    ) -> None:
         self.job_id: int = fields["job_id"]
         self._ledger = ledger
+        self._evictions = evictions
         self._record = record
         self._fields = fields
 
@@ -155,7 +169,12 @@ class Job:
             if provided and not provided(_queue(ledger, self._fields).line):
                 return False
             now = time.time()
-            fields = {"claim": asdict(claim), "meter": _meter(self._fields, now)}
+            periods = timeline.continued(self._fields["periods"], claim, now)
+            fields = {
+                "claim": asdict(claim),
+                "meter": _meter(self._fields, now),
+                "periods": periods,
+            }
             self._give_up(ledger, now)
             restarts = claim.phase in HOLDING or before.phase in HOLDING
             self._write(ledger, {**fields, "since": now} if restarts else fields)
@@ -168,12 +187,26 @@ class Job:
     def is_asked_to_yield(self) -> bool:
         if not (self._fields["yields"] and self._fields["claim"]["gpus"]):
             return False
-        return any(self.job_id in each.claim.evicts for each in self.queue().line.by_id.values())
+        others = self.queue().line.by_id.values()
+        return any(self.job_id in each.claim.evicts for each in others) or bool(self.eviction())
+
+    def eviction(self) -> str | None:
+        """Why the job must leave its GPUs, if a drain has evicted it."""
+        with self._evictions.locked() as ledger:
+            return ledger.totals().get(str(self.job_id))
+
+    def forget_eviction(self) -> None:
+        with self._evictions.locked() as ledger:
+            causes = ledger.totals()
+            if causes.pop(str(self.job_id), None):
+                ledger.write_totals(causes)
 
 
 class Jobs:
     def __init__(self, run_dir: str) -> None:
         self._ledger = Ledger(run_dir, "job", _on_death)
+        # Only a job may write its own record. So the causes of evictions are kept apart, by job id.
+        self._evictions = Ledger(run_dir, "eviction")
 
     def register(
         self,
@@ -212,6 +245,8 @@ class Jobs:
                 "loss": None,
                 "gpu_uuids": [],
                 "reason": None,
+                "submission_id": None,
+                "periods": [],
                 "started_at": now,
                 "claim": asdict(Claim()),
                 "updated": time.monotonic(),
@@ -224,7 +259,7 @@ class Jobs:
             }
             if acting_role:
                 fields["acting_role"] = acting_role
-            return Job(self._ledger, ledger.add(fields), fields)
+            return Job(self._ledger, self._evictions, ledger.add(fields), fields)
 
     def live(self) -> list[Record]:
         """The jobs of every server that shares the run directory, in order of arrival."""
@@ -232,6 +267,21 @@ class Jobs:
             {key: value for key, value in job.items() if key not in _INTERNAL}
             for job in sorted(self._ledger.read(), key=lambda record: record["job_id"])
         ]
+
+    def claimants(self, uuids: Collection[str]) -> dict[int, Record]:
+        """The records, by id, of the jobs that hold one of these GPUs or are just taking it."""
+        return {
+            job["job_id"]: job
+            for job in self._ledger.read()
+            if (claim := _entry(job).claim).phase in HOLDING and claim.gpus.keys() & uuids
+        }
+
+    def evict(self, job_ids: Collection[int], cause: str) -> None:
+        """Tells these jobs why they must leave their GPUs."""
+        live = {str(job["job_id"]) for job in self._ledger.read()}
+        with self._evictions.locked() as ledger:
+            causes = {**ledger.totals(), **dict.fromkeys(map(str, job_ids), cause)}
+            ledger.write_totals({key: causes[key] for key in causes.keys() & live})
 
     def ended(self, journal_path: str) -> list[Record]:
         with self._ledger.locked() as ledger:

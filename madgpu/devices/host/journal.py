@@ -8,8 +8,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-# A file holds about 20,000 jobs. The last full file is kept beside the current one.
-FILE_BYTES = 4 * 2**20
+# A file holds about 20,000 jobs of one GPU each. The last full file is kept beside the current one.
+FILE_BYTES = 8 * 2**20
 
 
 def append(path: str, row: Mapping[str, Any]) -> None:

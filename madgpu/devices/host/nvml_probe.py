@@ -19,6 +19,9 @@ from typing import Any, Callable
 
 import pynvml
 
+from madgpu.devices.host import nvml_health
+from madgpu.devices.placement.cluster import FAULTY
+
 _MB = 2**20
 # If the driver does not report a compute capability, assume the one that needs the most memory.
 _NEWEST = 9
@@ -35,12 +38,6 @@ _START_FAILURES = {
     ),
     pynvml.NVML_ERROR_NO_PERMISSION: (
         "the server's user has no permission to use the NVIDIA driver; check /dev/nvidia*"
-    ),
-}
-_DEVICE_FAILURES = {
-    pynvml.NVML_ERROR_GPU_IS_LOST: "lost: the driver cannot reach it; reset it or reboot",
-    pynvml.NVML_ERROR_NO_PERMISSION: (
-        "the server's user has no permission to use it; check /dev/nvidia* and the device cgroup"
     ),
 }
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
@@ -77,7 +74,8 @@ def _devices(handle: Any) -> list[dict[str, Any]]:
     else:
         devices = [{**_memory(handle), "utilization": _utilization(handle)}]
     capability = _if_offered(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-    devices = [{**each, "capability": (capability or [_NEWEST])[0]} for each in devices]
+    of_card = {"capability": (capability or [_NEWEST])[0], **nvml_health.read(handle)}
+    devices = [{**each, **of_card} for each in devices]
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         state = _unusable("its compute mode is prohibited; change it with nvidia-smi -c DEFAULT")
     elif mode in (None, pynvml.NVML_COMPUTEMODE_DEFAULT):
@@ -98,7 +96,8 @@ def _instances(parent: Any, parent_uuid: str) -> list[dict[str, Any]]:
             if error.value in (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION):
                 continue
             raise
-        instances.append({**instance, "reason": f"MIG instance {slot} of {parent_uuid}"})
+        reason = f"MIG instance {slot} of {parent_uuid}"
+        instances.append({**instance, "card_uuid": parent_uuid, "reason": reason})
     return instances
 
 
@@ -157,8 +156,15 @@ def _if_offered(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _failed(error: Any) -> dict[str, Any]:
-    otherwise = f"lost: NVML cannot read it ({error}); check it with nvidia-smi"
-    return _unusable(_DEVICE_FAILURES.get(error.value, otherwise))
+    if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+        return _unusable(
+            "the server's user has no permission to use it; "
+            "check /dev/nvidia* and the device cgroup"
+        )
+    # After any other error than these, the card counts as faulty only until it answers again.
+    fault = nvml_health.FAULTS.get(error.value, "")
+    reason = fault or f"lost: NVML cannot read it ({error}); check it with nvidia-smi"
+    return {**_unusable(reason), "state": FAULTY, "fault": fault}
 
 
 def _unusable(reason: str) -> dict[str, Any]:

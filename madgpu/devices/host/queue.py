@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Callable
 
-from madgpu.common.errors import LOCK_NOT_AVAILABLE, MadgpuError
+from madgpu.common.errors import LOCK_NOT_AVAILABLE, NO_RESOURCES, MadgpuError
 from madgpu.devices.host.jobs import Job, Queue
 from madgpu.devices.placement.admission import Admission, Decision, Demand, gpu_shares
-from madgpu.devices.placement.cluster import Host
+from madgpu.devices.placement.cluster import DRAINED, DRAINING, Host
 from madgpu.devices.placement.fairness import HOLDING, QUEUED, Claim, Entry, Line, Phase
 from madgpu.devices.placement.planner import Assignment
 
@@ -49,12 +49,14 @@ async def admit(
     start: Callable[[list[Assignment]], Awaitable[bool]],
     pause: Callable[[], Awaitable[None]],
     notify: Callable[[str], None],
+    outwaits_drains: bool = False,
 ) -> list[Assignment]:
     """Waits for the job's turn, and returns the plan that `start` accepted.
 
     `demand_now` applies the role's current settings, and `hosts_now` gives inventories with current
     loads. `start` takes all of a plan's leases or none, and returns whether it took them. `pause`
-    raises to cancel.
+    raises to cancel. With `outwaits_drains`, a job that needs a GPU waits while all are drained,
+    instead of failing.
     """
 
     def keeps_limits(line: Line) -> bool:
@@ -72,7 +74,18 @@ async def admit(
             # seen, as a claim, a load or both.
             queue, own = job.queue(), job.entry
             hosts = await hosts_now()
-            decision = Admission(own, queue.line, hosts, demand).decide()
+            try:
+                decision = Admission(own, queue.line, hosts, demand).decide()
+            except MadgpuError as error:
+                drained = _gpu_names(hosts, DRAINING, DRAINED).values()
+                if not (outwaits_drains and drained and error.sqlstate == NO_RESOURCES):
+                    raise
+                job.claim(Claim(Phase.WAITING))
+                cause = f"a drained GPU to return to service: {_some(drained)}"
+                patience.wait_for(cause, 'or set device to "auto"')
+                await pause()
+                time.sleep(POLL_SECONDS)
+                continue
             claim = decision.claim
             if gpu_shares(decision.assignments) and _someone_decides_first(queue, own):
                 await pause()
@@ -149,14 +162,20 @@ def _cause(
         others = [each for each in others if each.claim.workers.keys() & decision.crowded]
     else:
         wanted = decision.awaited or decision.claim.gpus
-        names = {
-            gpu.uuid: f"GPU {gpu.index} on {hostname} ({gpu.uuid})"
-            for hostname, host in hosts.items()
-            for gpu in host.gpus
-        }
+        names = _gpu_names(hosts)
         subject = _some(names[uuid] for uuid in wanted)
         others = [each for each in others if each.claim.gpus.keys() & wanted]
     return f"{subject}: {_obstacles(queue, own, others, decision.claim.evicts)}", remedy
+
+
+def _gpu_names(hosts: Mapping[str, Host], *states: str) -> dict[str, str]:
+    """What messages call each GPU, by UUID. If `states` are given, only GPUs in those are named."""
+    return {
+        gpu.uuid: f"GPU {gpu.index} on {hostname} ({gpu.uuid})"
+        for hostname, host in hosts.items()
+        for gpu in host.gpus
+        if not states or gpu.state in states
+    }
 
 
 def _obstacles(queue: Queue, own: Entry, others: Sequence[Entry], evicts: Sequence[int]) -> str:
@@ -169,7 +188,7 @@ def _obstacles(queue: Queue, own: Entry, others: Sequence[Entry], evicts: Sequen
         name = f"job {each.job_id} (pid {record['pid']}, user {record['username']})"
         groups[verb, f", {rule}" if rule else ""].append(name)
     known = "; ".join(f"{verb} {_some(names)}{rule}" for (verb, rule), names in groups.items())
-    return known or "held by a worker that is exiting, or by another cluster's job"
+    return known or "held by a worker that is exiting, by a self-test, or by another cluster's job"
 
 
 def _some(names: Iterable[str]) -> str:

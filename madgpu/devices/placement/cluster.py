@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-
 # A segment may have several workers in one job. The first has the segment's id, and each further
 # one has an id that is this much higher.
 WORKER_ID_STEP = 100_000
+
+# The states of a GPU. A drained one is called draining for as long as jobs still hold it.
+OK, DRAINING, DRAINED, FAULTY = "ok", "draining", "drained", "faulty"
 
 
 def segment_of(worker: int) -> int:
@@ -60,6 +62,27 @@ class Gpu:
     capability: int = 0
     # Whether the GPU uses the host's memory, having none of its own.
     shares_memory: bool = False
+    # The UUID of a MIG instance's card. It is empty for a whole card.
+    card_uuid: str = ""
+    state: str = OK
+    # When the GPU was drained or found faulty, in seconds since 1970.
+    taken_out_at: float | None = None
+    # The remaining fields are what NVML says of the card's health. The temperature is in Celsius.
+    temperature: int | None = None
+    power_watts: float | None = None
+    # The uncorrected memory errors since the driver was loaded, and the rows that have ever been
+    # remapped because of such errors.
+    ecc_errors: int | None = None
+    remapped_rows: int = 0
+    # What slows the card down, in words.
+    throttling: str = ""
+    # A fault that the card reports now.
+    fault: str = ""
+
+    @property
+    def card(self) -> str:
+        """The UUID of the physical GPU."""
+        return self.card_uuid or self.uuid
 
 
 @dataclass(frozen=True)
@@ -77,6 +100,8 @@ class Host:
     memory_mb: int | None = None
     # The memory for each worker's rows.
     cache_mb: int | None = None
+    # A text that changes whenever one of the host's GPUs leaves service or returns to it.
+    outages: str = ""
 
     def with_loads(self, loads: Mapping[str, float]) -> Host:
         """A copy of this host whose GPUs have the given loads, which are keyed by UUID."""

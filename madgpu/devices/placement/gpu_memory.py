@@ -42,6 +42,8 @@ def memory_limit(gpu: Gpu, wanted: float, load: float) -> int | None:
 
 def obstacle(gpu: Gpu, wanted: float) -> str:
     """Why a worker could not use this GPU even if no job held it; empty if it could."""
+    if gpu.taken_out_at is not None:
+        return f"GPU {gpu.index} is {gpu.reason}"
     if not gpu.usable:
         return f"GPU {gpu.index} is unusable" + (f" ({gpu.reason})" if gpu.reason else "")
     if memory_limit(gpu, wanted, 0.0) is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from madgpu.common.errors import NO_RESOURCES, MadgpuError
 from madgpu.devices.placement import gpu_memory
-from madgpu.devices.placement.cluster import Gpu, Host, Segment
+from madgpu.devices.placement.cluster import OK, Gpu, Host, Segment
 from madgpu.devices.placement.options import Placement
 
 _HOSTS_IN_AN_ERROR = 4
@@ -150,7 +150,7 @@ def plan(
         name, pick = segment.hostname, picks.get(segment.content)
         host = hosts[name]
         if pick:
-            device, reason = "gpu", _gpu_reason(pick, placement)
+            device, reason = "gpu", _gpu_reason(pick, host, placement)
         elif segment.content in idle:
             device, reason = "none", "the segment has no rows"
         elif gpu_only:
@@ -209,7 +209,7 @@ def _allot(order: Sequence[Segment], hosts: Mapping[str, Host], placement: Place
     return max(allotments, key=_Allotment.merit)
 
 
-def _gpu_reason(pick: _Pick, placement: Placement) -> str:
+def _gpu_reason(pick: _Pick, host: Host, placement: Placement) -> str:
     gpu = pick.gpu
     name = f"simulated GPU {gpu.index}" if gpu.simulated else f"GPU {gpu.index}"
     if pick.waits:
@@ -224,8 +224,11 @@ def _gpu_reason(pick: _Pick, placement: Placement) -> str:
         notes.append("a GPU in exclusive compute mode is never shared")
     if gpu_memory.used_outside(gpu):
         notes.append(f"programs outside the database hold {gpu.outside_mb} MB of it")
+    if gpu.throttling:
+        notes.append(f"it is throttled ({gpu.throttling})")
     if gpu.simulated:
         notes.append("the arithmetic runs on the CPU")
+    notes += [gpu_memory.obstacle(other, 1.0) for other in host.gpus if other.state != OK]
     return "; ".join(notes)
 
 

@@ -31,6 +31,8 @@ def test_a_job_is_listed_while_it_lasts(tmp_path):
                 "loss": 0.25,
                 "gpu_uuids": ["GPU-a"],
                 "reason": None,
+                "submission_id": None,
+                "periods": [],
                 "started_at": pytest.approx(time.time(), abs=60),
             }
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from madgpu.db.coordinator.jobs.cluster import Cluster
+from madgpu.db.segment.addresses import HELPER
 from madgpu.devices.placement.cluster import Host
 from madgpu.devices.placement.options import Placement
 from madgpu.protocol import requests
@@ -18,6 +19,20 @@ async def ask_hosts(
     first = {segment.hostname: segment.content for segment in reversed(cluster.segments)}
     replies = await cluster.call({content: request_for(name) for name, content in first.items()})
     return {hostname: replies[content] for hostname, content in sorted(first.items())}
+
+
+async def ask_host(cluster: Cluster, hostname: str, request: Request[Answer]) -> Answer:
+    """Asks the host's first segment, or the coordinator if that is all that the host has."""
+    worker = next((each.content for each in cluster.segments if each.hostname == hostname), HELPER)
+    return (await cluster.call({worker: request}))[worker]
+
+
+async def known_hostnames(cluster: Cluster) -> list[str]:
+    """The names of all hosts, including those that have only mirrors."""
+    if not cluster.session.greenplum:
+        return [cluster.coordinator]
+    rows = await cluster.session.rows("SELECT DISTINCT hostname FROM gp_segment_configuration")
+    return sorted(row["hostname"] for row in rows)
 
 
 async def inventory(cluster: Cluster, placement: Placement, probe: bool = False) -> dict[str, Host]:

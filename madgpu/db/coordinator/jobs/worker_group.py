@@ -12,10 +12,10 @@ from typing import Any, Literal, Union, cast
 
 from madgpu.common import errors
 from madgpu.common.errors import MadgpuError
-from madgpu.db.coordinator.jobs import registry, roles, transfers
+from madgpu.db.coordinator.jobs import lost_gpus, registry, roles, transfers
 from madgpu.db.coordinator.jobs.cluster import Cluster
 from madgpu.db.coordinator.jobs.hosts import ask_hosts, inventory
-from madgpu.db.coordinator.jobs.roles import Caller
+from madgpu.db.coordinator.jobs.roles import Caller, Submission
 from madgpu.db.coordinator.jobs.transfers import State
 from madgpu.db.runtime.configuration import HOSTS, ROLES, Configuration
 from madgpu.db.runtime.session import Row
@@ -86,14 +86,21 @@ class WorkerGroup:
 
     async def hosts_now(self) -> Mapping[str, Host]:
         is_old = not self._hosts or time.monotonic() - self._probed > _PROBE_SECONDS
-        if await self._has_changed(HOSTS) or is_old:
+        if await self._has_changed(HOSTS) or is_old or not await self._update_loads():
             self._hosts = await inventory(self.cluster, self.placement)
             await self._preload()
             self._probed = time.monotonic()
-        elif any(host.gpus for host in self._hosts.values()):
-            for name, loads in (await ask_hosts(self.cluster, lambda _: requests.Loads())).items():
-                self._hosts[name] = self._hosts[name].with_loads(loads.by_uuid)
         return self._hosts
+
+    async def _update_loads(self) -> bool:
+        """Returns False if that is not enough, because a GPU has left service or returned to it."""
+        if any(host.gpus for host in self._hosts.values()):
+            for name, loads in (await ask_hosts(self.cluster, lambda _: requests.Loads())).items():
+                host = self._hosts[name]
+                if host.gpus and loads.outages != host.outages:
+                    return False
+                self._hosts[name] = host.with_loads(loads.by_uuid)
+        return True
 
     async def _preload(self) -> None:
         """Has the hosts import the framework before a lease is taken, so no GPU waits for that."""
@@ -128,7 +135,13 @@ class WorkerGroup:
 
         session = self.session
         assignments = await admit(
-            self.job, demand_now, self.hosts_now, self._launch, session.pause, session.notice
+            self.job,
+            demand_now,
+            self.hosts_now,
+            self._launch,
+            session.pause,
+            session.notice,
+            outwaits_drains=Submission.this() is not None,
         )
         if self.placement.roles_gpu_limit is not None:
             self._notice_cap(demand_under)
@@ -266,9 +279,15 @@ class WorkerGroup:
         await self.stop(keep=False)
         self.workers, self.devices, self._started, self._hosts = {}, {}, set(), {}
         self.job.claim(Claim())
+        self.job.forget_eviction()
         self.job.update(state="waiting", gpu_uuids=[])
         # wait_seconds limits only the first start.
         self.placement = replace(self.placement, wait_seconds=None)
+
+    def real_cards(self) -> list[str]:
+        """The UUIDs of the physical GPUs that the job's workers have."""
+        gpus = (each.gpu for each in self.workers.values())
+        return sorted({gpu.card for gpu in gpus if gpu and not gpu.simulated})
 
     def count(self, device: str) -> int:
         return sum(each["device"] == device for each in self.devices.values())
@@ -349,6 +368,8 @@ async def running_job(
     caller = await Caller.of(cluster.session)
     async with registry.registered(cluster.session, model, epochs, caller) as job:
         group = WorkerGroup(cluster, placement, program, job, caller, threads)
+        if submission := Submission.this():
+            job.update(submission_id=submission.id)
         await group.heed_role()
         try:
             yield group
@@ -357,5 +378,7 @@ async def running_job(
             sqlstate = error.sqlstate if isinstance(error, MadgpuError) else None
             with contextlib.suppress(Exception):
                 await group.stop(keep=sqlstate in (errors.INVALID_PARAMETER, errors.BAD_DATA))
+            with contextlib.suppress(Exception):
+                await lost_gpus.report(cluster, job, group.real_cards(), error)
             raise
         await group.stop(keep=True)

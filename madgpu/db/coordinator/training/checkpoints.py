@@ -113,9 +113,12 @@ class Checkpoints:
         while True:
             with contextlib.suppress(_Yielded):
                 return await train(prepared)
-            self._session.notice(
-                "this job yields its GPUs to a job that is ahead in the queue, and will resume"
-            )
+            if eviction := group.job.eviction():
+                self._session.notice(f"this job moves, because {eviction}")
+            else:
+                self._session.notice(
+                    "this job yields its GPUs to a job that is ahead in the queue, and will resume"
+                )
             await group.give_way()
             self._open()
             prepared = await prepare()
@@ -131,8 +134,9 @@ class Checkpoints:
         if self._files and snapshot and (yields or self.is_due):
             saved = await self._save(self._files, preparation, snapshot)
             # A job that cannot save a checkpoint does not yield, because it would lose its work.
+            # An evicted one has no choice.
             group.job.update(yields=saved)
-            yields = yields and saved
+            yields = yields if saved else bool(group.job.eviction())
         if yields:
             raise _Yielded
 
