@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from matplotlib import colormaps, dates
+import matplotlib.dates
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -15,6 +16,9 @@ from madgpu.client.results import Row
 from madgpu.client.session import Session
 from madgpu.client.terminal import short_uuid
 from madgpu.common.errors import MadgpuError
+
+# This module of matplotlib has no type annotations.
+dates: Any = matplotlib.dates
 
 _LANE_INCHES, _MOST_INCHES = 0.36, 40
 # The share of a lane's height that a whole GPU takes.
@@ -44,7 +48,9 @@ def draw(gpus: Sequence[Row], periods: Sequence[Row]) -> Figure:
     lanes = {key: number for number, key in enumerate(labels)}
     roles = sorted({period["username"] for period in periods} - {None})
     palette = colormaps["tab10" if len(roles) <= 10 else "tab20"]
-    styles = {role: {"facecolor": palette(n % palette.N)} for n, role in enumerate(roles)}
+    styles: dict[str, dict[str, Any]] = {
+        role: {"facecolor": palette(n % palette.N)} for n, role in enumerate(roles)
+    }
     height = min(_MOST_INCHES, 1.6 + _LANE_INCHES * max(2, len(lanes)))
     figure = Figure(figsize=(11, height), layout="constrained")
     axes = figure.add_subplot(title="Use of the GPUs")

@@ -63,10 +63,13 @@ def install(
 
 
 def _lasting_directory(state_dir: str, cache_dir: str) -> str:
-    """Choose the directory that remembers drained GPUs, which a reboot must not empty."""
+    """Choose the directory that remembers drained GPUs, which a reboot must not empty.
+
+    An empty result stands for the cache directory.
+    """
     chosen = Path(os.path.abspath(state_dir or cache_dir))
     if not any(map(chosen.resolve().is_relative_to, _EMPTIED_AT_BOOT)):
-        return str(chosen)
+        return state_dir and str(chosen)
     if state_dir:
         raise MadgpuError(
             f"a reboot may empty {chosen}, and drained GPUs would then return to service; "

@@ -157,3 +157,15 @@ def test_only_a_package_that_registers_keras_objects_is_allowed(tmp_path, caplog
     install(server)
     assert not Installation.read(directory / "madgpu.json").packages
     assert "earlier is no longer allowed" in caplog.text
+
+
+def test_drains_are_kept_where_a_reboot_leaves_them(tmp_path):
+    def state_dir(**directories):
+        extension_dir = install(server, **directories)
+        return Installation.read(extension_dir / "madgpu.json").state_dir
+
+    server = described_server(tmp_path)
+    assert state_dir(cache_dir="/dev/shm/rows") == "/var/tmp"
+    assert state_dir(state_dir="/var/lib/madgpu") == "/var/lib/madgpu"
+    with pytest.raises(MadgpuError, match="a reboot may empty"):
+        state_dir(state_dir="/tmp/state")

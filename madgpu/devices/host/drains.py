@@ -13,7 +13,8 @@ from typing import Any
 from madgpu.common.errors import MadgpuError
 from madgpu.devices.host.allow_lists import find_gpus, listed
 from madgpu.devices.host.health import apply_host_drains
-from madgpu.devices.host.outages import Outages, ServiceState
+from madgpu.devices.host.inventory import simulating_host
+from madgpu.devices.host.outages import Outage, Outages, ServiceState
 from madgpu.devices.placement.cluster import DRAINED, Gpu, Host
 
 
@@ -37,19 +38,27 @@ def drain(
 
 def undrain(outages: Outages, hostname: str, host: Host, name: str | None) -> list[str]:
     """Ends the outages of the GPU of this name, or of all. Returns the UUIDs of their devices."""
+    stored = outages.read().outages
     if name is None:
+        # This includes the GPUs that the host does not list at present.
         gpus = list(host.gpus)
         uuids = {gpu.card for gpu in gpus}
-    elif name in outages.read().outages and not find_gpus(name, host.gpus):
-        # The card has been taken out of the host.
+        uuids.update(uuid for uuid, outage in stored.items() if _belongs_to(hostname, outage))
+    elif name in stored and not find_gpus(name, host.gpus):
+        # The card has been removed from the host.
         gpus, uuids = [], {name}
     else:
         uuid, gpus = _named(hostname, host, name)
+        if uuid != gpus[0].card and gpus[0].card in stored:
+            raise MadgpuError(
+                f"the whole card of {uuid} is out of service; undrain GPU {gpus[0].index} instead"
+            )
         uuids = {uuid}
 
     def put_back(state: ServiceState) -> None:
-        covered = state.host_drains.pop(hostname, {}).get("cards", ()) if name is None else ()
-        for each in (*uuids, *covered, *(gpu.uuid for gpu in gpus)):
+        if name is None:
+            state.host_drains.pop(hostname, None)
+        for each in (*uuids, *(gpu.uuid for gpu in gpus)):
             state.outages.pop(each, None)
 
     outages.update(put_back)
@@ -64,6 +73,12 @@ def end_workers(leases: Iterable[dict[str, Any]]) -> None:
                 # The lease may come from another container, where this id is another process's.
                 if lease["uuid"].encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
                     os.kill(pid, signal.SIGKILL)
+
+
+def _belongs_to(hostname: str, outage: Outage) -> bool:
+    if simulated_on := simulating_host(outage["gpu_uuid"]):
+        return simulated_on == hostname
+    return bool(outage["machine"] == socket.gethostname())
 
 
 def _named(hostname: str, host: Host, name: str) -> tuple[str, list[Gpu]]:

@@ -86,6 +86,11 @@ def is_withdrawn(host: Host, uuid: str) -> bool:
     return gpu.reason == _LEFT_OUT or gpu.taken_out_at is not None
 
 
+def simulating_host(uuid: str) -> str | None:
+    """The hostname in a simulated GPU's UUID, or None for a real GPU."""
+    return uuid[len(_SIMULATED) :].rpartition("-")[0] if uuid.startswith(_SIMULATED) else None
+
+
 def _simulate(hostname: str, wanted: int | tuple[str, ...]) -> Discovery:
     names = ("Simulated GPU",) * wanted if isinstance(wanted, int) else wanted
     reason = "simulated: the arithmetic runs on the CPU"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -16,7 +17,8 @@ from madgpu.devices.host.installation import Installation
 from madgpu.devices.host.ledger import Ledger
 from madgpu.devices.placement.cluster import FAULTY
 
-# An outage has `gpu_uuid`, `state`, `reason` and `started_at`. One that is over has `finished_at`.
+# An outage has `gpu_uuid`, `state`, `reason`, `started_at`, and the `machine` that it began on. One
+# that is over also has `finished_at`.
 Outage = dict[str, Any]
 
 
@@ -38,7 +40,7 @@ class ServiceState:
         before = self.outages.get(uuid)
         if before is None or (state == FAULTY != before["state"]):
             outage = {"gpu_uuid": uuid, "state": state, "reason": reason, "started_at": time.time()}
-            self.outages[uuid] = outage
+            self.outages[uuid] = {**outage, "machine": socket.gethostname()}
         elif reason and before["state"] != FAULTY:
             before["reason"] = reason
 

@@ -141,6 +141,8 @@ def test_mig_instances_are_drained_alone_but_fail_together(machine):
     assert machine.states() == ["ok", "drained"]
     assert machine.states(uncorrected=1) == ["faulty", "faulty"]
     assert machine.leases.take_of(machine.host.gpus[0], 1, 1) is None
+    with pytest.raises(MadgpuError, match="undrain GPU 0 instead"):
+        machine.undrain("MIG-one")
     machine.undrain("GPU-a")
     assert machine.states() == ["ok", "ok"]
 
@@ -153,6 +155,15 @@ def test_a_hosts_drain_covers_a_new_card_under_any_hostname(machine):
     assert not any(gpu.usable for gpu in health.with_outages(machine.outages, "alias", found).gpus)
     machine.look()
     machine.undrain(None)
+    assert machine.outages.read().outages == {}
+
+
+@pytest.mark.parametrize("name", ["GPU-a", None])
+def test_a_card_that_was_removed_can_be_undrained(machine, name):
+    machine.look(uncorrected=1)
+    write_scenario(machine.scenario, Device("GPU-b"))
+    assert machine.states() == ["ok"] and list(machine.outages.read().outages) == ["GPU-a"]
+    machine.undrain(name)
     assert machine.outages.read().outages == {}
 
 
