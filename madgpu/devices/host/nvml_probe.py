@@ -20,9 +20,10 @@ from typing import Any, Callable
 import pynvml
 
 from madgpu.devices.host import nvml_health
-from madgpu.devices.placement.cluster import FAULTY
 
 _MB = 2**20
+# This is `placement.cluster.FAULTY`. Importing that module would slow every probe down.
+_FAULTY = "faulty"
 # If the driver does not report a compute capability, assume the one that needs the most memory.
 _NEWEST = 9
 _START_FAILURES = {
@@ -164,7 +165,7 @@ def _failed(error: Any) -> dict[str, Any]:
     # After any other error than these, the card counts as faulty only until it answers again.
     fault = nvml_health.FAULTS.get(error.value, "")
     reason = fault or f"lost: NVML cannot read it ({error}); check it with nvidia-smi"
-    return {**_unusable(reason), "state": FAULTY, "fault": fault}
+    return {**_unusable(reason), "state": _FAULTY, "fault": fault}
 
 
 def _unusable(reason: str) -> dict[str, Any]:

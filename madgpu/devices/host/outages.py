@@ -8,7 +8,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from madgpu.common import private_directory
@@ -44,6 +44,9 @@ class ServiceState:
         elif reason and before["state"] != FAULTY:
             before["reason"] = reason
 
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
     @property
     def signature(self) -> str:
         """A text that changes whenever a GPU leaves service or returns to it."""
@@ -73,9 +76,9 @@ class Outages:
     def update(self, change: Callable[[ServiceState], object]) -> ServiceState:
         """Applies `change`, which may be called twice, and stores the result if it differs."""
         state = self.read()
-        before = asdict(state)
+        before = state.to_json()
         change(state)
-        if asdict(state) == before:
+        if state.to_json() == before:
             return state
         # The directory must exist before it is locked. The lock would blame an error inside it on
         # the run directory, so such an error is explained first.
@@ -102,7 +105,7 @@ class Outages:
 
     def _write(self, state: ServiceState) -> None:
         with open(f"{self._present}.next", "w") as file:
-            json.dump(asdict(state), file)
+            file.write(state.to_json())
             file.flush()
             os.fsync(file.fileno())
         os.replace(file.name, self._present)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 # A segment may have several workers in one job. The first has the segment's id, and each further
@@ -109,7 +109,7 @@ class Host:
         return replace(self, gpus=gpus)
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "gpus": [asdict(gpu) for gpu in self.gpus]}
+        return {**vars(self), "gpus": [dict(vars(gpu)) for gpu in self.gpus]}
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Host:

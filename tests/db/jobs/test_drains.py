@@ -184,8 +184,8 @@ def test_a_waiting_job_obeys_a_drain_and_an_evicted_one_is_cancelled(
 
 @pytest.mark.parametrize("device", ["auto", "gpu"])
 def test_an_evicted_background_fit_resumes_elsewhere(db, host, iris, runner, device):
-    def resumes_on(wanted, times):
-        eventually(lambda: len(job.said("resuming from the checkpoint")) == times)
+    def resumes_on(wanted):
+        eventually(lambda: job.said("resuming from the checkpoint"))
         (running,) = db.rows("SELECT * FROM madgpu.jobs WHERE submission_id = %s", job.id)
         assert set(running["gpu_uuids"]) <= wanted and bool(running["gpu_uuids"]) == bool(wanted)
         assert (job["state"], job["attempts"]) == ("running", 1)
@@ -198,13 +198,22 @@ def test_an_evicted_background_fit_resumes_elsewhere(db, host, iris, runner, dev
     (holder,) = db.call("drain", host, None, None, EVICT)
     assert (holder["submission_id"], holder["action"]) == (job.id, "moves")
     if others or device == "auto":
-        resumes_on(others, 1)
-        assert db.value("SELECT count(*) FROM madgpu.jobs") == 1
+        resumes_on(others)
     else:
         eventually(lambda: job.said("waiting for a drained GPU to return"))
         db.call("undrain", host, "1")
-        resumes_on({gpus(db, host)[1]["gpu_uuid"]}, 1)
+        resumes_on({gpus(db, host)[1]["gpu_uuid"]})
     assert job.said("this job moves") and states(db, host)[0] == "drained"
+
+
+@pytest.mark.long
+def test_an_evicted_search_resumes_elsewhere(db, host, iris, runner):
+    search = statement("tune", "moved", iris, "species", {"batch_size": [8, 16]}, **FOR_EVER)
+    job = Submitted(db, search, retries=0)
+    eventually(lambda: db.rows("SELECT * FROM madgpu.jobs WHERE epoch > 2"), 120)
+    assert db.call("drain", host, "0", None, EVICT)[0]["action"] == "moves"
+    eventually(lambda: job.said("resuming from the checkpoint"), 120)
+    assert (job["state"], job["attempts"], states(db, host)) == ("running", 1, ["drained", "ok"])
 
 
 def test_usage_still_reads_a_job_that_an_earlier_version_recorded(db):

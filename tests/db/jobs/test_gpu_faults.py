@@ -1,5 +1,6 @@
 """Jobs on a host of four cards, which the stand-ins of NVML and of CUDA's driver play."""
 
+import contextlib
 import io
 import tarfile
 import uuid
@@ -8,6 +9,8 @@ import psycopg
 import pytest
 
 import madgpu
+from madgpu.gpu_check import database, health
+from madgpu.gpu_check.report import Report
 from tests.helpers import cuda_stand_in, nvml_stand_in, paths
 from tests.helpers.background import Runner, Submitted, statement
 from tests.helpers.database import Database, eventually, install_probes
@@ -144,8 +147,8 @@ def test_a_fault_is_shown_everywhere_until_undrain(host):
 
 
 def test_doctor_and_device_map_show_faults_and_throttling(host):
-    health = {CARDS[0]: {"remapped_rows": 1, "remap_failed": 1}, CARDS[1]: {"clock_reasons": 0x41}}
-    nvml_stand_in.write_health(host.scenario, health)
+    values = {CARDS[0]: {"remapped_rows": 1, "remap_failed": 1}, CARDS[1]: {"clock_reasons": 0x41}}
+    nvml_stand_in.write_health(host.scenario, values)
     assert "it is throttled (heat)" in host.call("device_map")[0]["reason"]
     assert host.column("SELECT throttling FROM madgpu.gpus") == [None, "heat", None, None]
     checks = {row["check_name"]: row for row in host.call("doctor")}
@@ -232,6 +235,22 @@ def test_an_evicted_background_job_of_any_workload_moves(host, runner):
     assert (row["submission_id"], row["action"]) == (job.id, "moves")
     flag.unlink()
     assert job.finishes() == [{"use_cuda": CARDS[1]}]
+
+
+@pytest.mark.parametrize(("status", "verdict"), [(0, "ok   self-test"), (1, "FAIL self-test")])
+def test_gpu_check_reads_tests_and_drains_a_card(host, monkeypatch, status, verdict):
+    library = host.scenario.with_name("libcuda.so.1")
+    for name, value in nvml_stand_in.environment(library, host.scenario).items():
+        monkeypatch.setenv(name, value)
+    host.set_health(temperature=40, cuda=status)
+    for gpu in "123":
+        host.call("drain", host.hostname, gpu)
+    report = Report(written := io.StringIO(), 60)
+    with contextlib.closing(database.Database(host.dsn, report)) as checked:
+        health.check(checked, report, host.card())
+    found = [line.partition(":")[0] for line in written.getvalue().splitlines()]
+    assert found == ["ok   health", verdict, "ok   drain", "ok   undrain"]
+    assert "temperature 40" in written.getvalue()
 
 
 @pytest.mark.long
