@@ -77,12 +77,13 @@ class Leases:
     def suspect(self, gpu: Gpu) -> io.FileIO:
         """Keeps new jobs off a GPU that awaits its self-test, until the result is closed."""
         with self._ledger.locked() as ledger:
-            return ledger.add({"uuid": gpu.uuid, "card": gpu.card, "suspected_at": time.time()})
+            fields = {"uuid": gpu.uuid, "card": gpu.card, "fraction": 0, "job_id": 0}
+            return ledger.add({**fields, "suspected_at": time.time()})
 
     def awaits_verdict(self, job_id: int, uuids: Collection[str]) -> bool:
         """Whether a monitor is about to say if one of these GPUs, which the job held, is broken."""
         records = [e for e in self._ledger.read() if {e["uuid"], e.get("card")} & set(uuids)]
-        return bool(_kept_for_tests(records)) or any(e.get("job_id") == job_id for e in records)
+        return bool(_kept_for_tests(records)) or any(e["job_id"] == job_id for e in records)
 
     def are_settling(self, host: Host) -> bool:
         """Whether memory that seems to be another program's may belong to a lease that just ended.

@@ -61,9 +61,11 @@ def test_a_drained_gpu_gets_no_work_until_undrain(db, host):
 
     db.call("undrain", host, first["gpu_uuid"])
     assert states(db, host) == ["ok", "ok"] and db.call("device_map")[0]["gpu_index"] == 0
-    period = db.row("SELECT * FROM madgpu.gpu_timeline WHERE reason = %s", reason)
+    period = db.row(
+        "SELECT * FROM madgpu.gpu_timeline WHERE started_at = %s", first["taken_out_at"]
+    )
     assert (period["gpu_uuid"], period["state"]) == (first["gpu_uuid"], "drained")
-    assert first["taken_out_at"] == period["started_at"] < period["finished_at"]
+    assert period["reason"] == reason and period["started_at"] < period["finished_at"]
 
 
 def test_a_hosts_drain_holds_for_every_database_and_every_gpu(db, host, scratch_database):

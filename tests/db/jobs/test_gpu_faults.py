@@ -23,7 +23,7 @@ CALL = """
 from madgpu.db.coordinator.jobs.cluster import cluster_for
 from madgpu.db.coordinator.jobs.worker_group import running_job
 from madgpu.devices.placement.options import Placement
-from madgpu.protocol import Program
+from madgpu.protocol import Program, replies, requests
 from madgpu.worker.workloads.cuda import UseCuda
 
 async def use_cuda(session, options):
@@ -33,6 +33,13 @@ async def use_cuda(session, options):
         await group.start()
         await group.replace_failed_gpus()
         await group.confirm_devices()
+        if options.get("posted"):
+            # This is how a search runs its trials.
+            (worker,) = await group.ask(requests.Post.of(request))
+            reply = replies.Pending()
+            while reply == replies.Pending():
+                reply = await group.ask_one(worker, requests.Collect(1))
+            return type(reply).__name__
         await group.ask(request)
         return group.devices[min(group.devices)]["gpu_uuid"]
 
@@ -204,6 +211,14 @@ def test_a_users_own_error_takes_no_card_out(host, options):
     assert host.card()["state"] == "ok" and host.use_cuda() == CARDS[0]
 
 
+def test_a_cuda_error_ends_a_whole_search_and_any_other_only_its_trial(host):
+    assert host.use_cuda(posted=True, bug="division by zero") == "Failed"
+    with pytest.raises(psycopg.Error, match=ILLEGAL_ADDRESS):
+        host.use_cuda(posted=True, bug=ILLEGAL_ADDRESS)
+    eventually(lambda: host.card()["load"] == 0)
+
+
+@pytest.mark.long
 def test_the_self_test_waits_until_the_card_is_idle(host, start_job):
     for gpu in "123":
         host.call("drain", host.hostname, gpu)

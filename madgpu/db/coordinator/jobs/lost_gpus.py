@@ -6,6 +6,7 @@ import contextlib
 import time
 
 from madgpu.common import errors
+from madgpu.common.errors import MadgpuError
 from madgpu.common.submissions import MOVES
 from madgpu.db.coordinator.jobs.cluster import Cluster
 from madgpu.db.coordinator.jobs.hosts import ask_hosts
@@ -22,20 +23,27 @@ _POLL_SECONDS = 0.1
 
 
 async def report(cluster: Cluster, job: Job, real_gpus: list[str], error: Exception) -> None:
-    """Tells the caller of a lost GPU. A runner that is told so starts the job again elsewhere."""
-    is_background, cause = Submission.this() is not None, job.eviction()
-    if cause:
-        # An eviction both cancels the job and ends its workers. If the cancel is still pending, it
-        # must interrupt this query, and not the message below.
-        with contextlib.suppress(DatabaseError):
-            await cluster.session.value("SELECT 1")
-    elif real_gpus and getattr(error, "sqlstate", None) != errors.CANCELLED:
-        seconds = SUSPECT_SECONDS + SELF_TEST_SECONDS if is_background else _FOREGROUND_SECONDS
-        cause = await _faults(cluster, requests.AskFaults(job.job_id, real_gpus), seconds)
+    """Tells the caller of a lost GPU. A runner that is told so starts the job again elsewhere.
+
+    For an evicted job it raises a cancel, which replaces the error about its killed workers.
+    """
+    session, is_background = cluster.session, Submission.this() is not None
+    cause = eviction = None
+    with contextlib.suppress(MadgpuError, DatabaseError):
+        cause = eviction = job.eviction()
+        if eviction:
+            # If the eviction's cancel is still pending, it must interrupt this query, and not the
+            # message below.
+            await session.value("SELECT 1")
+        elif real_gpus and getattr(error, "sqlstate", None) != errors.CANCELLED:
+            seconds = SUSPECT_SECONDS + SELF_TEST_SECONDS if is_background else _FOREGROUND_SECONDS
+            cause = await _faults(cluster, requests.AskFaults(job.job_id, real_gpus), seconds)
     if cause and is_background:
-        cluster.session.notice(f"this job moves, because {cause}", progress=MOVES)
+        session.notice(f"this job moves, because {cause}", progress=MOVES)
     elif cause:
-        cluster.session.warning(f"this job has ended because {cause}")
+        session.warning(f"this job has ended because {cause}")
+    if eviction:
+        raise DatabaseError(errors.CANCELLED, f"canceling statement because {eviction}")
 
 
 async def _faults(cluster: Cluster, request: requests.AskFaults, seconds: float) -> str:

@@ -378,7 +378,6 @@ async def running_job(
             sqlstate = error.sqlstate if isinstance(error, MadgpuError) else None
             with contextlib.suppress(Exception):
                 await group.stop(keep=sqlstate in (errors.INVALID_PARAMETER, errors.BAD_DATA))
-            with contextlib.suppress(Exception):
-                await lost_gpus.report(cluster, job, group.real_cards(), error)
+            await lost_gpus.report(cluster, job, group.real_cards(), error)
             raise
         await group.stop(keep=True)
