@@ -414,6 +414,31 @@ class Client:
         """Return a row for each job that has ended."""
         return self.query("SELECT * FROM madgpu.usage ORDER BY finished_at")
 
+    def plot_usage(
+        self, path: str | os.PathLike[str] | None = None, *, days: float | None = None
+    ) -> Figure:
+        """Draw each GPU's timeline by role, and save it if `path` is given."""
+        with _plots_extra():
+            from madgpu.client import plot, usage_plot
+
+        figure = usage_plot.make(self._session, days)
+        if path is not None:
+            plot.save(figure, Path(path).expanduser())
+        return figure
+
+    def drain(
+        self, hostname: str, gpu: int | str | None = None, reason: str | None = None, **options: Any
+    ) -> Rows:
+        """Keep new jobs off a GPU, or off all of a host's. Return the jobs that still hold it."""
+        name = None if gpu is None else str(gpu)
+        return self._rows(
+            self._call("drain", hostname=hostname, gpu=name, reason=reason, options=options)
+        )
+
+    def undrain(self, hostname: str, gpu: int | str | None = None) -> None:
+        """Put a drained or faulty GPU, or all of a host's, back in service."""
+        self._call("undrain", hostname=hostname, gpu=None if gpu is None else str(gpu))
+
     def configure_role(self, role: str, **settings: Any) -> None:
         """Replace the settings of a role, or the default settings if the name is "*"."""
         self._call("configure_role", role=role, settings=settings)

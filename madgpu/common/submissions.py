@@ -19,6 +19,10 @@ SETTING_RULES: dict[str, Rule] = {
     "submitted_at": integer(0, 2**40),
 }
 
+# A notice with this progress tells the runner that the attempt is failing only because it has lost
+# a GPU.
+MOVES = {"moves": True}
+
 # The application_name of a runner's own connection. See also madgpu._attempts.
 RUNNER = "madgpu runner"
 # The runners of this database. Only a superuser's connection can be one.

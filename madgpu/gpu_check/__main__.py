@@ -18,7 +18,7 @@ from madgpu.devices.host.installation import Installation
 from madgpu.devices.host.inventory import take_inventory
 from madgpu.devices.host.settings import HostSettings
 from madgpu.devserver import server
-from madgpu.gpu_check import plain_keras, speed, workloads
+from madgpu.gpu_check import health, plain_keras, speed, workloads
 from madgpu.gpu_check.behaviour import Behaviour
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
@@ -76,6 +76,7 @@ def _check(
         gpu = _choose_gpu(database, report, simulated)
         if gpu is None:
             return
+        health.check(database, report, gpu)
         names = [each.name for each in (*workloads.LEARNED, *timed)]
         described = plain_keras.architectures(backends[0], simulated, names)
         networks = {name: json.loads(text) for name, text in described.items()}

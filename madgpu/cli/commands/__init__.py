@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from madgpu.cli.commands import (
     background,
+    drains,
     inference,
     loading,
     model_files,
@@ -56,5 +57,7 @@ COMMANDS: Mapping[str, Command] = {
         roles.usage,
         roles.configure_role,
         roles.configure_host,
+        drains.drain,
+        drains.undrain,
     )
 }

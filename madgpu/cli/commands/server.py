@@ -49,6 +49,7 @@ def _require_server_installation(name: str) -> None:
         flag("--python", metavar="PATH", help="the workers' interpreter (default: this one)"),
         flag("--run-dir", metavar="DIR", default="", help="where leases and the queue are kept"),
         flag("--cache-dir", metavar="DIR", default="/var/tmp", help="where workers spill rows"),
+        flag("--state-dir", metavar="DIR", default="", help="where drained GPUs are remembered"),
         _PACKAGES,
     ],
 )
@@ -63,6 +64,7 @@ def install(arguments: Namespace) -> None:
         arguments.run_dir,
         arguments.cache_dir,
         arguments.allow_package,
+        arguments.state_dir,
     )
     print(f"Installed in {where}. In each database, run: CREATE EXTENSION madgpu CASCADE;")
 

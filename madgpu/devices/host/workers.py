@@ -74,6 +74,11 @@ def is_outdated(address: str, server: ForkServer) -> bool:
     return address in _children and _children[address].origin != server.identity
 
 
+def log_of(address: str) -> int:
+    """The descriptor of the file that receives this worker's output."""
+    return _children[address].log.fileno()
+
+
 async def start(
     installation: Installation,
     address: str,

@@ -24,6 +24,7 @@ RELATIONS = {
     "device_map": ("device_map()", "segment_id"),
     "devices_used": ("devices_used('placed')", "segment_id"),
     "doctor": ("doctor()", "check_name"),
+    "drain": ("drain('{host}')", "job_id"),
     "evaluate": ("evaluate('placed', 'flowers')", "rows"),
     "feature_importance": (
         """feature_importance('placed', 'flowers', '{"repeats": 1}')""",
@@ -31,6 +32,7 @@ RELATIONS = {
     ),
     "features": ("features('placed')", "feature"),
     "fit": (f"fit('counted_model', 'flowers', 'species', {ONE_MORE})", "rows"),
+    "gpu_timeline": ("gpu_timeline", "started_at"),
     "gpus": ("gpus", "gpu_uuid"),
     "history": ("history('placed')", "epoch"),
     "hosts": ("hosts", "hostname"),
@@ -61,6 +63,7 @@ SCALARS = {
     "import_model": f"import_model('imported', '{{file}}', 'pl', 'species', {REPLACE})",
     "predict": f"predict('placed', 'flowers', 'placed_output', {REPLACE})",
     "submit": "submit('SELECT 1')",
+    "undrain": "undrain('{host}')",
     "wait": "wait({submission})",
 }
 # See test_expression_positions.py.
@@ -128,6 +131,23 @@ def planned(request, prepared):
     return db
 
 
+@pytest.fixture
+def call(planned, configure, hold_gpus, name):
+    """The call of this name. A drain finds a job on its GPU, and the timeline has a drain."""
+    needs_drain = name in ("drain", "gpu_timeline")
+    configure(simulated_gpus=int(needs_drain or name == "gpus"))
+    text = RELATIONS[name][0] if name in RELATIONS else SCALARS[name]
+    if not (needs_drain or name == "undrain"):
+        yield text
+        return
+    host = planned.value("SELECT min(hostname) FROM madgpu.hosts")
+    release = hold_gpus()
+    planned.call("drain", host)
+    yield text.replace("{host}", host)
+    planned.call("undrain", host)
+    release()
+
+
 def values(db, sql):
     """Those of the last statement that are not NULL, sorted."""
     cursor = db.connection.execute(sql)
@@ -146,9 +166,8 @@ def test_every_public_name_is_covered(db):
 
 
 @pytest.mark.parametrize("name", RELATIONS)
-def test_a_relation_gives_its_rows_anywhere(planned, configure, name):
-    db, (call, column) = planned, RELATIONS[name]
-    configure(simulated_gpus=int(name == "gpus"))
+def test_a_relation_gives_its_rows_anywhere(planned, call, name):
+    db, column = planned, RELATIONS[name][1]
     names = {"f": f"madgpu.{call}", "v": f"f.{column}::text", "pid": db.pid}
     expected = values(db, POSITIONS["alone"][0].format(**names))
     assert expected or name == "jobs"
@@ -161,10 +180,10 @@ def test_a_relation_gives_its_rows_anywhere(planned, configure, name):
 
 
 @pytest.mark.parametrize("name", [name for name, (call, _) in RELATIONS.items() if "(" in call])
-def test_a_functions_rows_can_be_numbered(planned, name):
+def test_a_functions_rows_can_be_numbered(planned, call, name):
     """ORCA crashes on this if it accepts a function that has OUT parameters."""
     with planned.connection.transaction(force_rollback=True):
-        sql = f"SELECT ordinality FROM madgpu.{RELATIONS[name][0]} WITH ORDINALITY"
+        sql = f"SELECT ordinality FROM madgpu.{call} WITH ORDINALITY"
         numbers = planned.column(sql)
     assert numbers and numbers == list(range(1, len(numbers) + 1))
 
@@ -197,10 +216,9 @@ def test_a_plan_takes_its_clusters_from_a_table(planned):
 
 
 @pytest.mark.parametrize("name", SCALARS)
-def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, configure, name):
+def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, call, name):
     db = planned
-    configure(simulated_gpus=0)
-    call = SCALARS[name].replace("{file}", "\\x" + prepared[1].hex())
+    call = call.replace("{file}", "\\x" + prepared[1].hex())
     call = call.replace("{submission}", str(prepared[2]))
     # A Keras file holds its time of making, and an ONNX file has names that are numbered anew.
     value = {
@@ -208,7 +226,8 @@ def test_a_scalar_gives_its_value_or_a_clear_error(planned, prepared, configure,
         "export_onnx": "(length(f.r) > 9999)",
         "submit": "(f.r > 0)",
     }.get(name, "f.r")
-    result = f"'done'::text FROM madgpu.{call} OFFSET 0" if name.startswith("configure") else None
+    is_void = name.startswith(("configure", "undrain"))
+    result = f"'done'::text FROM madgpu.{call} OFFSET 0" if is_void else None
     names = {"f": f"(SELECT {result or f'madgpu.{call}'})", "v": f"{value}::text", "pid": db.pid}
 
     def run(sql):
