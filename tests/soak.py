@@ -11,6 +11,7 @@ import psycopg
 
 from tests.helpers.background import Submitted, statement
 from tests.helpers.database import Database, eventually
+from tests.helpers.reservations import random_reservation
 
 CONNECTIONS, JOBS_EACH = 3, 50
 SERVER_STATE = """
@@ -81,6 +82,10 @@ def one_connection(dsn, number):
     with Database(dsn) as db, Database(dsn) as saboteur:
         before = db.probe(OWN_DESCRIPTORS)
         for _ in range(JOBS_EACH):
+            if generator.random() < 0.15:
+                random_reservation(dsn, generator)
+                outcomes["reservation"] += 1
+                continue
             backends = db.backend_pids()
             job = random_job(db, generator, f"soak_{number}")
             fault = generator.choice([None, None, "cancel", "kill"])
@@ -162,7 +167,11 @@ def test_soak(db, dsn, configure, start_runner):
     outcomes = sum((outcomes for outcomes, _ in results), Counter())
     submitted = sum((each.result() for each in submitting), Counter())
     print(dict(outcomes), dict(submitted), f"{kills} runners killed")
-    assert set(outcomes) == {"done", "cancel", "kill"} and len(+submitted) == 3 and kills
+    assert (
+        set(outcomes) == {"done", "cancel", "kill", "reservation"}
+        and len(+submitted) == 3
+        and kills
+    )
     eventually(lambda: not db.rows("SELECT * FROM madgpu.jobs"), 10)
     eventually(lambda: not any(db.workers_of(backends) for _, backends in results), 5)
     assert db.value("SELECT sum(load) FROM madgpu.gpus") == 0

@@ -18,7 +18,7 @@ from madgpu.devices.host.installation import Installation
 from madgpu.devices.host.inventory import take_inventory
 from madgpu.devices.host.settings import HostSettings
 from madgpu.devserver import server
-from madgpu.gpu_check import functions, plain_keras, speed, workloads
+from madgpu.gpu_check import functions, health, plain_keras, speed, workloads
 from madgpu.gpu_check.behaviour import Behaviour
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
@@ -77,6 +77,7 @@ def _check(
         gpu = _choose_gpu(database, report, simulated)
         if gpu is None:
             return
+        health.check(database, report, gpu)
         if importlib.util.find_spec("torch"):
             functions.check(database, report, gpu, simulated)
         check_reservations(database, report, gpu)

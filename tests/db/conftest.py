@@ -1,3 +1,5 @@
+import os
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -7,6 +9,7 @@ from psycopg.conninfo import make_conninfo
 
 from madgpu.cli.demo import load_digits
 from madgpu.devserver import server
+from tests.helpers import cuda_stand_in, nvml_stand_in
 from tests.helpers.database import Database, eventually
 from tests.helpers.messy import messy_rows
 from tests.helpers.pictures import as_file, insert, shuffled_digits
@@ -188,3 +191,22 @@ def hold_gpus(connect):
         return holder.connection.close
 
     return hold
+
+
+@pytest.fixture
+def with_driver(private_server, connect):
+    """Gives a new connection whose workers have the stand-in driver loaded from their start."""
+    if private_server is None:
+        pytest.skip("needs the private server, which has the stand-in NVML")
+
+    def connected(gpu=cuda_stand_in.GPU, **variables):
+        nvml_stand_in.write_scenario(private_server.nvml_scenario, nvml_stand_in.Device(gpu))
+        other = connect()
+        other.probe(f"os.environ.update({ {'LD_PRELOAD': str(library), **variables} })")
+        return other
+
+    with tempfile.TemporaryDirectory() as directory:
+        os.chmod(directory, 0o755)
+        library = cuda_stand_in.build(directory)
+        yield connected
+        private_server.nvml_scenario.unlink()

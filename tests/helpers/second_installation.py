@@ -6,6 +6,8 @@ import tarfile
 import uuid
 from pathlib import Path
 
+from tests.helpers import paths
+
 # Gives a host the package, with an interpreter and a record of its own.
 _UNPACK = """
 import io, subprocess, tarfile
@@ -34,6 +36,24 @@ server, share = ctypes.CDLL(None), ctypes.create_string_buffer(4096)
 server.get_share_path(server.my_exec_path, share)
 result = share.value.decode() + '/extension'
 """
+
+
+def changed_package(path, change, added):
+    """An archive of this checkout, with one file's text changed and other files or folders added.
+
+    `added` has the source of each of those by its path in the archive.
+    """
+
+    def keep(member):
+        return None if "__pycache__" in member.name else member
+
+    changed, text = tarfile.TarInfo(path), change((paths.ROOT / path).read_text()).encode()
+    changed.size, packed = len(text), io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        for name, source in {"madgpu": "madgpu", "sql": "sql", **added}.items():
+            archive.add(paths.ROOT / source, name, filter=keep)
+        archive.addfile(changed, io.BytesIO(text))
+    return packed.getvalue()
 
 
 def _script(archive, version, record):

@@ -9,7 +9,7 @@ import contextlib
 
 from madgpu.common.errors import WORKER_FAILED, MadgpuError
 from madgpu.db.runtime.process import AbortPipe, Process, at_transaction_end, client_socket
-from madgpu.devices.host import workers
+from madgpu.devices.host import monitors, workers
 from madgpu.devices.host.keepalive import hanging_up_within
 
 # The pipe of each tied worker, by its address. Greenplum's reader processes have no pipe.
@@ -57,6 +57,7 @@ def hold(address: str, past_commit: bool) -> None:
             pipe.outlive_transaction()
         else:
             workers.stop([address])
+            monitors.wait_for([address])
             untie(address)
 
     at_transaction_end(end)

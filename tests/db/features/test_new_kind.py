@@ -1,16 +1,13 @@
 """A kind of column that one class and one line in the registry add to a copy of madgpu."""
 
-import io
-import tarfile
 
 import psycopg
 import pytest
 
 import madgpu
-from tests.helpers import paths
 from tests.helpers.database import Database
 from tests.helpers.expressions import assert_as_predict
-from tests.helpers.second_installation import installed
+from tests.helpers.second_installation import changed_package, installed
 
 VERSION = f"{madgpu.__version__}.points"
 LIST = "ENCODERS: tuple[type[Encoder], ...] = (\n"
@@ -27,20 +24,12 @@ FROM (SELECT id, id * 37 % 101 / 50.0 - 1 AS x, id * 53 % 97 / 48.0 - 1 AS y
 
 
 def package_with_points():
-    def keep(member):
-        return None if "__pycache__" in member.name else member
+    def register(text):
+        assert text.count(LIST) == 1
+        return text.replace(LIST, REGISTRATION)
 
-    registry = tarfile.TarInfo("madgpu/model/encoders/registry.py")
-    text = (paths.ROOT / registry.name).read_text()
-    assert text.count(LIST) == 1
-    extended = text.replace(LIST, REGISTRATION).encode()
-    registry.size, packed = len(extended), io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for folder in ("madgpu", "sql"):
-            archive.add(paths.ROOT / folder, folder, filter=keep)
-        archive.add(paths.ROOT / "tests/helpers/toy_kind.py", "madgpu/model/encoders/points.py")
-        archive.addfile(registry, io.BytesIO(extended))
-    return packed.getvalue()
+    added = {"madgpu/model/encoders/points.py": "tests/helpers/toy_kind.py"}
+    return changed_package("madgpu/model/encoders/registry.py", register, added)
 
 
 @pytest.fixture(scope="module")

@@ -1,35 +1,14 @@
 """Workers on a GPU that NVML lists and CUDA's driver shows, but that no framework can open."""
 
-import os
-import tempfile
 
 import psycopg
 import pytest
 
-from tests.helpers import cuda_stand_in, nvml_stand_in
+from tests.helpers import cuda_stand_in
 from tests.helpers.database import eventually
 
 # JAX without its plug-in leaves the driver alone. TensorFlow would ask it for more than it has.
 OPTIONS = {"backend": "jax", "hidden_units": []}
-
-
-@pytest.fixture
-def with_driver(private_server, connect):
-    """Gives a new connection whose workers have the stand-in driver loaded from their start."""
-    if private_server is None:
-        pytest.skip("needs the private server, which has the stand-in NVML")
-
-    def connected(gpu=cuda_stand_in.GPU, **variables):
-        nvml_stand_in.write_scenario(private_server.nvml_scenario, nvml_stand_in.Device(gpu))
-        other = connect()
-        other.probe(f"os.environ.update({ {'LD_PRELOAD': str(library), **variables} })")
-        return other
-
-    with tempfile.TemporaryDirectory() as directory:
-        os.chmod(directory, 0o755)
-        library = cuda_stand_in.build(directory)
-        yield connected
-        private_server.nvml_scenario.unlink()
 
 
 @pytest.mark.parametrize(

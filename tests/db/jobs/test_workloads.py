@@ -1,7 +1,5 @@
 """Devices, the queue and a workload of one's own, on hosts with no Keras, TensorFlow or NumPy."""
 
-import io
-import tarfile
 
 import psycopg
 import pytest
@@ -9,7 +7,7 @@ import pytest
 import madgpu
 from tests.helpers import paths
 from tests.helpers.database import Database, eventually
-from tests.helpers.second_installation import installed
+from tests.helpers.second_installation import changed_package, installed
 
 VERSION = f"{madgpu.__version__}.toy"
 TOY = paths.ROOT / "tests/helpers/toy_workload"
@@ -52,18 +50,8 @@ $$
 
 
 def package_with_the_toy():
-    def keep(member):
-        return None if "__pycache__" in member.name else member
-
-    api = tarfile.TarInfo("madgpu/db/api/__init__.py")
-    extended = (paths.ROOT / api.name).read_bytes() + CALL.encode()
-    api.size, packed = len(extended), io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
-        for folder in ("madgpu", "sql"):
-            archive.add(paths.ROOT / folder, folder, filter=keep)
-        archive.add(TOY, "madgpu/worker/workloads/toy", filter=keep)
-        archive.addfile(api, io.BytesIO(extended))
-    return packed.getvalue()
+    added = {"madgpu/worker/workloads/toy": TOY}
+    return changed_package("madgpu/db/api/__init__.py", lambda text: text + CALL, added)
 
 
 @pytest.fixture(scope="module")

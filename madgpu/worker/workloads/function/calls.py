@@ -55,7 +55,9 @@ class Calls:
                 self._progress.fail(MadgpuError(f"{self._subject()} {wrong}", wrong.sqlstate))
             except _Raised as raised:
                 message = f"{self._subject()} {raised}"
-                if self._request.skips_errors:
+                # After a CUDA error the worker cannot use its GPU, so no later group would succeed.
+                has_lost_gpu = failures.log_cuda_error(raised) and self._task.device == "cuda"
+                if self._request.skips_errors and not has_lost_gpu:
                     self._progress.skip(message)
                 else:
                     self._progress.fail(MadgpuError(message, errors.FUNCTION_FAILED))

@@ -134,11 +134,12 @@ class FunctionRuntime(Runtime):
         calls.run(self.job.launch.cache_dir)
 
     def report(self, request: messages.ReportActivity) -> messages.Activity:
+        activity = self._progress.report(min(request.seconds, 1))
         with contextlib.suppress(OSError):
             if os.fstat(1).st_size > _OUTPUT_BYTES:
                 os.ftruncate(1, 0)
                 os.lseek(1, 0, os.SEEK_SET)
-        return self._progress.report(min(request.seconds, 1))
+        return activity
 
     def fetch(self, request: requests.FetchRows) -> replies.Lines:
         return replies.Lines(self._progress.take_results()[:-1])
