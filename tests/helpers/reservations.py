@@ -90,7 +90,7 @@ def kill_holder(db, gpu_uuid):
 
 
 def random_reservation(dsn, generator):
-    """Holds a share of a GPU for a moment, and checks that it comes back."""
+    """Holds a share of a GPU for a moment, and checks that it comes back. Says how it ended."""
     way = generator.choice(
         [
             "commit",
@@ -118,6 +118,7 @@ def random_reservation(dsn, generator):
                 time.sleep(seconds)
         else:
             _hold_in_sql(observer, own, {"gpu_fraction": fraction}, seconds, way)
+    return f"reservation: {way}"
 
 
 def _hold_in_sql(observer, own, options, seconds, way):

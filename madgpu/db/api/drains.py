@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 from madgpu.common.errors import NOT_READY, MadgpuError, suggestion
 from madgpu.common.options import boolean, parse_options, short_text
@@ -117,10 +115,3 @@ async def _end_workers(cluster: Cluster, hostname: str, request: requests.EndWor
     deadline = time.monotonic() + _EVICTION_SECONDS
     while (await ask_host(cluster, hostname, request)).leases and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-
-
-FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
-    "drain": drain,
-    "undrain": undrain,
-    "_gpu_timeline": gpu_timeline,
-}

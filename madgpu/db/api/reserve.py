@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -92,10 +92,3 @@ async def confirm(session: Session) -> None:
 
 async def release(session: Session) -> None:
     await reservations.release(await cluster_for(session))
-
-
-FUNCTIONS: dict[str, Callable[..., Awaitable[Any]]] = {
-    "reserve": reserve,
-    "_confirm_reservations": confirm,
-    "_release_reservations": release,
-}

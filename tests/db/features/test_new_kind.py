@@ -1,6 +1,5 @@
 """A kind of column that one class and one line in the registry add to a copy of madgpu."""
 
-
 import psycopg
 import pytest
 

@@ -1,6 +1,5 @@
 """Workers on a GPU that NVML lists and CUDA's driver shows, but that no framework can open."""
 
-
 import psycopg
 import pytest
 

@@ -1,6 +1,5 @@
 """Devices, the queue and a workload of one's own, on hosts with no Keras, TensorFlow or NumPy."""
 
-
 import psycopg
 import pytest
 
