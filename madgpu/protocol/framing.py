@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +85,14 @@ def decode(data: bytes) -> Message:
     if len(data) != payload_start + payload_size:
         raise _malformed("has the wrong length")
     return Message(_parse_header(data[_PREFIX.size : payload_start]), data[payload_start:])
+
+
+def decode_each(data: bytes) -> Iterator[Message]:
+    """Decodes messages that have been joined."""
+    while data:
+        size = _PREFIX.size + sum(_sizes(data[: _PREFIX.size]))
+        yield decode(data[:size])
+        data = data[size:]
 
 
 def send(connection: socket.socket, message: Message) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 from collections.abc import Mapping, Sequence
 
@@ -82,19 +81,13 @@ async def replies_of_segment(
 
 
 async def serve(session: Session, envelope_json: str, payload: bytes) -> bytes | None:
-    """Returns one message that holds the replies of all this segment's workers."""
+    """Returns the replies of this segment's workers, one after the other."""
     replies = await replies_of_segment(session, json.loads(envelope_json), payload)
-    if not replies:
-        return None
-    parts = [(worker, each.header, len(each.payload)) for worker, each in replies.items()]
-    joined = b"".join(each.payload for each in replies.values())
-    return protocol.encode(Message({"replies": parts}, joined))
+    for worker, message in replies.items():
+        message.header["worker"] = worker
+    return b"".join(map(protocol.encode, replies.values())) or None
 
 
 def unpack(blobs: Sequence[bytes | None]) -> dict[int, Reply]:
-    replies = {}
-    for message in map(protocol.decode, filter(None, blobs)):
-        payloads = io.BytesIO(message.payload)
-        for worker, header, size in message.header["replies"]:
-            replies[worker] = parse(Message(header, payloads.read(size)), Reply)
-    return replies
+    messages = [message for blob in blobs if blob for message in protocol.decode_each(blob)]
+    return {message.header["worker"]: parse(message, Reply) for message in messages}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from madgpu.common import limits
@@ -25,6 +25,8 @@ class FreeShares(Demand):
     count: int = 1
     # The workers that the job has already. The hosts' loads include them, and a plan adds to them.
     running: Sequence[Assignment] = ()
+    # The ids of the workers that it has had earlier. No new worker gets one of them.
+    used: Collection[int] = ()
 
     def plan(self, hosts: Mapping[str, Host]) -> list[Assignment]:
         hosts = self._within_limits(hosts)
@@ -60,7 +62,7 @@ class FreeShares(Demand):
     def _slots(self, hostname: str) -> Iterator[Segment]:
         """The ids that are unused on this host. Every segment's first worker comes first."""
         own = [segment for segment in self.segments if segment.hostname == hostname]
-        used = {each.segment.content for each in self.running}
+        used = {*self.used, *(each.segment.content for each in self.running)}
         slots = (segment.worker(number) for number in itertools.count() for segment in own)
         return (slot for slot in slots if slot.content not in used)
 

@@ -54,3 +54,14 @@ def for_idle(idle: Collection[int], queued: Mapping[int, int], workers: Workers)
         loads[_card(workers[taker])] += 1
         waiting.remove(taker)
     return moves
+
+
+def handed_over(
+    serving: Collection[int], queued: Mapping[int, int], workers: Workers
+) -> list[Move]:
+    """Each worker that is not `serving` gives its whole queue to the nearest one that is."""
+    return [
+        Move(giver, max(serving, key=lambda w: _nearness(workers[w], workers[giver])), count)
+        for giver, count in queued.items()
+        if count and giver not in serving
+    ]

@@ -92,6 +92,25 @@ def test_a_job_starts_on_what_is_free_and_takes_more_later(db, connect, table, g
     eventually(lambda: db.value("SELECT sum(load) FROM madgpu.gpus") == 0, 5)
 
 
+def test_no_group_starts_on_a_drained_gpu(db, connect, table, gpus_on_one_host):
+    gpus_on_one_host(2)
+    hostname, other = db.value("SELECT min(hostname) FROM madgpu.gpus"), connect()
+    source = table(
+        "steady", "AS SELECT run, 0.1::float8 AS seconds FROM generate_series(1, 80) run"
+    )
+    job = other.later("call", "apply", create(db, RUNS, SLEEPS), source, "moved", {}, "run")
+    loads = "SELECT load FROM madgpu.gpus ORDER BY gpu_index"
+    eventually(lambda: db.rows("SELECT 1 FROM madgpu.jobs WHERE epoch > 0"))
+    try:
+        db.call("drain", hostname, "0")
+        eventually(lambda: db.column(loads) == [0, 1], 10)
+    finally:
+        db.call("undrain", hostname)
+    eventually(lambda: db.column(loads) == [1, 1], 10)
+    assert job.result(60) == [{"apply": 80}]
+    assert db.value("SELECT count(DISTINCT run) FROM moved") == 80
+
+
 def test_a_gpu_is_returned_when_no_group_is_left_for_it(db, connect, table, gpus_on_one_host):
     gpus_on_one_host(2)
     source = table("tail", "AS SELECT * FROM (VALUES (0, 600::float8), (1, 0)) t(run, seconds)")

@@ -9,16 +9,19 @@ import time
 from collections.abc import Iterable
 
 from madgpu.db.coordinator.functions.function_run import FunctionRun, finished_in
+from madgpu.db.coordinator.jobs.hosts import ask_hosts
 from madgpu.db.coordinator.jobs.transfers import State
 from madgpu.devices.placement import group_moves
 from madgpu.devices.placement.admission import gpu_shares
 from madgpu.devices.placement.fairness import QUEUED, Phase
 from madgpu.devices.placement.free_shares import FreeShares
 from madgpu.devices.placement.options import Placement
+from madgpu.protocol.requests import Loads
 from madgpu.worker.workloads.function.messages import GiveGroups, TakeGroups
 
 _PROGRESS_SECONDS = 1.0
-_GROWTH_SECONDS = 0.5
+# This often, the job looks for GPUs that have become free or have left service.
+_LOOK_SECONDS = 0.5
 
 
 def _counted(count: int, noun: str) -> str:
@@ -31,11 +34,19 @@ class GroupRun:
         self._groups, self._most_workers = groups, most_workers
         self._done: dict[int, int] = {}
         self._shown, self._shown_at = 0, time.monotonic()
-        self._grown_at = time.monotonic()
+        self._looked_at = time.monotonic()
+        # The hosts' outages as they were last seen, and the workers that those affect.
+        self._outages: list[str] = []
+        self._drained: set[int] = set()
+        # Whether the job has all the shares that it could have.
+        self._has_all = False
 
     def _demand(self, placement: Placement, count: int) -> FreeShares:
-        running = list(self._group.workers.values())
-        return FreeShares(self._group.cluster.segments, placement, count=count, running=running)
+        group = self._group
+        running, used = list(group.workers.values()), list(group.devices)
+        return FreeShares(
+            group.cluster.segments, placement, count=count, running=running, used=used
+        )
 
     async def over_groups(self) -> int:
         """Returns the number of rows stored."""
@@ -58,19 +69,35 @@ class GroupRun:
         return run.rows
 
     async def _step(self) -> None:
-        activities = await self._run.poll()
+        activities, workers = await self._run.poll(), self._group.workers
         self._done.update({worker: each.done for worker, each in activities.items()})
         self._show_progress()
         queued = {worker: each.queued for worker, each in activities.items()}
-        idle = [worker for worker, each in activities.items() if not each.is_busy]
-        if not any(queued.values()):
-            if finished := finished_in(activities):
-                await self._group.release(finished)
-        elif idle:
-            await self._move(group_moves.for_idle(idle, queued, self._group.workers))
-        elif time.monotonic() - self._grown_at > _GROWTH_SECONDS:
+        # If all its GPUs are out of service, the job goes on with them, as any other job does.
+        serving = workers.keys() - self._drained or workers.keys()
+        idle = [worker for worker in serving if not activities[worker].is_busy]
+        moves = group_moves.handed_over(serving, queued, workers)
+        await self._move(moves or group_moves.for_idle(idle, queued, workers))
+        needed = serving if any(queued.values()) else ()
+        if finished := [worker for worker in finished_in(activities) if worker not in needed]:
+            await self._group.release(finished)
+        if needed and time.monotonic() - self._looked_at > _LOOK_SECONDS:
+            await self._heed_outages()
             await self._grow(sum(queued.values()))
-            self._grown_at = time.monotonic()
+            self._looked_at = time.monotonic()
+
+    async def _heed_outages(self) -> None:
+        """Notes the workers whose GPUs have been drained, or have failed."""
+        group = self._group
+        loads = await ask_hosts(group.cluster, lambda _: Loads())
+        outages = [each.outages for each in loads.values() if each.outages]
+        if outages != self._outages:
+            hosts = (await group.hosts_now()).values()
+            usable = {gpu.uuid for host in hosts for gpu in host.gpus if gpu.usable}
+            self._drained = {
+                w for w, a in group.workers.items() if a.gpu and a.gpu.uuid not in usable
+            }
+            self._outages, self._has_all = outages, False
 
     async def _move(self, moves: Iterable[group_moves.Move]) -> None:
         group = self._group
@@ -89,16 +116,16 @@ class GroupRun:
         """Takes the shares that other jobs have freed since, unless a job is waiting for any."""
         group = self._group
         room = min(queued, self._most_workers - len(group.workers))
-        if room <= 0 or not group.count("gpu"):
+        if room <= 0 or self._has_all or not group.count("gpu"):
             return
         if group.job.queue().line.in_phase(Phase.DECIDING, Phase.STARTING, *QUEUED):
             return
         await group.heed_role()
         demand = self._demand(group.placement, room)
         hosts, own = await group.hosts_now(), gpu_shares(list(group.workers.values()))
-        if not demand.plan({name: host.with_loads(own) for name, host in hosts.items()}):
-            # The job has all that it could have, so there is no need to look again.
-            self._most_workers = len(group.workers)
+        self._has_all = not demand.plan(
+            {name: host.with_loads(own) for name, host in hosts.items()}
+        )
         more = demand.plan(hosts)
         if more and await group.add(more, demand):
             added = [each.segment.content for each in more]
