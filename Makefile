@@ -4,8 +4,9 @@ VENV ?= .venv
 export MADGPU_CLUSTER_PORT ?= 15432
 
 RUN = "$(VENV)/bin/python" -m
-# Each of two processes has a private server. A server that is given cannot be shared.
-PARALLEL = $(if $(MADGPU_TEST_DSN),,-n 2 --dist loadfile --no-loadscope-reorder)
+# Each process has a private server. A server that is given cannot be shared. Many tests wait, so
+# three processes keep two cores busy.
+PARALLEL = $(if $(MADGPU_TEST_DSN),,-n 3 --dist loadfile --no-loadscope-reorder)
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
 .PHONY: demo test lint bench long pgvector pretrained soak cancels install-check light-client gpu-bundle gpu-check venv cluster cluster-down test-cluster clean

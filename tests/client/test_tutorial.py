@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from matplotlib.image import imread
 
 from tests.helpers import paths
@@ -9,6 +10,7 @@ TUTORIAL = paths.DOCS / "tutorial.md"
 TABLES = "flights_train, flights_test, late_model, late_guesses, late_small, late_best"
 
 
+@pytest.mark.long
 def test_the_tutorial_goes_from_a_messy_file_to_good_predictions_and_plots(dsn, db, tmp_path):
     try:
         printed = run_page(TUTORIAL, dsn, db.connection, tmp_path)

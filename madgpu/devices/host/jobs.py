@@ -121,6 +121,7 @@ class Job:
             return None
         with contextlib.ExitStack() as stack:
             stack.callback(remove, self._record)
+            self.forget_eviction()
             with self._ledger.locked() as ledger:
                 try:
                     self._give_up(ledger, now := time.time())

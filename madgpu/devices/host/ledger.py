@@ -142,6 +142,10 @@ class LockedLedger:
         return {}
 
     def write_totals(self, totals: Mapping[str, Any]) -> None:
+        if not totals:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._totals_path)
+            return
         with open(_open_private(self._totals_path, os.O_RDWR | os.O_CREAT), "rb") as file:
             _write_line(file.fileno(), json.dumps(totals))
 

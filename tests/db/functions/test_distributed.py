@@ -10,6 +10,7 @@ from tests.helpers import paths
 from tests.helpers.doc_examples import examples, run_example
 from tests.helpers.functions import results
 
+MANUAL = paths.DOCS / "functions.md"
 RANKS = "rank int, size int, local int, master text, rows int"
 SAYS_RANK = """
     from os import environ
@@ -70,16 +71,18 @@ def test_xgboost_trains_one_model_over_all_workers(db, numbers):
     assert len(rows) > 1 and {tuple(row.values()) for row in rows} == {(rows[0]["digest"], 3000)}
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
-def test_the_manuals_examples(db, dsn, gpus_on_one_host, tmp_path):
-    load_digits(db.connection)
-    *others, training, reading = examples(paths.ROOT / "docs/functions.md")
-    for example in others:
+def test_the_manuals_first_examples(db, dsn, tmp_path):
+    for example in examples(MANUAL)[:-2]:
         run_example(example, dsn, db.connection, tmp_path)
-    assert db.value(
-        "SELECT bool_and(abs(score - 2 * x) < 1e-6) FROM scores JOIN readings USING (id)"
-    )
+    assert db.value("SELECT max(abs(score - 2 * x)) FROM scores JOIN readings USING (id)") < 1e-6
     assert db.value("SELECT count(*) FROM shop_models WHERE error < 1 AND length(model) > 999") == 6
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+def test_the_manuals_pytorch_examples(db, dsn, gpus_on_one_host, tmp_path):
+    load_digits(db.connection)
+    training, reading = examples(MANUAL)[-2:]
 
     def accuracy(options):
         db.run(training.code.replace('"distributed": true', f'"distributed": true{options}'))
