@@ -78,8 +78,7 @@ def _check(
         if gpu is None:
             return
         health.check(database, report, gpu)
-        if importlib.util.find_spec("torch"):
-            functions.check(database, report, gpu, simulated)
+        functions.check(database, report, gpu, simulated)
         check_reservations(database, report, gpu)
         names = [each.name for each in (*workloads.LEARNED, *timed)]
         described = plain_keras.architectures(backends[0], simulated, names)

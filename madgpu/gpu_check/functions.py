@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import importlib.util
+
 import psycopg
 
 from madgpu.common.errors import FUNCTION_FAILED, OUT_OF_MEMORY
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
 
+# The bundle has no room for these.
+_PACKAGES = ("pandas", "pyarrow", "threadpoolctl", "torch")
 _COMPUTES = """
     import torch
     x = torch.tensor(batches.to_arrow()["n"].to_numpy(), dtype=torch.float64, device=task.device)
@@ -65,6 +69,8 @@ def _refusal(database: Database, body: str) -> tuple[str | None, str]:
 
 
 def check(database: Database, report: Report, gpu: Row, simulated: bool) -> None:
+    if missing := [name for name in _PACKAGES if not importlib.util.find_spec(name)]:
+        return report.note("skip", "functions", f"they need {', '.join(missing)}")
     database.rows("CREATE TABLE counted AS SELECT n, n % 2 AS half FROM generate_series(1, 1000) n")
     with report.attempt("a PyTorch function"):
         found = _apply(database, _COMPUTES, "half", gpu_fraction=0.5)
