@@ -7,6 +7,13 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].segment(request, payload)
 $$;
 
+-- Lists each segment's own request, on Greenplum's coordinator: see request_files.py.
+CREATE OR REPLACE FUNCTION madgpu._own_requests(secret text) RETURNS json LANGUAGE plpython3u AS $$
+@LOAD@
+GD["madgpu"].interruptible.value = False
+return GD["madgpu"].own_requests(secret)
+$$;
+
 -- Weights travel between hosts in packets. This function lists them in an array, not as a set of
 -- rows, because after a cancel PL/Python would resume a set-returning function with its old rows.
 CREATE OR REPLACE FUNCTION madgpu._fill_outbox(request text) RETURNS json LANGUAGE plpython3u AS $$
@@ -102,6 +109,11 @@ GD["madgpu"].interruptible.value = False
 return GD["madgpu"].feed_from(stream, query)
 $$;
 
+-- The hash that chooses the worker for a row of a view. SQL cannot call hashvarlena by itself.
+CREATE OR REPLACE FUNCTION madgpu._hash(bytea) RETURNS integer
+LANGUAGE internal IMMUTABLE STRICT AS 'hashvarlena';
+
+-- Chooses the workers in turn, where a hash would not spread the rows as they must be.
 CREATE OR REPLACE FUNCTION madgpu._destination(split text) RETURNS integer LANGUAGE plpython3u AS $$
 @LOAD@
 extension = GD["madgpu"]

@@ -22,7 +22,7 @@ def new_marker() -> bytes:
 
 
 def batch_tag(marker: bytes) -> bytes:
-    """The bytes that start each batch on Greenplum. The segment's number follows them."""
+    """The bytes that start each batch on Greenplum. The worker's id follows them."""
     return bytes([254]) + marker[1:]
 
 

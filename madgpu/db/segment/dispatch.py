@@ -1,4 +1,4 @@
-"""Packs requests for Greenplum, which gives every segment the same text and the same payload."""
+"""Packs requests into an envelope for Greenplum's segments, and serves an envelope there."""
 
 from __future__ import annotations
 
@@ -19,11 +19,18 @@ from madgpu.protocol.typed import Reply, Request, class_named, parse
 
 
 def pack(
-    secret: str, requests: Mapping[int, Request[Reply]], hostnames: Mapping[int, str], loans: Loans
-) -> tuple[str, bytes]:
-    """Packs a request for each of some workers. They must have one class and the same payload."""
-    first = next(iter(requests.values())).to_message()
-    shared = first.header
+    secret: str,
+    requests: Mapping[int, Request[Reply]],
+    hostnames: Mapping[int, str],
+    loans: Loans,
+    keys: Mapping[int, int] | None = None,
+) -> str:
+    """Packs a request for each of some workers. They must have one class.
+
+    Their payload travels beside the envelope. `keys` has the key in `madgpu._routes` of each
+    segment that the replies may send packets to.
+    """
+    shared = next(iter(requests.values())).to_message().header
     own = {
         worker: {
             key: value
@@ -38,10 +45,11 @@ def pack(
         "op": shared["op"],
         "arguments": shared,
         "to": own,
-        "loans": loans,
+        "loans": {worker: loans[worker] for worker in requests if worker in loans},
         "hostnames": {worker: hostnames[worker] for worker in requests},
+        "keys": keys,
     }
-    return json.dumps(envelope), first.payload
+    return json.dumps(envelope, separators=(",", ":"))
 
 
 async def replies_of_segment(

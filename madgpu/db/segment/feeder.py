@@ -13,6 +13,7 @@ from madgpu.db.runtime.direct import DirectDriver
 from madgpu.db.runtime.session import Session
 from madgpu.db.segment.addresses import Owner, blaming
 from madgpu.devices.host import workers
+from madgpu.devices.placement.cluster import segment_of
 from madgpu.devices.placement.routing import destinations
 from madgpu.protocol import requests
 from madgpu.protocol.row_buffer import RowBuffer, batch_tag, split_rows
@@ -26,7 +27,8 @@ class Feeder:
         self, session: Session, driver: DirectDriver, stream_json: str, guard: Guard
     ) -> None:
         stream, content = json.loads(stream_json), session.process.content
-        if session.greenplum and content not in stream["workers"]:
+        own = [worker for worker in stream["workers"] if segment_of(worker) == content]
+        if session.greenplum and not own:
             raise MadgpuError(
                 f"the query plan sent rows to segment {content}, which has no worker; copy the "
                 "rows into a table with CREATE TABLE AS, and use that",
@@ -35,8 +37,8 @@ class Feeder:
         self._session, self._driver, self._guard = session, driver, guard
         self._owner = driver.run(Owner.of(session, stream["secret"]))
         self._marker, self._fields = bytes.fromhex(stream["marker"]), stream["fields"]
-        self._tag = batch_tag(self._marker) + b"%d" % content if session.greenplum else b""
-        self._workers = [content] if session.greenplum else stream["workers"][: limits.WORKERS]
+        self._tag = batch_tag(self._marker) + b"%d" % own[0] if session.greenplum else b""
+        self._workers = own[:1] if session.greenplum else stream["workers"][: limits.WORKERS]
         self._turns = destinations({"among": len(self._workers)})
         self._buffers = {worker: self._buffer_of(worker) for worker in self._workers}
 

@@ -23,15 +23,16 @@ async def _ask(session: Session, secret: str, worker: int, request: Request[Answ
         return await workers.ask(address, request, session.pause)
 
 
-async def fill_outbox(session: Session, envelope: str) -> str:
+async def fill_outbox(session: Session, envelope_json: str) -> str:
     """Serves a request, and gives the packets that the replies list, as JSON.
 
-    Each is the segment that it goes to, the worker that has it, and the packet's own fields.
+    Each is the key of the segment that it goes to, the worker that has it, and its own fields.
     """
-    replies = await dispatch.replies_of_segment(session, json.loads(envelope), b"")
+    envelope = json.loads(envelope_json)
+    replies = await dispatch.replies_of_segment(session, envelope, b"")
     return json.dumps(
         [
-            [segment_of(packet[0]), sender, *packet]
+            [envelope["keys"][str(segment_of(packet[0]))], sender, *packet]
             for sender, reply in replies.items()
             for packet in parse(reply, Outbox).packets
         ]

@@ -13,7 +13,7 @@ from madgpu.db.coordinator.features.row_sql import RowSql, check_fits
 from madgpu.db.coordinator.features.row_weights import weights_in
 from madgpu.db.coordinator.features.vocabulary import other_spellings
 from madgpu.db.coordinator.jobs.cluster import Cluster
-from madgpu.db.coordinator.jobs.row_feed import Labels, RowFeed
+from madgpu.db.coordinator.jobs.row_feed import Labels, RowFeed, is_in_utf8
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime.statements import DatabaseError
@@ -138,8 +138,7 @@ class RowLoader:
     async def _scan(
         self, group: WorkerGroup, workers: list[int], marker: bytes, keep: Sequence[str] | None
     ) -> None:
-        in_utf8 = await group.session.value("SELECT pg_catalog.getdatabaseencoding()") == "UTF8"
-        fields = self._row.fields(marker, keep, in_utf8)
+        fields = self._row.fields(marker, keep, await is_in_utf8(group.session))
         unbounded = keep or not all(each.has_bounded_field for each in self._encoding.columns(True))
         row_bytes = None if unbounded else 4 * self._row.layout.width
         await self.feed.scan(group, marker, fields, workers, row_bytes)

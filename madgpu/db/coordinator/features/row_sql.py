@@ -11,7 +11,8 @@ from collections.abc import Collection, Sequence
 from madgpu.common.columns import Column
 from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.common.sql_names import ALL_NAMED, quote, some_of
-from madgpu.db.coordinator.jobs.row_feed import joined
+from madgpu.db.coordinator.jobs.cluster import joined
+from madgpu.db.coordinator.jobs.row_feed import constant, marked
 from madgpu.db.coordinator.sources.source import Source, parse_dims
 from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
@@ -98,22 +99,16 @@ class RowSql:
         `in_utf8` says whether the database's encoding is UTF8.
         """
 
-        def constant(data: bytes) -> str:
-            return f"pg_catalog.decode('{data.hex()}', 'hex')"
-
         def stored(value: str) -> str:
             return f"madgpu._append({constant(marker)}, {value})"
 
-        def marked(data: str) -> str:
-            return f"pg_catalog.byteacat({constant(marker)}, {data})"
-
         def converted(text: str) -> str:
-            return marked(f"pg_catalog.convert_to({text}, 'UTF8')")
+            return marked(marker, f"pg_catalog.convert_to({text}, 'UTF8')")
 
         arrays = [self._array(wire) for wire in ARRAY_WIRES if self.layout.names(wire)]
         as_utf8, null = stored if in_utf8 else converted, constant(marker + NULL_TEXT)
         others = [as_utf8(self._values[name]) for name in self.layout.names("codes")]
-        others += [marked(self._values[name]) for name in self.layout.names("raw")]
+        others += [marked(marker, self._values[name]) for name in self.layout.names("raw")]
         if keep is not None:
             kept = f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"
             others.append(as_utf8(self._literal(kept)))

@@ -9,7 +9,7 @@ from madgpu.common import limits
 from madgpu.common.columns import Column
 from madgpu.common.errors import LIMIT_EXCEEDED, MadgpuError
 from madgpu.db.coordinator.functions.wire import Wire, field_of, has_fixed_width
-from madgpu.db.coordinator.jobs.row_feed import RowFeed
+from madgpu.db.coordinator.jobs.row_feed import RowFeed, marked
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
@@ -55,9 +55,6 @@ class Scanning:
             )
         return int(row["count"])
 
-    def _marked(self, record: str) -> str:
-        return f"pg_catalog.byteacat(pg_catalog.decode('{self._marker.hex()}', 'hex'), {record})"
-
     async def _row_bytes(self) -> int | None:
         if all(map(has_fixed_width, self.columns)):
             return _VALUE_BYTES * len(self.columns)
@@ -66,7 +63,7 @@ class Scanning:
         return _INLINE_ROW_BYTES if is_inline and source.relation == source.table.sql else None
 
     async def scan_rows(self, group: WorkerGroup, feed: RowFeed) -> None:
-        row = self._marked(self.wire.record(self.columns))
+        row = marked(self._marker, self.wire.record(self.columns))
         await feed.scan(group, self._marker, [row], row_bytes=await self._row_bytes())
 
     async def scan_groups(self, group: WorkerGroup) -> None:
@@ -85,6 +82,5 @@ class Scanning:
         firsts = [worker for worker in group.workers if worker == segment_of(worker)]
         # On PostgreSQL one process deals the rows out, and it does so without looking at them.
         firsts = firsts if group.session.greenplum else firsts[:1]
-        await feed.scan(
-            group, self._marker, [self._marked("s.key"), self._marked("s.record")], firsts
-        )
+        fields = [marked(self._marker, each) for each in ("s.key", "s.record")]
+        await feed.scan(group, self._marker, fields, firsts)

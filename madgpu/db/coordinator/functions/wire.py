@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from madgpu.common.columns import Column, Type
+from madgpu.db.coordinator.jobs.row_feed import is_in_utf8
 from madgpu.db.runtime.session import Session
 from madgpu.worker.workloads.function import fields
 from madgpu.worker.workloads.function.fields import Field
@@ -40,7 +41,7 @@ class Wire:
 
     @classmethod
     async def of(cls, session: Session) -> Wire:
-        return cls(await session.value("SELECT pg_catalog.getdatabaseencoding()") == "UTF8")
+        return cls(await is_in_utf8(session))
 
     def _value(self, column: Column) -> str:
         field, value = field_of(column), column.sql

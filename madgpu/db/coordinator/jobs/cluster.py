@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import itertools
 import json
 import secrets
 import socket
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Optional, cast
 
 from madgpu.common import errors
 from madgpu.common.errors import MadgpuError
+from madgpu.db.coordinator.jobs import request_files
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Parameter, Session
@@ -22,7 +26,7 @@ from madgpu.devices.placement.cluster import WORKER_ID_STEP, Segment, segment_of
 from madgpu.devices.placement.routing import Split
 from madgpu.protocol import Header
 from madgpu.protocol.replies import Outbox
-from madgpu.protocol.requests import Drain
+from madgpu.protocol.requests import Drain, WorkerRequest
 from madgpu.protocol.row_buffer import batch_tag
 from madgpu.protocol.typed import Answer, Reply, Request
 
@@ -32,23 +36,44 @@ SECRET = secrets.token_hex(16)
 _PAGES_IN_A_BATCH = 32
 # Wider rows are not scanned by pages, because one page may point to hundreds of large values.
 _NARROW_ROW_BYTES = 4096
+# Sending each segment only its own request costs a motion. That pays once one envelope for all
+# would put this much on the coordinator's link.
+_BROADCAST_BYTES = 2**18
+# Rows are dealt out by a hash of their first fields if a sample of this size, or of this size for
+# each worker, is nearly free of repeats.
+_HASHED_FIELDS = 32
+_SAMPLE_ROWS, _SAMPLE_ROWS_PER_WORKER, _DISTINCT_SHARE = 2048, 100, 0.9
 
 # How rows are dealt out to the workers: one split for all segments, or one for each. None leaves
 # the rows on their own segments.
 Splits = Optional[Sequence[Optional[Split]]]
 
 
+def joined(function: str, parts: Sequence[str]) -> str:
+    """In pairs, so that each part is copied a few times, and not once for every part after it."""
+    while len(parts) > 1:
+        pairs = itertools.zip_longest(parts[::2], parts[1::2])
+        parts = [f"pg_catalog.{function}({a}, {b})" if b else a for a, b in pairs]
+    return parts[0]
+
+
 class Scan(NamedTuple):
     # What a `Feeder` is made from.
     stream: Header
-    # The SQL of a row's fields.
-    fields: str
+    # The SQL of each of a row's fields.
+    fields: Sequence[str]
     source: Source
     splits: Splits
     # The rough size of a row's fields, or None if it has no bound.
     row_bytes: int | None
     # The SQL of a hash that chooses each row's segment, in place of `splits`.
     hashed: str | None = None
+    # Whether an even split must be exact, and not only as even as chance makes it.
+    is_exact: bool = False
+
+    @property
+    def row(self) -> str:
+        return joined("byteacat", self.fields)
 
 
 class _Hostnames(dict[int, str]):
@@ -68,6 +93,7 @@ class Cluster(abc.ABC):
         self, session: Session, owner: Owner, coordinator: str, segments: list[Segment]
     ) -> None:
         self.session = session
+        self._owner = owner
         self.coordinator = coordinator
         self.segments = segments
         self.hostnames = _Hostnames({HELPER: coordinator})
@@ -87,9 +113,12 @@ class Cluster(abc.ABC):
         return await self._local.serve(requests, loans)
 
     async def relay(
-        self, requests: Mapping[int, Request[Outbox]], loans: Loans | None = None
+        self,
+        requests: Mapping[int, Request[Outbox]],
+        to: Collection[int],
+        loans: Loans | None = None,
     ) -> None:
-        """Like `call`, and takes the packets that the replies list to their workers' hosts."""
+        """Like `call`, and takes the packets that the replies list to their workers among `to`."""
         raise NotImplementedError("all workers share one host")
 
     def describe(self, worker: int) -> str:
@@ -134,7 +163,7 @@ class Cluster(abc.ABC):
 
 class PostgreSQL(Cluster):
     async def feed(self, scan: Scan) -> None:
-        source, fields = scan.source, scan.fields
+        source, fields = scan.source, scan.row
         if scan.row_bytes is None:
             # The faster ways below make batches of a fixed number of rows, which could then be too
             # large.
@@ -162,7 +191,7 @@ class PostgreSQL(Cluster):
             for page in ("r.page", f"r.page + {_PAGES_IN_A_BATCH}::int8")
         )
         batch = (
-            f"SELECT pg_catalog.string_agg({scan.fields}, NULL) FROM {scan.source.sql}"
+            f"SELECT pg_catalog.string_agg({scan.row}, NULL) FROM {scan.source.sql}"
             f" WHERE s.ctid >= {first} AND s.ctid < {end}"
         )
         sql = (
@@ -182,6 +211,25 @@ def _moved_to_keys(query: str, columns: str) -> str:
         f"({query} OFFSET 0) AS r(key, {columns})"
         " FULL JOIN (SELECT key FROM madgpu._routes WHERE key < 0) AS n ON n.key = r.key"
     )
+
+
+def _by_content(scan: Scan) -> tuple[str, str, str]:
+    """A FROM item that evaluates each field once, and over it the SQL of a row and of its hash.
+
+    The hash leaves out the markers, so that a row goes to the same worker in every scan.
+    """
+    first, rest = scan.fields[:_HASHED_FIELDS], scan.fields[_HASHED_FIELDS:]
+    values = [*first, *([joined("byteacat", rest)] if rest else [])]
+    names = [f"field_{number}" for number in range(len(values))]
+    query = f"SELECT {', '.join(values)} FROM {scan.source.sql} OFFSET 0"
+    start = len(bytes.fromhex(scan.stream["marker"])) + 1
+    # Each field has an odd factor of its own, so that equal values do not cancel each other out.
+    hashes = [
+        f"pg_catalog.int48mul(madgpu._hash(pg_catalog.substr({name}, {start})), {2 * number + 1})"
+        for number, name in enumerate(names[:_HASHED_FIELDS])
+    ]
+    hashed = f"pg_catalog.hashint8({joined('int8pl', hashes)})"
+    return f"({query}) AS f({', '.join(names)})", joined("byteacat", names), hashed
 
 
 class Greenplum(Cluster):
@@ -207,26 +255,70 @@ class Greenplum(Cluster):
             self._keys = {row["id"]: row["key"] for row in await self.session.rows(sql)}
         return self._keys[segment_of(worker)]
 
+    @contextlib.asynccontextmanager
+    async def _sending(
+        self,
+        requests: Mapping[int, Request[Reply]],
+        loans: Loans,
+        keys: Mapping[int, int] | None = None,
+    ) -> AsyncIterator[tuple[str, str, str]]:
+        """Gives the SQL of a segment's envelope, the FROM clause that it needs, and their $1."""
+        first, by_segment = next(iter(requests.values())), defaultdict(list)
+        for worker in requests:
+            by_segment[segment_of(worker)].append(worker)
+        # Any of a segment's processes can pass a request on to a worker. Other requests must reach
+        # the one that starts the workers, and are not a part of a round.
+        is_passed_on = isinstance(first, WorkerRequest)
+        joint = dispatch.pack(SECRET, requests, self.hostnames, loans, keys)
+        if len(by_segment) == 1 and (is_passed_on or first.to_message().payload):
+            # Greenplum dispatches this to that one segment.
+            yield "$1", f"madgpu._routes WHERE key = {await self._key(*by_segment)}", joint
+        elif not is_passed_on or len(joint) * len(self.segments) <= _BROADCAST_BYTES:
+            yield "$1", "gp_dist_random('gp_id')", joint
+        else:
+            envelopes = {
+                await self._key(segment): dispatch.pack(
+                    SECRET, {each: requests[each] for each in own}, self.hostnames, loans, keys
+                )
+                for segment, own in by_segment.items()
+            }
+            # Without gp_dist_random, gp_id is the coordinator's own table of one row.
+            rows = (
+                "SELECT (pair ->> 0)::int4, pair ->> 1 FROM (SELECT"
+                " json_array_elements(madgpu._own_requests($1)) FROM gp_id OFFSET 0) AS own(pair)"
+            )
+            with request_files.offered(self.session, self._owner, envelopes):
+                yield "r.envelope", _moved_to_keys(rows, "envelope"), SECRET
+
     async def _call(self, requests: Mapping[int, Request[Reply]], loans: Loans) -> dict[int, Reply]:
         if HELPER in requests:
             return await super()._call(requests, loans)
-        envelope, payload = dispatch.pack(SECRET, requests, self.hostnames, loans)
-        where = "gp_dist_random('gp_id')"
-        if len(requests) == 1 and payload:
-            # This is dispatched to that one segment, so the others do not receive the payload.
-            where = f"madgpu._routes WHERE key = {await self._key(*requests)}"
-        sql = f"SELECT madgpu._segment($1, $4) FROM {where}"
-        return dispatch.unpack(await self.session.blobs(sql, envelope, data=payload))
+        payload = next(iter(requests.values())).to_message().payload
+        async with self._sending(requests, loans) as (envelope, where, parameter):
+            sql = f"SELECT madgpu._segment({envelope}, $4) FROM {where}"
+            replies = dispatch.unpack(await self.session.blobs(sql, parameter, data=payload))
+        if missing := requests.keys() - replies.keys():
+            raise MadgpuError(
+                f"the query plan took no request to {self.describe(min(missing))}; reset the "
+                "planner's settings",
+                errors.NOT_SUPPORTED,
+            )
+        return replies
 
     async def relay(
-        self, requests: Mapping[int, Request[Outbox]], loans: Loans | None = None
+        self,
+        requests: Mapping[int, Request[Outbox]],
+        to: Collection[int],
+        loans: Loans | None = None,
     ) -> None:
-        envelope, _ = dispatch.pack(SECRET, requests, self.hostnames, loans or {})
-        keys = [str(await self._key(segment.content)) for segment in self.segments]
+        keys = {segment_of(worker): await self._key(worker) for worker in to}
+        async with self._sending(requests, loans or {}, keys) as (envelope, where, parameter):
+            await self._move_packets(f"madgpu._fill_outbox({envelope})", where, parameter)
+
+    async def _move_packets(self, outbox: str, where: str, parameter: str) -> None:
         packets = (
-            "SELECT ($3::int4[])[(packet ->> 0)::int4 + 1], madgpu._take_packet($2, packet) FROM ("
-            " SELECT json_array_elements(madgpu._fill_outbox($1)) FROM gp_dist_random('gp_id')"
-            " OFFSET 0) AS listed(packet)"
+            "SELECT (packet ->> 0)::int4, madgpu._take_packet($2, packet) FROM"
+            f" (SELECT json_array_elements({outbox}) FROM {where} OFFSET 0) AS listed(packet)"
         )
         # The query returns no rows. An aggregate could do the same, but the planner might move it
         # to the coordinator, and all the packets with it.
@@ -234,19 +326,42 @@ class Greenplum(Cluster):
             "SELECT 1 FROM (SELECT madgpu._deliver_packet($2, r.data)"
             f" FROM {_moved_to_keys(packets, 'data')} OFFSET 0) AS t(failed) WHERE failed"
         )
-        await self.session.rows(sql, envelope, SECRET, keys)
+        await self.session.rows(sql, parameter, SECRET)
+
+    async def _hash_spreads(self, scan: Scan) -> bool:
+        """Whether a hash of the rows would split them evenly. It keeps equal rows together."""
+        if scan.is_exact or scan.splits != [{"among": len(scan.stream["workers"])}]:
+            return False
+        rows = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_WORKER * len(scan.stream["workers"]))
+        source, _, hashed = _by_content(scan)
+        sample = f"(SELECT {hashed} FROM {source} LIMIT {rows}) AS t(hash)"
+        distinct = await self._scanned(
+            f"SELECT pg_catalog.count(DISTINCT hash) FROM {sample}", scan
+        )
+        return bool(distinct >= _DISTINCT_SHARE * rows)
+
+    async def _placed(self, scan: Scan) -> tuple[str, str, str]:
+        """A FROM item, and over it the SQL of a row and of its worker's place in the stream."""
+        source, row, hashed = scan.source.sql, scan.row, scan.hashed
+        workers = len(scan.stream["workers"])
+        if workers == 1:
+            return source, row, "1"
+        if not hashed and await self._hash_spreads(scan):
+            source, row, hashed = _by_content(scan)
+        if hashed:
+            return source, row, f"({hashed} & {2**31 - 1}) % {workers} + 1"
+        # SQL cannot count rows without gathering them in one place, so Python takes the turns.
+        split = "gp_segment_id + 1" if len(scan.splits or ()) > 1 else "1"
+        return source, row, f"madgpu._destination(($2::text[])[{split}])"
 
     async def feed(self, scan: Scan) -> None:
         stream, splits = scan.stream, scan.splits
-        last, source, more = f"madgpu._feed($1, {scan.fields})", scan.source.sql, []
+        last, source, more = f"madgpu._feed($1, {scan.row})", scan.source.sql, []
         if splits is not None:
             keys = ",".join([str(await self._key(worker)) for worker in stream["workers"]])
-            split = f"($2::text[])[{'gp_segment_id + 1' if len(splits) > 1 else '1'}]"
-            place = f"madgpu._destination({split})"
-            if scan.hashed:
-                place = f"({scan.hashed} & {2**31 - 1}) % {len(stream['workers'])} + 1"
+            source, row, place = await self._placed(scan)
             key = f"('{{{keys}}}'::int4[])[{place}]"
-            source = _moved_to_keys(f"SELECT {key}, {scan.fields} FROM {source}", "fields")
+            source = _moved_to_keys(f"SELECT {key}, {row} FROM {source}", "fields")
             last = "madgpu._feed($1, r.fields) FILTER (WHERE r.key IS NOT NULL)"
             more = [[json.dumps([stream["marker"], each]) for each in splits]]
         sql = f"SELECT pg_catalog.encode({last}, 'hex') FROM {source}"
@@ -254,9 +369,9 @@ class Greenplum(Cluster):
         # An aggregate ends on the coordinator, so each segment's last few rows are sent back.
         marker = bytes.fromhex(stream["marker"])
         for batch in batches.split(batch_tag(marker))[1:]:
-            segment, found, rest = batch.partition(marker)
+            worker, found, rest = batch.partition(marker)
             if found:
-                await self.call({int(segment): Drain(found + rest)})
+                await self.call({int(worker): Drain(found + rest)})
 
     def on_each(self, workers: Sequence[int]) -> tuple[str, str]:
         chosen = ", ".join(map(str, workers))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,20 +11,28 @@ from madgpu.common.errors import LOCK_NOT_AVAILABLE, MadgpuError
 from madgpu.db.coordinator.jobs.cluster import SECRET, Cluster, Scan, Splits
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.sources.source import Source
+from madgpu.db.runtime.session import Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.devices.placement import routing
+from madgpu.devices.placement.cluster import segment_of
 
 # The source's own tables are locked ahead of the job, but a function in a view may read others.
 _LOCK_TIMEOUT = "2s"
 _LABEL_BUCKETS = 64
 
 
-def joined(function: str, parts: list[str]) -> str:
-    """In pairs, so that each part is copied a few times, and not once for every part after it."""
-    while len(parts) > 1:
-        pairs = itertools.zip_longest(parts[::2], parts[1::2])
-        parts = [f"pg_catalog.{function}({a}, {b})" if b else a for a, b in pairs]
-    return parts[0]
+async def is_in_utf8(session: Session) -> bool:
+    """Whether the database stores text as the workers read it, so that it needs no conversion."""
+    return bool(await session.value("SELECT pg_catalog.getdatabaseencoding()") == "UTF8")
+
+
+def constant(data: bytes) -> str:
+    return f"pg_catalog.decode('{data.hex()}', 'hex')"
+
+
+def marked(marker: bytes, data: str) -> str:
+    """The SQL of a field that has this bytea."""
+    return f"pg_catalog.byteacat({constant(marker)}, {data})"
 
 
 class Labels(NamedTuple):
@@ -149,9 +156,10 @@ class RowFeed:
         }
         if any(each.gpu for each in group.workers.values()):
             group.session.use_settings({"lock_timeout": _LOCK_TIMEOUT})
-        row, splits = joined("byteacat", fields), self._splits(group, workers)
+        splits = self._splits(group, list(map(segment_of, workers)))
+        scan = Scan(stream, fields, self.source, splits, row_bytes, self.hashed, self.mixes)
         try:
-            await group.cluster.feed(Scan(stream, row, self.source, splits, row_bytes, self.hashed))
+            await group.cluster.feed(scan)
         except (MadgpuError, DatabaseError) as error:
             if error.sqlstate != LOCK_NOT_AVAILABLE:
                 raise

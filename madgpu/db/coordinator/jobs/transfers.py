@@ -40,8 +40,7 @@ async def bring(cluster: Cluster, state: State, to: Iterable[int]) -> dict[int, 
     lacking = {host: Loan(own[0], _ARRIVED) for host, own in hosts.items() if host not in held}
     if lacking:
         receivers = [loan.lender for loan in lacking.values()]
-        await cluster.relay(
-            {state.holders[0]: requests.SendBuffer(state.buffer, receivers, _ARRIVED)}
-        )
+        send = requests.SendBuffer(state.buffer, receivers, _ARRIVED)
+        await cluster.relay({state.holders[0]: send}, receivers)
     sources = {**held, **lacking}
     return {worker: [sources[host]] for host, own in hosts.items() for worker in own}

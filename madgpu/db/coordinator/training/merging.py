@@ -33,8 +33,9 @@ async def merge(
     if len(mergers) == 1:
         await cluster.call(scatters, loans)
         return State(mergers, MERGED)
-    await cluster.relay(scatters, loans)
+    await cluster.relay(scatters, mergers, loans)
     totals = [math.fsum(shares[merger]) for merger in mergers]
     holders = [merger for merger, own in hosts.items() if any(worker in to for worker in own)]
-    await cluster.relay({m: Reduce(mergers, layout, size, m, totals, holders) for m in mergers})
+    reduces = {m: Reduce(mergers, layout, size, m, totals, holders) for m in mergers}
+    await cluster.relay(reduces, holders)
     return State(holders, MERGED)

@@ -65,7 +65,7 @@ class Hosts:
         handlers = [*self.jobs[worker].handlers(), *self.runtimes[worker].handlers()]
         return next(each for each in handlers if each.kind is type(request)).answer(request)
 
-    async def relay(self, asked, loans=None):
+    async def relay(self, asked, to, loans=None):
         for worker, outbox in (await self.call(asked, loans)).items():
             # Motions keep no order.
             for to, buffer, start, length, into, at, size in reversed(outbox.packets):
