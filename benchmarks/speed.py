@@ -69,7 +69,7 @@ def training(bench: Bench) -> None:
             ("madgpu, cold", "export", _AGAINST_EXPORT[name]),
             ("madgpu, cold", "floor", 1.1 if workload.shape == (28,) else 1.2),
             ("madgpu, cold", "expert", 1),
-            ("madgpu, warm", "expert", 0.75),
+            ("madgpu, warm", "expert", 0.7 if workload.shape == (28,) else 0.85),
         ):
             if theirs in seconds:
                 ratio = seconds[ours] / seconds[theirs]

@@ -124,8 +124,11 @@ class Examine(SegmentRequest[replies.Checks]):
 
 
 @dataclass(frozen=True)
-class Preload(SegmentRequest[Done]):
-    """Has the host import the framework, so that `Start` need not wait for that."""
+class Preload(SegmentRequest[Verdict]):
+    """Has the host import the framework, so that `Start` need not wait for that.
+
+    The verdict is no if the import has only just begun.
+    """
 
     workload: str | None
     backend: str | None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import json
 import socket
 import sys
@@ -12,6 +14,8 @@ from madgpu.worker import lifetime
 from madgpu.worker.runtime import runtime_of
 from madgpu.worker.server import Server
 
+_M_ARENA_MAX = -8
+
 
 def main(version: str, backend_pid: str, orders_json: str) -> NoReturn:
     """`backend_pid` is not used. It is on the command line so that `ps` shows it."""
@@ -20,6 +24,10 @@ def main(version: str, backend_pid: str, orders_json: str) -> NoReturn:
     lifetime.exit_with_peer(orders["backend"])
     lifetime.require_version(version)
     launch = Launch(**orders["launch"])
+    # By default each thread gets a heap of its own, and each heap keeps the chunks of rows that
+    # were freed in it. Only the threads that compute gain from heaps of their own.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, launch.threads)
     try:
         runtime_of(launch.workload)
     except ModuleNotFoundError as error:

@@ -26,16 +26,19 @@ from madgpu.protocol import replies, requests
 from madgpu.protocol.typed import Reply, parse
 from madgpu.worker import __main__ as worker
 from madgpu.worker import device, lifetime
-from madgpu.worker.runtime import runtime_of
+from madgpu.worker.runtime import Runtime, runtime_of
 
 # A job that waits for a GPU connects more often than this.
 _GREETED_SECONDS = 15
 
 
-def _preload(program: protocol.Program) -> None:
+def _preload(program: protocol.Program) -> type[Runtime]:
+    runtime = Runtime
     # A failure is ignored here, because each worker meets it again and reports it.
     with contextlib.suppress(Exception):
-        runtime_of(program.workload).preload(program.backend)
+        runtime = runtime_of(program.workload)
+        runtime.preload(program.backend)
+    return runtime
 
 
 def _can_be_copied() -> bool:
@@ -80,8 +83,8 @@ def _become_worker(request: requests.Fork, backend: socket.socket, fresh: bool) 
 
 
 class ForkServer:
-    def __init__(self, listener: socket.socket, owner: int) -> None:
-        self._listener, self._owner = listener, owner
+    def __init__(self, listener: socket.socket, owner: int, ends_strays: bool) -> None:
+        self._listener, self._owner, self._ends_strays = listener, owner, ends_strays
         self._fresh = not _can_be_copied()
         lifetime.adopt_orphans()
         self._greeted: list[socket.socket] = []
@@ -159,16 +162,22 @@ class ForkServer:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] in self._workers:
                     exited.append((*self._workers.pop(ended[0]), ended[1]))
-        # A process that a worker has left behind may hold its lease, or memory of its GPU. This
-        # process inherits it, and then its children in turn.
-        strays = set(lifetime.children_by_parent().get(os.getpid(), ())) - self._workers.keys()
-        for pid in strays:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+        if self._ends_strays:
+            self._end_strays()
         for connection, idle_seconds, status in exited:
             self._idle_until = time.monotonic() + idle_seconds
             with connection:
                 _tell(connection, replies.Exited(os.waitstatus_to_exitcode(status)))
+
+    def _end_strays(self) -> None:
+        """A process that a worker has left behind may hold its lease, or memory of its GPU.
+
+        This process inherits it, and then its children in turn.
+        """
+        strays = set(lifetime.children_by_parent().get(os.getpid(), ())) - self._workers.keys()
+        for pid in strays:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def _tell(connection: socket.socket, reply: Reply) -> None:
@@ -182,8 +191,9 @@ def main(version: str, orders_json: str) -> None:
     if orders["private"]:
         lifetime.exit_with_parent(orders["owner"])
     lifetime.require_version(version)
-    _preload(protocol.Program(*orders["program"]))
-    ForkServer(socket.socket(fileno=orders["listener"]), orders["owner"]).serve()
+    runtime = _preload(protocol.Program(*orders["program"]))
+    listener = socket.socket(fileno=orders["listener"])
+    ForkServer(listener, orders["owner"], runtime.leaves_children).serve()
     # Unloading a framework takes a second, and may crash.
     os._exit(0)
 

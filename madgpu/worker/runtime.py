@@ -7,7 +7,7 @@ import platform
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from madgpu.protocol import Launch, workload
 from madgpu.protocol.replies import OpenedDevice, Tested
@@ -26,6 +26,9 @@ class Framework(NamedTuple):
 
 class Runtime:
     """The class prepares the process. An instance holds the workload's state for one job."""
+
+    # Whether its workers may leave processes behind, which the fork server must then find and end.
+    leaves_children: ClassVar[bool] = False
 
     @classmethod
     def preload(cls, backend: str | None) -> None:

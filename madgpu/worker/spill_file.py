@@ -14,6 +14,9 @@ from typing import IO
 from madgpu.common import memory_file
 from madgpu.common.errors import DISK_FULL, MadgpuError
 
+# Rows are worked on in chunks of a tenth of the cache, within these bounds.
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 4 * 2**20, 16 * 2**20
+
 
 class Cache:
     """One job's memory budget, and the files that draw on it."""
@@ -21,6 +24,7 @@ class Cache:
     def __init__(self, directory: str, room: int) -> None:
         self.directory = directory
         self.room = room
+        self.chunk_bytes = min(max(room // 10, _SMALLEST_CHUNK), _LARGEST_CHUNK)
         self._files: list[IO[bytes]] = []
 
     def adopt(self, descriptor: int) -> IO[bytes]:

@@ -35,7 +35,7 @@ async def fit(
     warm_start = given.get("warm_start", False)
     slot = await Slot.claim(session, model, given.get("replace", False), warm_start)
     stored = await Stored.read(session, slot.table) if warm_start else None
-    await preload_early(cluster, given)
+    is_cold = await preload_early(cluster, given)
     checkpoints = Checkpoints(session, model, given, arguments, stored and stored.checksum)
 
     async def prepare() -> tuple[Preparation, Model]:
@@ -63,6 +63,10 @@ async def fit(
     step = draft.architecture, draft.encoding.input_size, preparation.batch_size
     threads = functools.partial(training_threads, *step)
     async with keras_job(cluster, given, slot.name, last_epoch, threads) as group:
+        if is_cold:
+            phases.lap("start")
+            await preparation.read_ahead(group)
+            phases.lap("load")
         summary = await checkpoints.run(group, (preparation, draft), prepare, train)
     return _result(session, model, summary, phases)
 

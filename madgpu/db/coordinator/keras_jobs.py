@@ -15,12 +15,17 @@ from madgpu.protocol import requests
 from madgpu.worker.workloads.keras import program_for
 
 
-async def preload_early(cluster: Cluster, options: Mapping[str, Any]) -> None:
-    """Lets the hosts import the framework while the source is surveyed."""
+async def preload_early(cluster: Cluster, options: Mapping[str, Any]) -> bool:
+    """Lets the hosts import the framework while the source is surveyed.
+
+    Returns whether a host was cold, so that the job's workers will start late.
+    """
     program = program_for(options)
     # PyTorch is imported differently for a GPU, and the devices are not known yet.
-    if program.backend != "torch":
-        await ask_hosts(cluster, lambda _: requests.Preload(*program, wait=False))
+    if program.backend == "torch" and options.get("device") != "cpu":
+        return False
+    warm = await ask_hosts(cluster, lambda _: requests.Preload(*program, wait=False))
+    return not all(each.yes for each in warm.values())
 
 
 def keras_job(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from madgpu import protocol
 from madgpu.common import errors
@@ -14,8 +16,12 @@ from madgpu.db.segment.addresses import USER_ERRORS, Owner, blaming
 from madgpu.db.segment.service import Loans, SegmentService, require_allowed
 from madgpu.devices.placement.cluster import segment_of
 from madgpu.protocol import Header, Message
-from madgpu.protocol.requests import Device, Loan
+from madgpu.protocol.requests import Device, Loan, WorkerRequest
 from madgpu.protocol.typed import Reply, Request, class_named, parse
+
+# Sending each segment only its own request costs a motion. That pays once one envelope for all
+# would put this much on the coordinator's link.
+_BROADCAST_BYTES = 2**18
 
 
 def pack(
@@ -50,6 +56,28 @@ def pack(
         "keys": keys,
     }
     return json.dumps(envelope, separators=(",", ":"))
+
+
+def envelopes(
+    secret: str,
+    requests: Mapping[int, Request[Reply]],
+    hostnames: Mapping[int, str],
+    loans: Loans,
+    keys: Mapping[int, int] | None,
+    segments: int,
+) -> str | dict[int, str]:
+    """Returns one envelope for all the segments, or its own for each that has a request."""
+    first, by_segment = next(iter(requests.values())), defaultdict[int, dict[int, Any]](dict)
+    for worker, request in requests.items():
+        by_segment[segment_of(worker)][worker] = request
+    # Any of a segment's processes can pass a request on to a worker. Other requests must reach the
+    # one that starts the workers, and are not a part of a round.
+    is_passed_on = isinstance(first, WorkerRequest)
+    is_for_one = len(by_segment) == 1 and (is_passed_on or first.to_message().payload)
+    joint = pack(secret, requests, hostnames, loans, keys)
+    if is_for_one or (is_passed_on and len(joint) * segments > _BROADCAST_BYTES):
+        return {n: pack(secret, own, hostnames, loans, keys) for n, own in by_segment.items()}
+    return joint
 
 
 async def replies_of_segment(

@@ -109,14 +109,13 @@ class SegmentService:
     def _leases(self) -> Leases:
         return Leases.of(self._installation)
 
-    async def _preload(self, worker: int, request: requests.Preload) -> Done:
+    async def _preload(self, worker: int, request: requests.Preload) -> Verdict:
         program = Program(request.workload, request.backend).checked()
         server = workers.fork_server(self._installation, program, bool(request.real_gpu))
-        if request.wait:
-            (await server.reach(self._session.pause)).close()
-        else:
-            server.start()
-        return Done()
+        if not request.wait:
+            return Verdict(server.start() is None)
+        (await server.reach(self._session.pause)).close()
+        return Verdict(True)
 
     async def _launch(
         self, address: str, launch: Launch, lease: Lease | None, descriptors: list[int]

@@ -9,8 +9,9 @@ TINY = {"epochs": 2, "batch_size": 512, "hidden_units": []}
 # It makes this small cluster dispatch as a large one does, and notes each file of requests.
 AS_IF_LARGE = """
 installation()
-from madgpu.db.coordinator.jobs import cluster, request_files
-cluster._BROADCAST_BYTES = 0
+from madgpu.db.coordinator.jobs import request_files
+from madgpu.db.segment import dispatch
+dispatch._BROADCAST_BYTES = 0
 request_files.seen, offered = [], request_files.offered
 def noting(session, owner, envelopes, seen=request_files.seen, offered=offered):
     seen.append(envelopes)

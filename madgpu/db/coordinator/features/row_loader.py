@@ -17,13 +17,16 @@ from madgpu.db.coordinator.jobs.row_feed import Labels, RowFeed, is_in_utf8
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime.statements import DatabaseError
+from madgpu.devices.placement.cluster import segment_of
 from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.dividers import Divider
 from madgpu.model.encoders.raw import decoded_among
 from madgpu.model.encoding import Encoding
+from madgpu.protocol.requests import Share
 from madgpu.protocol.row_buffer import new_marker
 from madgpu.worker.workloads.keras.messages.datasets import Nulls, Open, Purpose, RowCounts, Seal
+from madgpu.worker.workloads.keras.messages.reading_ahead import TakeOver
 
 _NAMED_ROWS = 3
 
@@ -134,6 +137,20 @@ class RowLoader:
         await self._report_decoding(list(counts.values()))
         self._report(group, list(counts.values()))
         return counts
+
+    async def hand_over(
+        self, group: WorkerGroup, dataset: str, readers: Sequence[int], workers: Sequence[int]
+    ) -> bool:
+        """Gives each worker the rows that its segment's reader has taken in, and ends the readers.
+
+        Returns False if the job has been placed on other segments, and so must scan again.
+        """
+        shares = {segment_of(reader): Share(reader, dataset) for reader in readers}
+        if fits := shares.keys() == set(workers):
+            await group.ask_each(shares)
+            await group.ask(TakeOver(dataset, self._encoding.to_json()), workers)
+        await group.stop_readers(readers)
+        return fits
 
     async def _scan(
         self, group: WorkerGroup, workers: list[int], marker: bytes, keep: Sequence[str] | None

@@ -8,7 +8,6 @@ import itertools
 import json
 import secrets
 import socket
-from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Optional, cast
 
@@ -26,7 +25,7 @@ from madgpu.devices.placement.cluster import WORKER_ID_STEP, Segment, segment_of
 from madgpu.devices.placement.routing import Split
 from madgpu.protocol import Header
 from madgpu.protocol.replies import Outbox
-from madgpu.protocol.requests import Drain, WorkerRequest
+from madgpu.protocol.requests import Drain
 from madgpu.protocol.row_buffer import batch_tag
 from madgpu.protocol.typed import Answer, Reply, Request
 
@@ -36,9 +35,6 @@ SECRET = secrets.token_hex(16)
 _PAGES_IN_A_BATCH = 32
 # Wider rows are not scanned by pages, because one page may point to hundreds of large values.
 _NARROW_ROW_BYTES = 4096
-# Sending each segment only its own request costs a motion. That pays once one envelope for all
-# would put this much on the coordinator's link.
-_BROADCAST_BYTES = 2**18
 # Rows are dealt out by a hash of their first fields if a sample of this size, or of this size for
 # each worker, is nearly free of repeats.
 _HASHED_FIELDS = 32
@@ -263,25 +259,16 @@ class Greenplum(Cluster):
         keys: Mapping[int, int] | None = None,
     ) -> AsyncIterator[tuple[str, str, str]]:
         """Gives the SQL of a segment's envelope, the FROM clause that it needs, and their $1."""
-        first, by_segment = next(iter(requests.values())), defaultdict(list)
-        for worker in requests:
-            by_segment[segment_of(worker)].append(worker)
-        # Any of a segment's processes can pass a request on to a worker. Other requests must reach
-        # the one that starts the workers, and are not a part of a round.
-        is_passed_on = isinstance(first, WorkerRequest)
-        joint = dispatch.pack(SECRET, requests, self.hostnames, loans, keys)
-        if len(by_segment) == 1 and (is_passed_on or first.to_message().payload):
+        own = dispatch.envelopes(SECRET, requests, self.hostnames, loans, keys, len(self.segments))
+        if isinstance(own, str):
+            yield "$1", "gp_dist_random('gp_id')", own
+            return
+        envelopes = {await self._key(segment): envelope for segment, envelope in own.items()}
+        if len(envelopes) == 1:
             # Greenplum dispatches this to that one segment.
-            yield "$1", f"madgpu._routes WHERE key = {await self._key(*by_segment)}", joint
-        elif not is_passed_on or len(joint) * len(self.segments) <= _BROADCAST_BYTES:
-            yield "$1", "gp_dist_random('gp_id')", joint
+            ((key, envelope),) = envelopes.items()
+            yield "$1", f"madgpu._routes WHERE key = {key}", envelope
         else:
-            envelopes = {
-                await self._key(segment): dispatch.pack(
-                    SECRET, {each: requests[each] for each in own}, self.hostnames, loans, keys
-                )
-                for segment, own in by_segment.items()
-            }
             # Without gp_dist_random, gp_id is the coordinator's own table of one row.
             rows = (
                 "SELECT (pair ->> 0)::int4, pair ->> 1 FROM (SELECT"

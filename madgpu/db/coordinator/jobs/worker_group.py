@@ -216,6 +216,34 @@ class WorkerGroup:
             requests.Start(self.cluster.coordinator, *program, job_id=self.job.job_id)
         )
 
+    async def start_readers(self, program: Program, idle: Collection[int]) -> list[int]:
+        """Starts a worker without a device on each segment that `start` would now give a worker.
+
+        These can take the rows in before the job has its devices. A job that would have to queue
+        gets none, since they would hold its rows all the while.
+        """
+        hosts = await inventory(self.cluster, self.placement)
+        try:
+            expected = plan(self.cluster.segments, hosts, self.placement, idle)
+        except MadgpuError:
+            return []
+        if any(each.waits for each in expected):
+            return []
+        starts = {
+            each.segment.worker(1).content: requests.Start(
+                each.segment.hostname, *program, threads=each.cpu_threads, job_id=self.job.job_id
+            )
+            for each in expected
+            if each.device != "none"
+        }
+        self._started.update(starts)
+        await self.cluster.call(starts)
+        return sorted(starts)
+
+    async def stop_readers(self, readers: Collection[int]) -> None:
+        await self.ask(requests.Stop(keep=False), readers)
+        self._started.difference_update(readers)
+
     async def replace_failed_gpus(self) -> None:
         """Gives each segment whose GPU does not open a new worker on the CPU.
 

@@ -105,6 +105,11 @@ class Source:
         sql = f"SELECT pg_catalog.count(*) FROM (SELECT 1 FROM {self.sql} LIMIT {most}) AS t"
         return int((await self.session.scan(sql))[0]["count"])
 
+    async def stored_bytes(self) -> int:
+        """This is 0 for a view, and for a table whose rows are all in its partitions."""
+        size = "SELECT pg_catalog.pg_table_size($1::pg_catalog.regclass)"
+        return int(await self.session.value(size, self.table.sql) or 0)
+
     async def shape_of(self, column: Column) -> list[int] | None:
         """The shape of the first array that has elements; None if there is no such array."""
         if column.type.element is None:

@@ -23,8 +23,16 @@ from madgpu.model.description import Json, Model
 from madgpu.model.encoding import Encoding
 from madgpu.model.training import row_statistics
 from madgpu.model.training.training_options import check_batch_size, check_epochs
+from madgpu.worker.workloads.keras import READER
 from madgpu.worker.workloads.keras.messages.datasets import Describe, Seal
 from madgpu.worker.workloads.keras.messages.training import Train
+
+# Rows are read ahead if a segment's share is within these sizes. A smaller share is read in less
+# time than a reader takes to start. During a longer scan it gains more to build the model, which
+# also finds a faulty architecture early.
+_READ_AHEAD_BYTES = range(2 * 2**20, 2**30)
+# A source of unknown size is read ahead if it has this many rows.
+_READ_AHEAD_ROWS = 20_000
 
 
 class Preparation:
@@ -50,6 +58,8 @@ class Preparation:
         self.seed: int = self.settled.settle("seed", seed)
         self._said: set[str] = set()
         self._holdout: Json | None = None
+        # The readers that have the training rows, if those were read ahead.
+        self._readers: list[int] = []
         # This is set in a second pass, which learns from all rows. It has the first pass's
         # `history`, and its `kept` epoch.
         self.first_pass: Json | None = None
@@ -186,11 +196,28 @@ class Preparation:
             # This checks that the features fit the network before the scan, which may take long.
             self.encoding.shapes_for(network)
 
-    async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
-        self._workers = workers = sorted(workers or group.workers)
-        await self._adapt(group, workers[0])
+    async def _scan(self, group: WorkerGroup, workers: Sequence[int]) -> None:
         seal = Seal(self.options.get("shuffle", True))
         await self.training.run(group, "train", workers, seal=seal)
+
+    async def read_ahead(self, group: WorkerGroup) -> None:
+        """Reads the training rows while the hosts import the framework, with no GPU leased."""
+        if size := await self._source.stored_bytes():
+            pays = size // len(group.cluster.segments) in _READ_AHEAD_BYTES
+        else:
+            pays = await self._source.count_up_to(_READ_AHEAD_ROWS) == _READ_AHEAD_ROWS
+        if pays and (readers := await group.start_readers(READER, self.training.feed.idle)):
+            await self._adapt(group, readers[0])
+            await self._scan(group, readers)
+            self._readers = readers
+
+    async def load(self, group: WorkerGroup, workers: Sequence[int] | None = None) -> None:
+        self._workers = workers = sorted(workers or group.workers)
+        readers, self._readers = self._readers, []
+        if not readers:
+            await self._adapt(group, workers[0])
+        if not (readers and await self.training.hand_over(group, "train", readers, workers)):
+            await self._scan(group, workers)
         if self._by:
             self._holdout = self.settled.settle("holdout", await self._hold_out(group, self._by))
         if first_pass := self.settled.saved("first_pass"):

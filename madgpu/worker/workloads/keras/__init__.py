@@ -12,9 +12,13 @@ from madgpu.common.placement_options import PLACEMENT_RULES
 from madgpu.model.allow_lists.packages import VARIABLE
 from madgpu.protocol.workload import Packages, Program, Workload
 
+_FRAMEWORKS = ("tensorflow", "jax", "torch")
+# A reader is a worker that has no framework, and so starts at once. It can only take rows in.
+READER = Program("keras", "none")
+
 
 class Keras(Workload):
-    backends = ("tensorflow", "jax", "torch")
+    backends = (*_FRAMEWORKS, str(READER.backend))
 
     def environment(
         self, backend: str | None, real_gpu: bool, packages: Packages
@@ -35,7 +39,7 @@ class Keras(Workload):
 
 
 WORKLOAD = Keras()
-BACKEND_RULE = {"backend": choice(*Keras.backends)}
+BACKEND_RULE = {"backend": choice(*_FRAMEWORKS)}
 # The options of every call that runs a Keras job.
 JOB_RULES = {**PLACEMENT_RULES, **BACKEND_RULE}
 

@@ -18,12 +18,14 @@ from madgpu.worker import compile_cache, failures
 from madgpu.worker.handlers import Handler, at_once, in_turn
 from madgpu.worker.job import Job
 from madgpu.worker.runtime import Framework, Runtime
+from madgpu.worker.workloads.keras import READER
 from madgpu.worker.workloads.keras.data.decoders import adapted
 from madgpu.worker.workloads.keras.data.loading import Datasets
 from madgpu.worker.workloads.keras.framework import imports
 from madgpu.worker.workloads.keras.framework.backends import BACKENDS
 from madgpu.worker.workloads.keras.merging import Merger
 from madgpu.worker.workloads.keras.messages import datasets, exchange, inference, training
+from madgpu.worker.workloads.keras.messages.reading_ahead import TakeOver
 from madgpu.worker.workloads.keras.metrics.exact_curves import ExactCurves
 
 if TYPE_CHECKING:
@@ -48,11 +50,15 @@ def _gpu_problem(backend: str, launch: Launch, cache: str | None) -> str | None:
 class KerasRuntime(Runtime):
     @classmethod
     def preload(cls, backend: str | None) -> None:
+        if backend == READER.backend:
+            return
         with imports.only(str(backend)):
             importlib.import_module("madgpu.worker.workloads.keras.framework.learner")
 
     @classmethod
     def open_device(cls, launch: Launch, use_gpu: bool, cache_root: Path | None) -> Framework:
+        if launch.program == READER:
+            return super().open_device(launch, use_gpu, cache_root)
         backend = str(launch.backend)
         if importlib.util.find_spec(backend) is None:
             raise MadgpuError(
@@ -123,10 +129,17 @@ class KerasRuntime(Runtime):
         return Done()
 
     def handlers(self) -> list[Handler]:
-        return [
+        reading = [
             at_once(datasets.Adapt, self.adapt),
             at_once(datasets.Open, self.datasets.open),
             at_once(datasets.Seal, self.datasets.seal),
+            at_once(requests.Lend, self.datasets.lend),
+        ]
+        if self.job.launch.program == READER:
+            return reading
+        return [
+            *reading,
+            at_once(TakeOver, self.datasets.take_over),
             at_once(datasets.CountBelow, self.datasets.count_below),
             at_once(datasets.CountRepeats, self.datasets.count_repeats),
             at_once(datasets.HashValidation, self.datasets.hash_validation),
@@ -135,7 +148,6 @@ class KerasRuntime(Runtime):
             at_once(datasets.MeasureLevels, self.datasets.measure_levels),
             at_once(datasets.Describe, self.datasets.describe),
             at_once(datasets.FindLeaks, self.datasets.find_leaks),
-            at_once(requests.Lend, self.datasets.lend),
             at_once(requests.Adopt, self.datasets.adopt),
             at_once(training.Scatter, self.merger.scatter),
             at_once(training.Reduce, self.merger.reduce),

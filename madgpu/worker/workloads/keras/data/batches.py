@@ -105,9 +105,12 @@ class Batcher:
             mean[ids.positions], divisor[ids.positions] = 0, 1
         return (mean, divisor) if mean.any() or (divisor != 1).any() else None
 
-    def chunk_rows(self, batch_size: int, row_bytes: int | None = None) -> int:
+    def chunk_rows(
+        self, batch_size: int, row_bytes: int | None = None, most_bytes: int = _CHUNK_BYTES
+    ) -> int:
         """A chunk holds whole batches, so that only a shard's very last batch is short."""
-        return max(1, _CHUNK_BYTES // ((row_bytes or self.row_bytes) * batch_size)) * batch_size
+        batch_bytes = (row_bytes or self.row_bytes) * batch_size
+        return max(1, min(most_bytes, _CHUNK_BYTES) // batch_bytes) * batch_size
 
     @functools.cached_property
     def identity(self) -> str:

@@ -20,6 +20,7 @@ from madgpu.worker.job import Job
 from madgpu.worker.spill_file import SpillFile
 from madgpu.worker.workloads.keras.data import leaks, levels, splitting, statistics
 from madgpu.worker.workloads.keras.data.fields import FieldReader
+from madgpu.worker.workloads.keras.data.ordering import in_order
 from madgpu.worker.workloads.keras.data.shard import Rows, Shard, complete_rows, values_of
 from madgpu.worker.workloads.keras.data.splitting import RowKeys
 from madgpu.worker.workloads.keras.messages.datasets import (
@@ -42,11 +43,18 @@ from madgpu.worker.workloads.keras.messages.datasets import (
     Statistics,
     TimeQuantiles,
 )
+from madgpu.worker.workloads.keras.messages.reading_ahead import TakeOver
+
+# Besides the rows, the cache must have room for the chunks that are being prepared and trained on.
+# Each row also takes some bytes for its hash or its key, and for its place in the rows' order.
+_WORKING_CHUNKS = 5
+_BOOKKEEPING_BYTES = 16
 
 
 class _Scan:
     def __init__(self, job: Job, request: Open) -> None:
-        cache, self._input = job.cache, job.input
+        self._cache = cache = job.cache
+        self._input = job.input
         self.request = request
         self.encoding = Encoding.from_json(request.encoding)
         self.labelled = request.purpose != "predict"
@@ -89,6 +97,7 @@ class _Scan:
             self.text.append(b"\0".join([*kept, b""]))
         if self.labelled:
             self.fingerprints += np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data
+        self._cache.room -= _BOOKKEEPING_BYTES * len(rows)
         self.storage.append(rows.reshape(-1).view(np.uint8).data)
 
     def _usable(self, rows: Rows) -> NDArray[np.bool_]:
@@ -116,6 +125,7 @@ class Datasets:
 
     def __init__(self, job: Job) -> None:
         self._job, self._cache = job, job.cache
+        self._cache.room -= min(self._cache.room // 2, _WORKING_CHUNKS * self._cache.chunk_bytes)
         self.shards: dict[str, Shard] = {}
         self._keys: RowKeys | None = None
         self._lent_positions: dict[str, int] = {}
@@ -125,19 +135,31 @@ class Datasets:
         self._job.input.open(self._scan.store)
         return Done()
 
+    def _keep(self, dataset: str, shard: Shard, encoding: Encoding) -> None:
+        self.shards[dataset], self._encoding = shard, encoding
+        if dataset == "train":
+            self._source = shard
+
+    def take_over(self, request: TakeOver) -> Done:
+        shard = self.shards[request.dataset]
+        self._keep(request.dataset, shard, Encoding.from_json(request.encoding))
+        in_memory = 0 if shard.storage.spilled else shard.storage.size
+        self._cache.room -= in_memory + _BOOKKEEPING_BYTES * len(shard.rows)
+        return Done()
+
     def seal(self, request: Seal) -> RowCounts:
         self._job.input.finish()
         scan = self._scan
         del self._scan
         shard = replace(Shard.over(scan.storage, scan.layout, scan.text), unseen=scan.reader.unseen)
-        self.shards[scan.request.dataset] = shard
-        self._encoding = scan.encoding
-        if scan.request.dataset == "train":
-            self._source = shard
+        self._keep(scan.request.dataset, shard, scan.encoding)
         if request.shuffle:
             # Rows arrive in no fixed order. Sorting them by a hash of their content makes a seed
             # always give the same result.
-            shard.positions[:] = np.argsort(np.frombuffer(scan.fingerprints, np.uint64))
+            done = 0
+            for part in in_order(np.frombuffer(scan.fingerprints, np.uint64)):
+                shard.positions[done : done + len(part)] = part
+                done += len(part)
         decoded = scan.reader.decoded
         return RowCounts(
             len(shard.rows),
@@ -178,12 +200,14 @@ class Datasets:
 
     def describe(self, request: Describe) -> Statistics:
         shard, held_out, held_out_columns = self._source, {}, {}
-        for dataset, rule in request.holdouts.items():
-            chosen = self._held_out_by(rule)[shard.positions]
+        masks = {dataset: self._held_out_by(rule) for dataset, rule in request.holdouts.items()}
+        self._keys = None
+        for dataset, mask in masks.items():
+            chosen = mask[shard.positions]
             self.shards[dataset] = shard.select(shard.positions[chosen])
             held_out[dataset] = len(self.shards[dataset].positions)
             shard = shard.select(shard.positions[~chosen])
-        self.shards["train"], self._keys = shard, None
+        self.shards["train"] = shard
         if "validation" in held_out:
             classes = [each for each in self._encoding.labels if each.has_classes]
             held_out_columns = statistics.describe(self.shards["validation"], classes)

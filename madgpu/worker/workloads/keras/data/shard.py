@@ -18,7 +18,7 @@ from madgpu.worker.spill_file import SpillFile
 Rows = NDArray[np.float32]
 Positions = NDArray[np.uint32]
 
-_WINDOW_BYTES = 16 * 2**20
+_WINDOW_BYTES = 4 * 2**20
 _SAMPLE_VALUES = 2**22
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ from madgpu.model.encoders.dividers import DIVIDER
 from madgpu.model.encoding import Encoding
 from madgpu.model.row_layout import RowLayout
 from madgpu.model.training.holdout import FEWEST_DIFFERENT_ROWS, KEY_BITS, are_frequent
+from madgpu.worker.workloads.keras.data.ordering import Hashes, in_order
 from madgpu.worker.workloads.keras.data.shard import Rows, Shard, values_of
 from madgpu.worker.workloads.keras.messages.datasets import CountBelow, RepeatedRows, TimeQuantiles
-
-Hashes = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _BITS = np.uint64(KEY_BITS)
@@ -26,6 +25,7 @@ _SAMPLE_ROWS, _TIME_QUANTILES = 20_000, 1024
 # A numeric column with more distinct values than this is not treated as a category, and its values
 # are not expected to repeat by chance.
 _FEW_NUMBERS = 128
+_BLOCK_VALUES = 2**18
 
 
 def _mixed(bits: Hashes) -> Hashes:
@@ -82,24 +82,36 @@ def sample_hashes(shard: Shard, encoding: Encoding, rows: int) -> list[int]:
 
 def find_rows(shard: Shard, encoding: Encoding, hashes: Sequence[int]) -> list[int]:
     wanted, found = np.unique(np.array(hashes, np.uint64)), set()
-    for rows in shard.chunks_in_any_order(max(1, 2**18 // shard.layout.width)):
+    for rows in shard.chunks_in_any_order(max(1, _BLOCK_VALUES // shard.layout.width)):
         own = _hashes(rows, shard.layout, encoding.columns(True), {})
         found.update(own[wanted.take(wanted.searchsorted(own), mode="clip") == own].tolist())
     return sorted(found)
 
 
+def _blocks(count: int, size: int = _BLOCK_VALUES) -> Iterator[slice]:
+    """Work is done a block at a time, so that no temporary array has an element for every row."""
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _in_file_order(shard: Shard) -> Iterator[tuple[slice, Rows]]:
+    for block in _blocks(len(shard.rows), max(1, _BLOCK_VALUES // shard.layout.width)):
+        yield block, shard.take(np.arange(block.start, block.stop, dtype=np.uint32))
+
+
 def times_of(shard: Shard) -> NDArray[np.float64]:
     """Returns each row's time, in the order of the shard's file."""
-    whole = shard.select(np.arange(len(shard.rows), dtype=np.uint32))
-    chunks = whole.chunks(max(1, 2**18 // shard.layout.width))
-    parts = [values_of(rows, shard.layout, DIVIDER)[:, 0].copy() for rows in chunks]
-    times = np.concatenate([np.empty(0), *parts])
-    return np.where(np.isfinite(times), times, np.nan)
+    times = np.empty(len(shard.rows))
+    for block, rows in _in_file_order(shard):
+        own = values_of(rows, shard.layout, DIVIDER)[:, 0]
+        times[block] = np.where(np.isfinite(own), own, np.nan)
+    return times
 
 
 def list_times(shard: Shard) -> TimeQuantiles:
     times = times_of(shard)
-    times = np.sort(times[~np.isnan(times)])
+    # Sorting puts the NaNs last.
+    times.sort()
+    times = times[: times.searchsorted(np.nan)]
     places = np.linspace(0, len(times) - 1, min(len(times), _TIME_QUANTILES)).round().astype(int)
     return TimeQuantiles(len(times), times[places].tolist())
 
@@ -109,30 +121,30 @@ class RowKeys:
         self._rule = rule
         count, layout = len(shard.rows), shard.layout
         encoders = _without_classes(encoding) if rule.unit == "features" else encoding.columns(True)
-        hashes, classes = np.zeros(count, np.uint64), np.zeros(count, np.uint64)
+        hashes, classes = np.zeros(count, np.uint64), np.zeros(count, np.uint16)
         are_apart = np.full(count, rule.unit == "copy")
-        step = max(1, 2**18 // layout.width)
-        for start in range(0, count, step):
-            rows = shard.take(np.arange(start, min(start + step, count), dtype=np.uint32))
+        for block, rows in _in_file_order(shard):
             own = _hashes(rows, layout, encoders, rule.known)
             if rule.unit == "group":
                 # A row without a group is keyed by its own content.
                 groups = values_of(rows, layout, DIVIDER)[:, 0]
                 own = np.where(np.isnan(groups), own, np.nan_to_num(groups).astype(np.uint64))
-            hashes[start : start + step] = own
+            hashes[block] = own
             if rule.frequent:
                 kinds = _hashes(rows, layout, _without_classes(encoding), rule.known)
-                are_apart[start : start + step] |= np.isin(kinds, np.array(rule.frequent, "u8"))
+                are_apart[block] |= np.isin(kinds, np.array(rule.frequent, "u8"))
             if rule.label:
-                classes[start : start + step] = values_of(rows, layout, rule.label)[:, 0]
-        order = np.flatnonzero(are_apart)
-        order = order[np.argsort(hashes[order])]
-        numbers = np.arange(len(order)) - hashes[order].searchsorted(hashes[order])
-        hashes[order] += _GOLDEN * numbers.view(np.uint64)
-        keys = _mixed(_mixed(hashes) + np.uint64(rule.seed)) >> np.uint64(64 - KEY_BITS)
+                classes[block] = values_of(rows, layout, rule.label)[:, 0]
+        for order in in_order(hashes, are_apart):
+            own = hashes[order]
+            numbers = np.arange(len(order)) - own.searchsorted(own)
+            hashes[order] = own + _GOLDEN * numbers.view(np.uint64)
+        for block in _blocks(count):
+            keys = _mixed(_mixed(hashes[block]) + np.uint64(rule.seed)) >> np.uint64(64 - KEY_BITS)
+            hashes[block] = classes[block].astype(np.uint64) << _BITS | keys
         # Each element has a row's class in its high bits, and its key in the low bits. They are in
         # the order of the shard's file.
-        self._keys: Hashes = classes << _BITS | keys
+        self._keys: Hashes = hashes
 
     def serve(self, rule: CountBelow) -> bool:
         """Whether these keys can be reused for the rule. Its thresholds do not matter."""
@@ -143,8 +155,14 @@ class RowKeys:
         bounds = (np.arange(len(thresholds), dtype=np.uint64) << _BITS) + np.array(
             thresholds, np.uint64
         )
-        return np.asarray(self._keys < bounds[self._keys >> _BITS])
+        below = np.empty(len(self._keys), bool)
+        for block in _blocks(len(below)):
+            below[block] = self._keys[block] < bounds[self._keys[block] >> _BITS]
+        return below
 
     def count_below(self, thresholds: Sequence[int]) -> list[int]:
-        classes = (self._keys[self.below(thresholds)] >> _BITS).astype(np.intp)
-        return list(np.bincount(classes, minlength=len(thresholds)).tolist())
+        below, counts = self.below(thresholds), np.zeros(len(thresholds), np.intp)
+        for block in _blocks(len(below)):
+            classes = (self._keys[block][below[block]] >> _BITS).astype(np.intp)
+            counts += np.bincount(classes, minlength=len(thresholds))
+        return list(counts.tolist())

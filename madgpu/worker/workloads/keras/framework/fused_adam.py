@@ -15,20 +15,26 @@ def fuse(adam: Any) -> None:
         return
     import tensorflow as tf
 
-    plain_step = adam.update_step
+    plain_apply, plain_step = adam.apply, adam.update_step
+    powers: list[Any] = []
+
+    def apply(*arguments: Any, **named: Any) -> Any:
+        # These are worked out once a step, because for a small network each operation counts.
+        step = tf.cast(adam.iterations + 1, "float32")
+        powers[:] = float(adam.beta_1) ** step, float(adam.beta_2) ** step
+        return plain_apply(*arguments, **named)
 
     def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
         if isinstance(gradient, tf.IndexedSlices) or variable.dtype != "float32":
             plain_step(gradient, variable, learning_rate)
             return
         momentum, velocity = private.adam_moments(adam, variable)
-        step = tf.cast(adam.iterations + 1, "float32")
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
             m=momentum.handle,
             v=velocity.handle,
-            beta1_power=float(adam.beta_1) ** step,
-            beta2_power=float(adam.beta_2) ** step,
+            beta1_power=powers[0],
+            beta2_power=powers[1],
             lr=tf.cast(learning_rate, "float32"),
             beta1=float(adam.beta_1),
             beta2=float(adam.beta_2),
@@ -36,4 +42,4 @@ def fuse(adam: Any) -> None:
             grad=tf.cast(gradient, "float32"),
         )
 
-    adam.update_step = update_step
+    adam.apply, adam.update_step = apply, update_step

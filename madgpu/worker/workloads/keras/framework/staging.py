@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from madgpu.worker.prefetching import prefetched
 from madgpu.worker.spill_file import Cache
 from madgpu.worker.workloads.keras.data.batches import Batcher, Chunk, Examples, Truths
-from madgpu.worker.workloads.keras.data.shard import Rows, Shard
+from madgpu.worker.workloads.keras.data.shard import Positions, Rows, Shard
 from madgpu.worker.workloads.keras.framework.steps import Order, Steps
 
 
@@ -65,13 +65,20 @@ class Stager:
     ) -> Iterator[Staged]:
         """Yields the rows on the device, in chunks. `order` has indexes into `shard.positions`."""
 
-        def staged(rows: Rows) -> Chunk:
-            examples, truths = batcher.chunk(rows, shard.layout, class_weights)
+        def prepared(positions: Positions) -> Chunk:
+            examples, truths = batcher.chunk(shard.take(positions), shard.layout, class_weights)
+            # A view would keep the raw rows in memory while the framework makes its own copy.
+            return Chunk(examples.map(np.ascontiguousarray), truths)
+
+        def staged(positions: Positions) -> Chunk:
+            examples, truths = prepared(positions)
             return Chunk(examples.map(steps.stage), truths)
 
         def streamed() -> Iterator[Staged]:
-            for part in _cut(order, batcher.chunk_rows(batch_size)):
-                examples, truths = staged(shard.take(shard.positions[part]))
+            for part in _cut(
+                order, batcher.chunk_rows(batch_size, most_bytes=self._cache.chunk_bytes)
+            ):
+                examples, truths = staged(shard.positions[part])
                 yield Staged(examples, np.arange(len(part), dtype=np.int32), truths)
 
         if not (self.keeps_rows and len(order)) or shard.shuffled:
@@ -79,7 +86,7 @@ class Stager:
         weights = None if class_weights is None else class_weights.tolist()
         identity = f"{batcher.identity} {weights}"
         whole = self._resident(
-            shard, identity, batcher, map(staged, shard.chunks(batcher.chunk_rows(1)))
+            shard, identity, batcher, map(staged, _cut(shard.positions, batcher.chunk_rows(1)))
         )
         if whole is None:
             return prefetched(streamed())
