@@ -13,17 +13,20 @@ from madgpu.db.coordinator.features.row_sql import RowSql, check_fits
 from madgpu.db.coordinator.features.row_weights import weights_in
 from madgpu.db.coordinator.features.vocabulary import other_spellings
 from madgpu.db.coordinator.jobs.cluster import Cluster
-from madgpu.db.coordinator.jobs.row_feed import Labels, RowFeed
+from madgpu.db.coordinator.jobs.row_feed import Labels, RowFeed, is_in_utf8
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime.statements import DatabaseError
+from madgpu.devices.placement.cluster import segment_of
 from madgpu.model.encoders import changes
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoders.dividers import Divider
 from madgpu.model.encoders.raw import decoded_among
 from madgpu.model.encoding import Encoding
+from madgpu.protocol.requests import Share
 from madgpu.protocol.row_buffer import new_marker
 from madgpu.worker.workloads.keras.messages.datasets import Nulls, Open, Purpose, RowCounts, Seal
+from madgpu.worker.workloads.keras.messages.reading_ahead import TakeOver
 
 _NAMED_ROWS = 3
 
@@ -135,11 +138,24 @@ class RowLoader:
         self._report(group, list(counts.values()))
         return counts
 
+    async def hand_over(
+        self, group: WorkerGroup, dataset: str, readers: Sequence[int], workers: Sequence[int]
+    ) -> bool:
+        """Gives each worker the rows that its segment's reader has taken in, and ends the readers.
+
+        Returns False if the job has been placed on other segments, and so must scan again.
+        """
+        shares = {segment_of(reader): Share(reader, dataset) for reader in readers}
+        if fits := shares.keys() == set(workers):
+            await group.ask_each(shares)
+            await group.ask(TakeOver(dataset, self._encoding.to_json()), workers)
+        await group.stop_readers(readers)
+        return fits
+
     async def _scan(
         self, group: WorkerGroup, workers: list[int], marker: bytes, keep: Sequence[str] | None
     ) -> None:
-        in_utf8 = await group.session.value("SELECT pg_catalog.getdatabaseencoding()") == "UTF8"
-        fields = self._row.fields(marker, keep, in_utf8)
+        fields = self._row.fields(marker, keep, await is_in_utf8(group.session))
         unbounded = keep or not all(each.has_bounded_field for each in self._encoding.columns(True))
         row_bytes = None if unbounded else 4 * self._row.layout.width
         await self.feed.scan(group, marker, fields, workers, row_bytes)
