@@ -13,6 +13,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from benchmarks import (
+    autofit_workers,
     background,
     dated_tables,
     expressions,
@@ -47,9 +48,11 @@ _SECTIONS = {
         scale.large,
         scale.placement,
         raw_tables.trees,
-        raw_tables.more_trees,
+        raw_tables.design_tables,
         dated_tables.dated,
-        raw_tables.turns,
+        autofit_workers.busy_gpus,
+        autofit_workers.two_workers,
+        autofit_workers.averaged,
         raw_tables.ids,
     )
 }

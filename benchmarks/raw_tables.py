@@ -8,60 +8,51 @@ from typing import Any
 
 import madgpu
 from benchmarks import harness, real_tables
-from benchmarks.harness import Bench, report
+from benchmarks.harness import Bench, Json, report
 from benchmarks.real_tables import Table
 
 
-def _against_trees(bench: Bench, tables: Sequence[Table], **options: Any) -> float:
-    ratios, times = [], []
+def fit_and_test(client: Any, table: Table, **options: Any) -> tuple[Json, float]:
+    """Returns autofit's row, and the model's error on the table's test rows."""
+    train, test = table.split()
+    fitted = client.autofit("bench_model", train, table.label, replace=True, **options)
+    predicted = client.predict("bench_model", test)
+    listed = client.query("SELECT classes FROM madgpu.models WHERE model ~ 'bench_model'")
+    answers = predicted["probabilities" if table.classifies else "prediction"]
+    return fitted, table.error(test, answers, listed["classes"][0])
+
+
+def _against_trees(bench: Bench, tables: Sequence[Table]) -> None:
+    of_trees, of_catboost, times = [], [], []
     with bench.connect() as connection:
         client = madgpu.connect(connection, progress=False)
         for table in tables:
-            train, test = table.split()
-            trees, own = table.trees_error(train, test), []
-            for seed in range(bench.runs):
-                fitted = client.autofit(
-                    "bench_model", train, table.label, seed=seed, replace=True, **options
-                )
-                predicted = client.predict("bench_model", test)
-                (model,) = client.query(
-                    "SELECT * FROM madgpu.models WHERE model ~ 'bench_model'"
-                ).to_dict("records")
-                answers = predicted["probabilities" if table.classifies else "prediction"]
-                own.append(table.error(test, answers, model["classes"]) / trees)
-                times.append(fitted["seconds"])
-            ratios.append(own)
+            rows = table.split()
+            runs = [fit_and_test(client, table, seed=seed) for seed in range(bench.runs)]
+            error = statistics.geometric_mean(error for _, error in runs)
+            of_trees.append(error / table.trees_error(*rows))
+            of_catboost.append(error / table.catboost_error(*rows))
+            times.append(max(fitted["seconds"] for fitted, _ in runs))
             print(
-                f"{table.name}: {len(train)} rows; trees {trees:.5g}; autofit against them, by "
-                f"seed: {', '.join(f'{each:.3f}' for each in own)}; "
-                f"{max(times[-bench.runs :]):.0f} s",
+                f"{table.name}: {len(rows[0])} rows; {of_trees[-1]:.3f} of HistGradientBoosting, "
+                f"{of_catboost[-1]:.3f} of CatBoost; {times[-1]:.0f} s",
                 flush=True,
             )
-    every = [ratio for own in ratios for ratio in own]
-    where = f"{fitted['cpu_workers'] + fitted['gpu_workers']} workers, {bench.runs} seeds"
-    report("error against the trees, geometric mean", statistics.geometric_mean(every), 1.0, where)
-    report("the worst table and seed", max(every), 1.15, where)
+    where = f"{len(tables)} tables, {bench.runs} seeds"
+    report("error against HistGradientBoosting", statistics.geometric_mean(of_trees), 0.97, where)
+    report("error against CatBoost", statistics.geometric_mean(of_catboost), 0.98, where)
+    report("the worst table against HistGradientBoosting", max(of_trees), 1.06, where)
     report("the longest fit, in seconds", max(times), 180, where)
-    return statistics.geometric_mean(every)
 
 
 def trees(bench: Bench) -> None:
-    """autofit beside HistGradientBoosting, on six real tables"""
-    _against_trees(bench, real_tables.SIX)
+    """autofit beside boosted trees, on the tables that had no part in its design"""
+    _against_trees(bench, real_tables.SET_ASIDE)
 
 
-def more_trees(bench: Bench) -> None:
-    """autofit beside HistGradientBoosting, on eight other tables"""
-    _against_trees(bench, real_tables.OTHERS)
-
-
-def turns(bench: Bench) -> None:
-    """autofit with three workers against one, on a large table"""
-    if bench.greenplum:
-        print("needs PostgreSQL, where the number of workers can be chosen")
-        return
-    one, three = (_against_trees(bench, [real_tables.FLIGHTS], workers=n) for n in (1, 3))
-    report("three workers' error against one's", three / one, 1.03, "flights")
+def design_tables(bench: Bench) -> None:
+    """autofit beside boosted trees, on the tables that it was designed on"""
+    _against_trees(bench, real_tables.DESIGN)
 
 
 def ids(bench: Bench) -> None:

@@ -145,6 +145,17 @@ class Line:
         own = self.rank(entry)
         return [each for each in self.in_phase(*phases) if self.rank(each) < own]
 
+    def awaited_of(self, holder: Entry) -> set[str]:
+        """The holder's GPUs that another job waits for.
+
+        A job whose role has reached max_gpus waits for all the GPUs of that role's jobs.
+        """
+        roles = {holder.role, holder.acting_role} - {None}
+        if any(roles & {each.role, each.acting_role} for each in self.in_phase(Phase.CAPPED)):
+            return set(holder.claim.gpus)
+        wanted = {uuid for each in self.in_phase(Phase.WAITING) for uuid in each.claim.gpus}
+        return wanted & holder.claim.gpus.keys()
+
     def advantage(self, first: Entry, second: Entry) -> str:
         """The rule that puts the first job ahead, in words. Empty if it only came earlier."""
         if first.job_id in self._starving and second.job_id not in self._starving:

@@ -3,6 +3,10 @@
 A gate is a learned factor. A penalty closes the gates of the inputs that do not help, so that the
 network ignores noise as decision trees do. The answer is the mean of the members' answers, but each
 member is trained on its own error. See `Losses` in the Keras workload's `framework/objective.py`.
+
+On a small table each member holds out another fold of the rows. So every row is learnt, and every
+row helps to choose the epoch. The members must then share no weight, not even the gates. On a wide
+table of pure noise, shared gates tell each member enough to get all its held-out rows right.
 """
 
 from __future__ import annotations
@@ -24,12 +28,18 @@ from madgpu.model.architecture.wiring import (
 )
 
 DEPTH, WIDTH = 3, 128
+FOLDS = 8
+# The equations of the members' own gates, and of the layer behind them. In both kernels the first
+# axis is that of the inputs, along which a warm start adds rows.
+OWN_GATES, FIRST_BEHIND_OWN_GATES = "ac,cb->abc", "abc,cbd->abd"
 _DROPOUT = 0.1
 # A gate's weight is this much smaller than its effect, so it learns this much faster.
 _GATE_SPEED = 10
 # The noise in a gate's gradient falls with the square root of the number of rows, so this penalty
 # is divided by that root.
 _GATE_PENALTY = 0.04
+# A member's own gates are noisier than shared ones, so they need a higher penalty.
+_OWN_GATE_PENALTY = 0.12
 # The penalty on embeddings acts like a prior on each id's effect, so it is divided by the number of
 # rows.
 _EMBEDDING_PENALTY = 1.0
@@ -53,6 +63,8 @@ class Ensemble:
     regression: bool
     # The number of units in each hidden layer of each member.
     units: int = WIDTH
+    # Whether each member has gates of its own.
+    own_gates: bool = False
 
     @classmethod
     def from_architecture(cls, architecture: Json, rows: int) -> tuple[Ensemble, list[Head]] | None:
@@ -62,43 +74,62 @@ class Ensemble:
         """
         configs = {each.get("name"): each["config"] for each in architecture["config"]["layers"]}
         answers = [own for name, own in configs.items() if str(name).startswith("answers_")]
-        if not {"gates", "members", f"{ENSEMBLE_MEAN}_1"} <= configs.keys():
+        if not {"gates", "hidden_2", f"{ENSEMBLE_MEAN}_1"} <= configs.keys():
             return None
         heads = [Head(each["output_shape"][-1], each["activation"]) for each in answers]
         regression = all(each.activation == "linear" for each in heads)
-        members, units = configs["members"]["target_shape"]
-        return cls(members, rows, configs["gates"]["output_shape"][0], regression, units), heads
+        members, units = configs["hidden_2"]["output_shape"]
+        *gates_axes, columns = configs["gates"]["output_shape"]
+        return cls(members, rows, columns, regression, units, bool(gates_axes)), heads
 
-    def _each_member(self, name: str, units: int, **config: object) -> Json:
+    @property
+    def _strength(self) -> float:
+        return 0.5 if self.regression else 1
+
+    def _each_member(
+        self, name: str, units: int, equation: str = "abc,bcd->abd", **config: object
+    ) -> Json:
         shape = {"output_shape": [self.members, units], "bias_axes": "bd"}
-        return layer("EinsumDense", name, equation="abc,bcd->abd", **shape, **config)
+        return layer("EinsumDense", name, equation=equation, **shape, **config)
+
+    def _gates(self, equation: str, shape: list[int], penalty: float) -> Json:
+        return layer(
+            "EinsumDense",
+            "gates",
+            equation=equation,
+            output_shape=shape,
+            kernel_initializer=named("Constant", value=1 / _GATE_SPEED),
+            kernel_regularizer=named(
+                "L1", l1=self._strength * _GATE_SPEED * penalty / math.sqrt(self.rows)
+            ),
+        )
+
+    def _gated_first_layer(self, width: int) -> list[Json]:
+        first: Json = {"activation": "relu", "kernel_initializer": _uniform(self.columns)}
+        speeding = layer("Rescaling", "gated", scale=_GATE_SPEED)
+        if self.own_gates:
+            return [
+                speeding,
+                self._gates(OWN_GATES, [self.members, width], _OWN_GATE_PENALTY / self.members),
+                self._each_member("hidden_1", self.units, FIRST_BEHIND_OWN_GATES, **first),
+            ]
+        return [
+            self._gates("ab,b->ab", [width], _GATE_PENALTY),
+            speeding,
+            layer("Dense", "hidden_1", units=self.members * self.units, **first),
+            layer("Reshape", "members", target_shape=[self.members, self.units]),
+        ]
 
     def architecture(
         self, inputs: int, outputs: Sequence[Head], branches: Sequence[Branch]
     ) -> Json:
-        wiring, strength = Wiring(inputs, branches), 0.5 if self.regression else 1
+        wiring = Wiring(inputs, branches)
         shrink = named("L2", l2=_EMBEDDING_PENALTY / self.rows)
         last, width = wiring.joined(embeddings_regularizer=shrink), width_after(inputs, branches)
-        gates = layer(
-            "EinsumDense",
-            "gates",
-            equation="ab,b->ab",
-            output_shape=[width],
-            kernel_initializer=named("Constant", value=1 / _GATE_SPEED),
-            kernel_regularizer=named(
-                "L1", l1=strength * _GATE_SPEED * _GATE_PENALTY / math.sqrt(self.rows)
-            ),
-        )
-        first = {"activation": "relu", "kernel_initializer": _uniform(self.columns)}
-        trunk = [
-            gates,
-            layer("Rescaling", "gated", scale=_GATE_SPEED),
-            layer("Dense", "hidden_1", units=self.members * self.units, **first),
-            layer("Reshape", "members", target_shape=[self.members, self.units]),
-        ]
+        trunk = self._gated_first_layer(width)
         for number in range(1, DEPTH + 1):
             if number > 1:
-                hidden = {"activation": "relu", "kernel_initializer": _uniform(self.units)}
+                hidden: Json = {"activation": "relu", "kernel_initializer": _uniform(self.units)}
                 trunk.append(self._each_member(f"hidden_{number}", self.units, **hidden))
             # All members share one dropout mask, because drawing random numbers takes a large part
             # of a small training step.
@@ -106,7 +137,7 @@ class Ensemble:
                 layer(
                     "Dropout",
                     f"dropout_{number}",
-                    rate=strength * _DROPOUT,
+                    rate=self._strength * _DROPOUT,
                     noise_shape=[None, 1, self.units],
                 )
             )

@@ -71,7 +71,7 @@ def test_it_leaves_out_what_cannot_help_and_warns_of_a_leak(db, table):
     }
     assert reasons.keys() == expected.keys() and all(expected[n] in reasons[n] for n in expected)
     assert db.said('column "refund", "status" gives the label away')
-    assert db.said("skipped 10 rows") and 240 < fitted["rows"] < 250
+    assert db.said("skipped 10 rows") and fitted["rows"] == 290
     db.autofit(
         "chosen", "orders", "y", features="serial_number, seven, nothing, note", max_seconds=0.01
     )
@@ -170,10 +170,44 @@ def test_a_warm_start_goes_on_from_it_with_the_same_rows_held_out(db, messy_mode
     db.run("DROP TABLE further")
 
 
-def test_several_workers_take_turns(parallel):
+def test_every_row_is_learnt_and_a_warm_start_keeps_each_member_s_fold(db, table):
+    columns = "r(1) AS x, 'c' || i % 3 AS c, r(1) + r(2) > 1000 AS y"
+    table("folded", rows(columns))
+    fitted = db.autofit("on_folds", "folded", "y")
+    assert fitted["rows"] == 300 and db.said("each of the 8 members holds out a different part")
+    # Seven of the eight members have trained on each row.
+    assert db.evaluate("on_folds", "folded")["loss"] < fitted["val_loss"] < 0.6
+    still = {"compile_params": "optimizer=Adam(0)", "seed": None}
+    same = db.fit("on_folds", "folded", "y", epochs=1, warm_start=True, **still)
+    assert same["val_loss"] == pytest.approx(fitted["val_loss"], rel=1e-4)
+    db.run("INSERT INTO folded SELECT x, 'new', true FROM folded")
+    db.fit("on_folds", "folded", "y", epochs=3, warm_start=True)
+    assert db.said('"c" has new categories') and not db.said("flatter")
+    new = [row for row in db.predict("on_folds", "folded", "c") if row["c"] == "new"]
+    assert np.mean([row["prediction"] for row in new]) > 0.9
+
+
+def test_folds_tell_no_member_the_labels_that_it_holds_out(db, table):
+    """Members that shared their gates would get nearly all of these coin tosses right."""
+    noise = "(SELECT array_agg(hashtext(i || '/' || n)) FROM generate_series(1, 250) n) AS x"
+    table("wide_noise", rows(f"{noise}, r(0) > 500 AS y", 60))
+    db.autofit("of_noise", "wide_noise", "y")
+    history = db.call("history", "of_noise")
+    assert history[-1]["loss"] < 0.1 and min(epoch["val_loss"] for epoch in history) > 0.5
+
+
+def test_a_share_that_was_asked_for_is_never_learnt(db, table):
+    table("shared_out", rows("r(1) AS x, r(1) > 500 AS y"))
+    fitted = db.autofit("chosen", "shared_out", "y", validation_split=0.2, max_seconds=0.01)
+    assert fitted["rows"] == pytest.approx(240, abs=2) and db.said("more to validate on")
+
+
+def test_several_workers_train_at_once(parallel):
     db, columns = parallel, "r(1) AS a, r(2) AS b, (r(1) > 500) = (r(2) > 300) AS y"
-    db.run(f"CREATE TEMP TABLE shared {rows(columns, 1600)}")
-    fitted = db.autofit("in_turns", "shared", "y", **db.several())
+    # On Greenplum, a smaller table goes to one segment.
+    count, limit = (100_000, {"max_seconds": 30}) if db.greenplum else (1600, {})
+    db.run(f"CREATE TEMP TABLE shared {rows(columns, count)}")
+    fitted = db.autofit("at_once", "shared", "y", **limit, **db.several())
     db.run("DROP TABLE shared")
-    assert db.said("3 workers take turns") and fitted["val_metrics"]["accuracy"] > 0.93
-    assert len([each for each in db.call("devices_used", "in_turns") if each["rows"]]) == 3
+    assert db.said("3 workers train at once") and fitted["val_metrics"]["accuracy"] > 0.93
+    assert len([each for each in db.call("devices_used", "at_once") if each["rows"]]) == 3

@@ -95,11 +95,6 @@ class RowFeed:
             labels_skewed=skewed or (bool(moments) and routing.means_skewed(moments)),
         )
 
-    def use_at_most(self, cluster: Cluster, workers: int) -> None:
-        """The other segments send their rows to these."""
-        having = [each.content for each in cluster.segments if each.content not in self.idle]
-        self.idle.update(having[workers:])
-
     def deal_among_all(self, cluster: Cluster) -> None:
         """Gives every segment an even, random part of the rows, wherever they are stored."""
         self.mixes = True

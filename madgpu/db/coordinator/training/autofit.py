@@ -22,7 +22,8 @@ from madgpu.db.coordinator.training.checkpoints import Checkpoints
 from madgpu.db.coordinator.training.designer import Designer
 from madgpu.db.coordinator.training.phases import Phases
 from madgpu.db.coordinator.training.preparation import Preparation
-from madgpu.db.coordinator.training.single_model import Training
+from madgpu.db.coordinator.training.single_model import Training, start_few
+from madgpu.devices.placement.few_workers import UsefulWorkers
 from madgpu.model.architecture.ensemble import Ensemble
 from madgpu.model.architecture.wiring import Lookup, Trend, width_after
 from madgpu.model.assembly import assembler
@@ -103,8 +104,17 @@ class AutoPreparation(Preparation):
                 f"{limits.AUTOFIT_INPUTS}; use fewer features, or fit with a network of your own",
                 errors.LIMIT_EXCEEDED,
             )
-        if cluster.session.greenplum:
-            self.training.feed.use_at_most(cluster, training_plan.useful_workers(rows))
+        decodes = any(each.is_decoded for each in self.encoding.features)
+        gpus, cpus = training_plan.useful_workers(rows, decodes)
+        if not cluster.session.greenplum:
+            # On PostgreSQL, the user has chosen the number of workers.
+            cpus = max(1, rows // training_plan.FEWEST_ROWS_FOR_A_WORKER)
+        # Members would share the branches for ids, pictures and texts, and so learn from each
+        # other's folds.
+        self._takes_folds = not (
+            self._has_share or decodes or assembler.branches_for(self.encoding)
+        ) and training_plan.suits_folds(rows, len(self.encoding.features), inputs)
+        self.useful_workers = UsefulWorkers(gpus, cpus)
         if any(self.design.assembler.regressions):
             for each in self.encoding.features:
                 each.suit_regression()
@@ -142,11 +152,16 @@ class AutoPreparation(Preparation):
             chosen = await validation_choice.if_sound(own, by) or await splitter.choose("random")
         if chosen is None:
             raise holding_out.indivisible(by)
-        return await validation_choice.with_second_pass(splitter, chosen)
+        chosen = await validation_choice.with_second_pass(splitter, chosen)
+        return validation_choice.with_folds(chosen) if self._takes_folds else chosen
 
     def _holdouts(self) -> dict[str, Json]:
         stopping = self._holdout and self._holdout.get("stopping")
         return {**super()._holdouts(), **({"stopping": stopping} if stopping else {})}
+
+    @property
+    def trains_on_folds(self) -> bool:
+        return self._takes_folds and self._holdout is not None
 
     @property
     def stopping_rows(self) -> int:
@@ -179,23 +194,25 @@ class AutoPreparation(Preparation):
             for each in assembler.branches_for(encoding)
             if not isinstance(each, (Lookup, Trend))
         ]
-        chosen = TrainingPlan.of(rows, width_after(encoding.input_size, own), outputs, own)
+        inputs, workers = width_after(encoding.input_size, own), sum(map(bool, self.rows.values()))
+        folds = self.trains_on_folds
+        chosen = TrainingPlan.of(rows, inputs, outputs, own, workers, folds)
         if self.first_pass:
             done = self.first_pass["kept"]["epoch"] / self.first_pass["planned"]
             chosen = chosen.as_far_as(done)
         else:
             self.options["patience"] = chosen.patience
-        self.plan, self.options["strategy"] = chosen, "hop"
+        self.plan = chosen
         self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
         width = sum(math.prod(e.shape or []) for e in encoding.features if not e.is_decoded)
         width += sum(each.width for each in own)
         self.design.assembler.ensemble = Ensemble(
-            chosen.members, rows, width, all(self.design.assembler.regressions)
+            chosen.members, rows, width, all(self.design.assembler.regressions), own_gates=folds
         )
         self.design.assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)
         if not self.first_pass:
-            self._announce(sum(map(bool, self.rows.values())))
+            self._announce()
         told = self._leaks
         self._leaks = (await group.ask_one(largest, FindLeaks())).features
         if set(self._leaks) - set(told):
@@ -204,7 +221,7 @@ class AutoPreparation(Preparation):
                 'not known at the time of a prediction, leave it out with the option "exclude"'
             )
 
-    def _announce(self, workers: int) -> None:
+    def _announce(self) -> None:
         tasks = [
             f"classification of {quote(each.name)} into {len(each.classes)} classes"
             if each.has_classes
@@ -217,15 +234,15 @@ class AutoPreparation(Preparation):
         parts = [f"as {kind}: {some_of(names)}" for kind, names in kinds.items()]
         if self.design.left_out:
             parts.append(f"left out: {some_of([each['feature'] for each in self.design.left_out])}")
-        self._say(
-            f"autofit chose {', '.join(tasks)}, from {sum(self.rows.values())} rows, with "
-            f"{sum(self.validation_rows.values())} more to validate on"
-        )
+        rows = f"{sum(self.rows.values())} rows"
+        if not holding_out.validates_on_folds(self._holdout):
+            rows += f", with {sum(self.validation_rows.values())} more to validate on"
+        self._say(f"autofit chose {', '.join(tasks)}, from {rows}")
         self._say(f"features {'; '.join(parts)}; madgpu.features says how and why")
         if self._holdout:
             for text in validation_choice.explain(self._holdout, self._groups):
                 self._say(text)
-        self._say(f"network: {self.plan.describe(workers)}")
+        self._say(f"network: {self.plan.describe()}")
 
     def model(
         self,
@@ -247,11 +264,18 @@ class AutoTraining(Training):
         self._since: float | None = None
         self._stopping_loss: float | None = None
 
+    async def _start_workers(self) -> None:
+        await start_few(self._group, self._preparation.useful_workers)
+
     async def begin(self, stored: Stored | None) -> None:
         preparation = self._preparation
         left = preparation.options.get("max_seconds", math.inf) - self._phases.total
         self._deadline = time.monotonic() + left / (2 if preparation.needs_second_pass else 1)
         await super().begin(stored)
+
+    @property
+    def _slack(self) -> float:
+        return training_plan.SLACK_ON_FOLDS if self._preparation.trains_on_folds else 0
 
     def _progress(self, request: Train) -> Json:
         now = time.monotonic()
@@ -278,7 +302,7 @@ class AutoTraining(Training):
             if part and self._has_trained and self._time_used() >= 1:
                 return
             progress = max((epoch - 1 + part / chosen.rounds) / chosen.epochs, self._time_used())
-            yield replace(request, part=part, learning_rate=training_plan.learning_rate(progress))
+            yield replace(request, part=part, learning_rate=chosen.learning_rate(progress))
             self._since = self._since or time.monotonic()
 
     def _validation(self) -> Evaluate:

@@ -34,13 +34,18 @@ class Trainee(abc.ABC):
 
 
 class EpochLoop:
-    """Runs the epochs. With `patience` it keeps the one with the lowest score, else the last."""
+    """Runs the epochs. With `patience` it keeps the one with the lowest score, else the last.
 
-    def __init__(self, history: list[Json], epochs: int, patience: int | None) -> None:
+    A later epoch is kept too if its score exceeds the lowest by less than the share `slack`.
+    """
+
+    def __init__(
+        self, history: list[Json], epochs: int, patience: int | None, slack: float = 0
+    ) -> None:
         self.history = history
         self.first, self.last = len(history) + 1, len(history) + epochs
-        self._patience = patience
-        # The record and the score of the epoch whose weights are kept.
+        self._patience, self._slack = patience, slack
+        # The record of the epoch whose weights are kept, and the score to beat.
         self.kept: Json = {}
         self.score = math.inf
 
@@ -58,10 +63,11 @@ class EpochLoop:
             self.history.append(record)
             score = trainee.judge(record)
             score = math.inf if score is None else score
-            if patience is None or not self.kept or score < self.score:
+            if patience is None:
                 self.kept, self.score = record, score
-                if patience is not None:
-                    await trainee.remember()
+            elif not self.kept or score < self.score * (1 + self._slack):
+                self.kept, self.score = record, min(score, self.score)
+                await trainee.remember()
             elif epoch - self.kept["epoch"] >= patience:
                 return
             if epoch < self.last and await trainee.gives_up(epoch, score):

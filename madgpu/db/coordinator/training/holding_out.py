@@ -43,6 +43,10 @@ _FLATTERS = (
 )
 
 
+def validates_on_folds(holdout: Json | None) -> bool:
+    return holdout is not None and "folds" in holdout["rule"]
+
+
 def categories_in(encoding: Encoding) -> dict[str, int]:
     sizes = {each.name: each.vocabulary_size for each in encoding.features}
     return {name: size for name, size in sizes.items() if size is not None}
@@ -80,6 +84,8 @@ class Splitter:
         earlier = previous.holdout if previous and previous.validation_by == by else None
         if isinstance(by, dict) and "time" in by:
             return await self._by_time(by, earlier)
+        if earlier and validates_on_folds(earlier):
+            return {**earlier, "unused": False}
         if earlier and earlier.get("learnt"):
             self.group.session.notice(f"{_FLATTERS}give a validation table")
         elif previous and previous.history and not (earlier and self.share <= earlier["share"]):

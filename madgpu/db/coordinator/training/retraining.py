@@ -10,7 +10,6 @@ from dataclasses import replace
 from madgpu.common.columns import Column
 from madgpu.common.sql_names import some_of
 from madgpu.db.coordinator.features import vocabulary
-from madgpu.db.coordinator.jobs.cluster import Cluster
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.store import initial_weights
 from madgpu.db.coordinator.store.model_table import Stored
@@ -18,7 +17,8 @@ from madgpu.db.coordinator.training import trends
 from madgpu.db.coordinator.training.arguments import Arguments
 from madgpu.db.coordinator.training.checkpoints import Checkpoints
 from madgpu.db.coordinator.training.preparation import Preparation
-from madgpu.db.coordinator.training.single_model import Training
+from madgpu.db.coordinator.training.single_model import Training, start_few
+from madgpu.devices.placement.few_workers import UsefulWorkers
 from madgpu.model.autofit import training_plan
 from madgpu.model.autofit.growth import Growth
 from madgpu.model.description import Json
@@ -44,14 +44,6 @@ class Retraining(Preparation):
         super().__init__(arguments, options, checkpoints, stored.model)
         self._stored = stored
         self._growth: Growth | None = None
-
-    async def examine(self, cluster: Cluster, searched: Json | None = None) -> None:
-        await super().examine(cluster)
-        if cluster.session.greenplum and self.options["strategy"] == "hop":
-            rows = sum((self.training.feed.rows or {}).values())
-            self.training.feed.use_at_most(
-                cluster, training_plan.useful_workers(rows) if rows else 4
-            )
 
     async def _complete_encoding(self) -> None:
         own = frequent_among(self.encoding.features)
@@ -160,6 +152,13 @@ class Retraining(Preparation):
 
 class RenewedTraining(Training):
     _preparation: Retraining
+
+    async def _start_workers(self) -> None:
+        if self._preparation.options["strategy"] != "hop":
+            return await super()._start_workers()
+        # Workers that take turns are no faster than one. And a second pass divides the rows anew,
+        # so a worker could not hand its rows over to free its GPU.
+        await start_few(self._group, UsefulWorkers(1, 1))
 
     def _rounds(self, epoch: int) -> Iterator[Train]:
         preparation = self._preparation

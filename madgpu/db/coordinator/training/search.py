@@ -13,13 +13,14 @@ from madgpu.common import errors
 from madgpu.common.errors import MadgpuError
 from madgpu.db.coordinator.training.checkpoints import Part
 from madgpu.db.coordinator.training.epochs import in_words
+from madgpu.db.coordinator.training.shards import Shards
 from madgpu.db.coordinator.training.trial import Outcome, SearchContext, Step, Trial
 from madgpu.db.coordinator.training.trial_scheduler import Scheduler, explain
 from madgpu.model.description import Json
 from madgpu.protocol import Message, replies, requests
 from madgpu.protocol.typed import parse
 from madgpu.worker.workloads import sampler
-from madgpu.worker.workloads.keras.messages.training import Train
+from madgpu.worker.workloads.keras.messages.training import PassResult, Train
 from madgpu.worker.workloads.sampler.messages import Study
 
 _POLL_SECONDS = 0.005, 0.05
@@ -56,7 +57,8 @@ class Search:
         # These are keyed by the numbers of the trials that are under way.
         self._runs: dict[int, Run] = {}
         self._steps: dict[int, Step] = {}
-        self._step_starts: dict[int, float] = {}
+        # The shard on which each running step works, and the time at which it started.
+        self._visits: dict[int, tuple[int, float]] = {}
         self._best: Trial | None = None
         self._checkpoints = context.preparation.checkpoints
         # Whether the search is letting its trials finish their epochs, so that it can yield its
@@ -87,6 +89,7 @@ class Search:
                 await group.ask(requests.Share(lender, dataset), others)
         await group.confirm_devices()
         await self._context.preparation.send_initial_weights(group)
+        self._shards = Shards(group, validates=True)
         self._context.started = time.time()
         if progress := self._checkpoints.progress:
             await self._resume(progress)
@@ -163,9 +166,10 @@ class Search:
             for worker, reply in collected.items():
                 if not isinstance(reply, replies.Pending):
                     trial = self.trials[scheduler.running[worker] - 1]
-                    trial.note_step(worker, self._step_starts.pop(trial.number))
-                    step = await self._advance(trial, cast(Outcome, (worker, reply)))
-                    scheduler.finish(worker, step.workers if step else [])
+                    shard, started = self._visits.pop(trial.number)
+                    trial.note_step(worker, started)
+                    outcome = Outcome(worker, shard, cast("PassResult | replies.Failed", reply))
+                    scheduler.finish(worker, self._workers_for(await self._advance(trial, outcome)))
                     waited = 0
             self._yields = group.job.is_asked_to_yield()
             await group.session.pause()
@@ -173,14 +177,20 @@ class Search:
     async def _give_back(self, scheduler: Scheduler) -> None:
         """Releases the workers that the remaining trials cannot use.
 
-        It does so only if every worker has all the rows, because every trial needs a worker that
-        has a shard of them.
+        A worker that has a shard of its own must hand that over first. That takes time, so it is
+        done only for a job that waits.
         """
-        if self._context.shared and (spare := scheduler.retire_spare(self._count - self._finished)):
-            keeper = min(self._group.workers.keys() - spare)
-            for trial in self.trials:
-                await trial.move_states(spare, keeper)
-            await self._group.release(spare)
+        group, shared = self._group, self._context.shared
+        spare = scheduler.spare(self._count - self._finished)
+        if not spare or not (shared or self._shards.awaited_workers()):
+            return
+        staying = [w for w, each in sorted(group.workers.items()) if each.gpu and w not in spare]
+        for trial in self.trials:
+            await trial.move_states(spare, staying[0])
+        if not shared:
+            await self._shards.hand_over(spare, staying)
+        scheduler.retire(spare, lambda number: self._workers_for(self._steps[number]))
+        await group.release(spare)
 
     async def _fill_workers(self, scheduler: Scheduler) -> bool:
         """Starts a step on each worker that can take one, and returns whether any is busy."""
@@ -195,14 +205,24 @@ class Search:
                 if step is None:
                     scheduler.finish(worker, [])
                     continue
-                request = step.request
-                # Shared rows are shuffled alike on every worker, so that a result does not depend
-                # on where a step runs.
-                if isinstance(request, Train) and not self._context.shared:
-                    request = replace(request, shard=worker)
-                self._step_starts[number] = time.time()
-                await self._group.ask_one(worker, requests.Post.of(request), trial.latest_state)
+                if worker in (able := self._workers_for(step)):
+                    await self._post(trial, step, worker)
+                else:
+                    scheduler.finish(worker, able)
         return bool(scheduler.running)
+
+    def _workers_for(self, step: Step | None) -> list[int]:
+        return sorted({self._shards.holders[shard] for shard in step.shards}) if step else []
+
+    async def _post(self, trial: Trial, step: Step, worker: int) -> None:
+        shard = next(each for each in step.shards if self._shards.holders[each] == worker)
+        request = replace(step.request, dataset=self._shards.dataset(shard, step.request.dataset))
+        # Shared rows are shuffled alike on every worker, so that a result does not depend on where
+        # a step runs.
+        if isinstance(request, Train) and not self._context.shared:
+            request = replace(request, shard=shard)
+        self._visits[trial.number] = shard, time.time()
+        await self._group.ask_one(worker, requests.Post.of(request), trial.latest_state)
 
     def _new_trial(self) -> int | None:
         if self._paused and not self._yields:

@@ -18,7 +18,9 @@ from madgpu.db.coordinator.training.checkpoints import Part
 from madgpu.db.coordinator.training.epochs import EpochLoop, Trainee, duration, in_words
 from madgpu.db.coordinator.training.phases import Phases
 from madgpu.db.coordinator.training.preparation import Preparation
+from madgpu.db.coordinator.training.shards import Shards
 from madgpu.db.coordinator.training.strategies import Averaging, Hopping, Strategy
+from madgpu.devices.placement.few_workers import FewWorkers, UsefulWorkers
 from madgpu.model.architecture.frozen import frozen_layers
 from madgpu.model.description import Json, Model
 from madgpu.protocol import requests
@@ -30,6 +32,11 @@ from madgpu.worker.workloads.keras.messages.training import (
     Tally,
     Train,
 )
+
+
+async def start_few(group: WorkerGroup, useful: UsefulWorkers) -> None:
+    segments = group.cluster.segments
+    await group.start_for(lambda placement: FewWorkers.of(segments, placement, useful))
 
 
 class Training(Trainee):
@@ -49,7 +56,7 @@ class Training(Trainee):
         `stored` is the model that a warm start continues.
         """
         group, preparation, phases = self._group, self._preparation, self._phases
-        await preparation.training.feed.start(group)
+        await self._start_workers()
         await group.replace_failed_gpus()
         if draft and preparation.is_sized:
             # The model is built and traced during the scan, so a faulty architecture ends the scan
@@ -64,12 +71,21 @@ class Training(Trainee):
         self._warn_of_mixed_devices()
         await self.begin(stored)
 
+    @property
+    def _slack(self) -> float:
+        """See `EpochLoop`."""
+        return 0
+
+    async def _start_workers(self) -> None:
+        await self._preparation.training.feed.start(self._group)
+
     async def begin(self, stored: Stored | None) -> None:
         """Starts a pass over the rows that the workers have."""
         group, preparation = self._group, self._preparation
         await preparation.send_initial_weights(group)
         model, options = preparation.model(), preparation.options
-        self._loop = EpochLoop(list(model.history), preparation.epochs, options.get("patience"))
+        patience = options.get("patience")
+        self._loop = EpochLoop(list(model.history), preparation.epochs, patience, self._slack)
         self.model = replace(model, history=self._loop.history)
         averages = len(group.workers) > 1 and options.get("strategy") != "hop"
         self.strategy = await self._build(
@@ -107,7 +123,7 @@ class Training(Trainee):
                 f"layer {some_of(built.fresh)} starts afresh; the others start from initial_weights"
             )
         if not averages:
-            return Hopping(group, rows, state)
+            return Hopping(group, rows, state, Shards(group, self._preparation.validates))
         strategy = Averaging(group, rows, state, built)
         if not (stored or self._checkpoints.progress):
             await strategy.agree_on_weights()
@@ -176,7 +192,7 @@ class Training(Trainee):
 
     def _rounds(self, epoch: int) -> Iterator[Train]:
         preparation = self._preparation
-        parts = preparation.options.get("syncs_per_epoch", 1) if len(self._group.workers) > 1 else 1
+        parts = preparation.options.get("syncs_per_epoch", 1) if len(preparation.rows) > 1 else 1
         return (
             replace(preparation.train_request(epoch), part=n, parts=parts) for n in range(parts)
         )
@@ -235,6 +251,7 @@ class Training(Trainee):
             )
             second = type(self)(group, preparation, self._phases)
             await second.begin(stored)
+            second.strategy.seconds.update(self.strategy.seconds)
             return await second.run(slot)
         if loop.kept is not loop.history[-1]:
             epoch = loop.kept["epoch"]

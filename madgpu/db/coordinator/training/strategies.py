@@ -10,7 +10,9 @@ from dataclasses import replace
 from madgpu.db.coordinator.jobs.transfers import State
 from madgpu.db.coordinator.jobs.worker_group import Payload, WorkerGroup
 from madgpu.db.coordinator.training.merging import merge
+from madgpu.db.coordinator.training.shards import Shards
 from madgpu.model.description import Json
+from madgpu.protocol import requests
 from madgpu.worker.workloads.keras.messages.training import (
     Build,
     Built,
@@ -22,6 +24,9 @@ from madgpu.worker.workloads.keras.messages.training import (
     Tally,
     Train,
 )
+
+# The buffer in which a model's state waits while its worker is changed.
+_MOVING = "moving state"
 
 
 class Strategy(abc.ABC):
@@ -46,11 +51,10 @@ class Strategy(abc.ABC):
         if not request.part:
             self.trained, self.epoch_work, self.tallies = defaultdict(int), 0.0, []
         finished = await self._round(request)
-        self.epoch_work += self._waited([reply.seconds for reply in finished.values()])
-        for worker, reply in finished.items():
+        self.epoch_work += self._waited([reply.seconds for _, reply in finished])
+        for worker, reply in finished:
             self.trained[worker] += reply.rows
-            self.seconds[worker] += reply.seconds
-            self.tallies.append(reply.tally)
+            self.tallies.append(self._tally_of(worker, reply))
 
     def progress(self) -> Json:
         by_worker = {"trained": list(self.trained.items()), "seconds": list(self.seconds.items())}
@@ -66,10 +70,15 @@ class Strategy(abc.ABC):
 
     async def evaluate(self, request: Evaluate) -> list[Tally]:
         replies = await self._group.ask(request, payload=self._take_pending_weights())
-        return [reply.tally for reply in replies.values()]
+        return [self._tally_of(*each) for each in replies.items()]
+
+    def _tally_of(self, worker: int, reply: PassResult) -> Tally:
+        self.seconds[worker] += reply.seconds
+        return reply.tally
 
     @abc.abstractmethod
-    async def _round(self, request: Train) -> dict[int, PassResult]: ...
+    async def _round(self, request: Train) -> list[tuple[int, PassResult]]:
+        """Returns the result of each pass over a shard, with the worker that made it."""
 
     @abc.abstractmethod
     def _waited(self, seconds: list[float]) -> float: ...
@@ -92,26 +101,61 @@ class Strategy(abc.ABC):
 class Hopping(Strategy):
     """The model and its optimizer's state visit each shard in turn.
 
-    With one worker the weights never move.
+    With one worker the weights never move. Only one worker computes at a time, so the job shrinks
+    to one GPU as soon as another job waits for any of them.
     """
 
-    def __init__(self, group: WorkerGroup, rows: Mapping[int, int], state: Payload) -> None:
+    def __init__(
+        self, group: WorkerGroup, rows: Mapping[int, int], state: Payload, shards: Shards
+    ) -> None:
         super().__init__(group, rows, state)
+        self._shards = shards
         self._send: Send = "nothing" if len(group.workers) == 1 else "all"
-        self._holder = min(self._rows)
+        self._last_shard = min(self._rows)
+        # The worker that has the remembered state.
         self._keeper: int | None = None
 
-    async def _round(self, request: Train) -> dict[int, PassResult]:
-        workers, replies = list(self._rows), {}
+    @property
+    def _holder(self) -> int:
+        """The worker that has the newest state."""
+        return self._shards.holders[self._last_shard]
+
+    async def _round(self, request: Train) -> list[tuple[int, PassResult]]:
+        shards, replies = list(self._rows), []
         # Each round starts where the last one ended, so that no shard is always the last.
-        start = workers.index(self._holder)
-        for worker in workers[start:] + workers[:start]:
-            visit = replace(request, shard=worker, send=self._send)
-            replies[worker] = await self._group.ask_one(worker, visit, self._take_pending_weights())
-            self._holder = worker
+        start = shards.index(self._last_shard)
+        for shard in shards[start:] + shards[:start]:
+            self._last_shard = shard
+            worker, dataset = self._holder, self._shards.dataset(shard, "train")
+            visit = replace(request, shard=shard, dataset=dataset, send=self._send)
+            reply = await self._group.ask_one(worker, visit, self._take_pending_weights())
+            replies.append((worker, reply))
             if self._send == "all":
                 self._pending_weights = State([worker])
+            if awaited := self._shards.awaited_workers():
+                await self._shrink(awaited)
         return replies
+
+    async def _shrink(self, awaited: list[int]) -> None:
+        group = self._group
+        on_gpus = [worker for worker, each in group.workers.items() if each.gpu]
+        staying, *leaving = sorted(on_gpus, key=lambda w: (w in awaited, w != self._holder))
+        await group.ask_one(staying, requests.Keep(_MOVING), await self.present_state())
+        if self._keeper in leaving:
+            await group.ask_one(staying, Remember(), await self.final_state())
+            self._keeper = staying
+        self._pending_weights = State([staying], _MOVING)
+        await group.ask_one(staying, Build(), self._pending_weights)
+        await self._shards.hand_over(leaving, [staying])
+        await group.release(leaving)
+
+    async def evaluate(self, request: Evaluate) -> list[Tally]:
+        own = await super().evaluate(request)
+        for shard, holder in self._shards.holders.items():
+            if holder != shard:
+                moved = replace(request, dataset=self._shards.dataset(shard, request.dataset))
+                own.append(self._tally_of(holder, await self._group.ask_one(holder, moved)))
+        return own
 
     def _waited(self, seconds: list[float]) -> float:
         return sum(seconds)
@@ -122,11 +166,11 @@ class Hopping(Strategy):
         await self._group.ask_one(self._keeper, Remember(), stored)
 
     def progress(self) -> Json:
-        return {**super().progress(), "holder": self._holder}
+        return {**super().progress(), "last_shard": self._last_shard}
 
     async def resume(self, progress: Json, state: Payload, remembered: Payload) -> None:
-        if progress.get("holder") in self._rows:
-            self._holder = progress["holder"]
+        if progress.get("last_shard") in self._rows:
+            self._last_shard = progress["last_shard"]
         await super().resume(progress, state, remembered)
 
     async def present_state(self) -> State:
@@ -160,12 +204,12 @@ class Averaging(Strategy):
         await self._group.ask_one(first, Build(send="weights"))
         await self._merge_weights({first: 1})
 
-    async def _round(self, request: Train) -> dict[int, PassResult]:
+    async def _round(self, request: Train) -> list[tuple[int, PassResult]]:
         request = replace(request, send="weights")
         each = {worker: replace(request, shard=worker) for worker in self._rows}
         replies = await self._group.ask_each(each, self._take_pending_weights())
         await self._merge_weights({worker: reply.rows for worker, reply in replies.items()})
-        return replies
+        return list(replies.items())
 
     def _waited(self, seconds: list[float]) -> float:
         return max(seconds)

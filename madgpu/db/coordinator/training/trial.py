@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, field, replace
-from typing import Union
+from typing import NamedTuple, Union
 
 from madgpu.common.errors import MadgpuError, suggestion
 from madgpu.db.coordinator.jobs.transfers import State
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.training.epochs import EpochLoop, Trainee, figures
 from madgpu.db.coordinator.training.preparation import Preparation
+from madgpu.db.coordinator.training.shards import copy_buffer
 from madgpu.model.compile.outputs import metrics_for
 from madgpu.model.description import Json, Model
 from madgpu.model.training.search_space import Choices, Space
@@ -36,17 +38,20 @@ _LOWER_IS_BETTER = ("Error", "Crossentropy", "Hinge", "Divergence", "Poisson", "
 
 @dataclass
 class Step:
-    """A trial awaits this, and the search answers with the worker that ran it and its reply."""
+    """A trial awaits this, and the search answers with its `Outcome`."""
 
     request: Pass
-    # The step may run on any one of these workers.
-    workers: list[int]
+    # The step may run on any one of these shards.
+    shards: list[int]
 
     def __await__(self) -> Generator[Step, Outcome, Outcome]:
         return (yield self)
 
 
-Outcome = tuple[int, Union[PassResult, Failed]]
+class Outcome(NamedTuple):
+    worker: int
+    shard: int
+    reply: PassResult | Failed
 
 
 class _TrialError(Exception):
@@ -164,9 +169,9 @@ class Trial(Trainee):
         return {each.buffer: each for each in every if each}
 
     async def move_states(self, away_from: Collection[int], to: int) -> None:
-        for name, state in self.states.items():
+        for state in self.states.values():
             if state.holders[0] in away_from:
-                await self._group.ask_one(to, requests.Keep(name), state)
+                await copy_buffer(self._group, state, to)
         self.latest_state, self._remembered, self._epoch_state = (
             State([to], each.buffer) if each and each.holders[0] in away_from else each
             for each in (self.latest_state, self._remembered, self._epoch_state)
@@ -205,7 +210,7 @@ class Trial(Trainee):
         await self._begin_epoch(
             self.latest_state if self._preparation.checkpoints.are_kept else None
         )
-        self._rows_this_epoch: dict[int, int] = {}
+        self._rows_this_epoch: Counter[int] = Counter()
         request = self._preparation.train_request(epoch, self._batch_size)
         return await self._visit(replace(request, send="all"), self._preparation.rows)
 
@@ -221,22 +226,23 @@ class Trial(Trainee):
             recipe = self.model.recipe(restart=not self.latest_state)
             if isinstance(request, Train):
                 request = replace(request, buffer=f"trial {self.number}.{self.steps}")
-            worker, reply = await Step(replace(request, recipe=recipe, earlier=earlier), left)
+            step = Step(replace(request, recipe=recipe, earlier=earlier), left)
+            worker, shard, reply = await step
             if isinstance(reply, Failed):
                 raise _TrialError(reply.cause)
             earlier = [reply.tally]
             if isinstance(request, Train):
                 await self._keep(worker, reply, request.buffer)
-            left = [] if shared else [each for each in left if each != worker]
+            left = [] if shared else [each for each in left if each != shard]
             if not left:
                 return Scores(reply.loss, reply.metrics)
 
     async def _keep(self, worker: int, reply: PassResult, buffer: str) -> None:
-        self._rows_this_epoch[worker] = reply.rows
+        self._rows_this_epoch[worker] += reply.rows
         seconds = self.devices.get(worker, {}).get("seconds", 0) + reply.seconds
         self.devices[worker] = {**self._group.devices[worker], "seconds": seconds}
         for each, device in self.devices.items():
-            device["rows"] = self._rows_this_epoch.get(each, 0)
+            device["rows"] = self._rows_this_epoch[each]
         self.model.weights_bytes = reply.weights_bytes
         previous, self.latest_state = self.latest_state, State([worker], buffer)
         await self._forget(previous)

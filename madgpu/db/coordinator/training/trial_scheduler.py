@@ -53,20 +53,20 @@ class Scheduler:
             started.append(self._start(trial_or_none, free))
         return started
 
-    def retire_spare(self, trials_left: int) -> list[int]:
-        """Removes and returns the idle GPU slots that the remaining trials cannot use.
-
-        Call it only if every trial can run on every slot.
-        """
+    def spare(self, trials_left: int) -> list[int]:
+        """Returns the idle GPU slots that the remaining trials are too few to keep busy."""
         busy = Counter(self._devices[slot] for slot in self.running)
         on_gpus = [slot for slot, gpu in self._devices.items() if gpu]
         # The slots of an idle GPU come last, so that whole GPUs are freed.
         on_gpus.sort(key=lambda slot: (slot not in self.running, -busy[self._devices[slot]], slot))
         needed = max(1, min(trials_left, self._max_active))
-        spare = [slot for slot in on_gpus[needed:] if slot not in self.running]
-        for slot in spare:
+        return [slot for slot in on_gpus[needed:] if slot not in self.running]
+
+    def retire(self, slots: Collection[int], able: Callable[[int], Collection[int]]) -> None:
+        """Removes idle slots. `able` gives the slots on which a trial's next step can now run."""
+        for slot in slots:
             del self._devices[slot]
-        return spare
+        self._ready = {trial: able(trial) for trial in self._ready}
 
     def _start(self, trial: int, free: list[int]) -> tuple[int, int]:
         busy = Counter(self._devices[slot] for slot in self.running)

@@ -11,6 +11,7 @@ from madgpu.common.sql_names import quote
 from madgpu.db.coordinator.features.row_structure import Groups
 from madgpu.db.coordinator.training import holding_out
 from madgpu.db.coordinator.training.holding_out import Splitter
+from madgpu.model.architecture.ensemble import FOLDS
 from madgpu.model.description import Json
 from madgpu.model.training.row_statistics import RowStatistics
 from madgpu.worker.workloads.keras.messages.datasets import Describe
@@ -99,6 +100,21 @@ async def with_second_pass(splitter: Splitter, chosen: Json) -> Json:
     return {**chosen, "learnt": True, "stopping": stopping}
 
 
+def with_folds(chosen: Json) -> Json:
+    """Has the members choose the epoch on folds of the training rows.
+
+    Those folds also give the figures, unless the holdout has other rows for that.
+    """
+
+    def folds(rule: Json) -> Json:
+        # Folds are not divided by class, so they have no use for the rule's thresholds.
+        return {"folds": {**rule, "label": None, "thresholds": []}}
+
+    if "stopping" in chosen:
+        return {**chosen, "stopping": folds(chosen["stopping"])}
+    return {"share": chosen["share"], "by": chosen["by"], "rule": folds(chosen["rule"])}
+
+
 def explain(holdout: Json, groups: Groups | None) -> Iterator[str]:
     by = holdout["by"]
     if by == "random":
@@ -112,6 +128,11 @@ def explain(holdout: Json, groups: Groups | None) -> Iterator[str]:
         yield (
             f"validation is on whole groups of {quote(by['group'])}, so the figures hold for new "
             "ones"
+        )
+    if holding_out.validates_on_folds(holdout):
+        yield (
+            f"each of the {FOLDS} members holds out a different part of the rows, and the figures "
+            "are those of single members on their parts; the whole ensemble usually does better"
         )
     if groups and not (isinstance(by, dict) and "group" in by):
         name = groups.column.name

@@ -20,11 +20,12 @@ from madgpu.worker.job import Job
 from madgpu.worker.runtime import Framework, Runtime
 from madgpu.worker.workloads.keras import READER
 from madgpu.worker.workloads.keras.data.decoders import adapted
+from madgpu.worker.workloads.keras.data.handover import Handover
 from madgpu.worker.workloads.keras.data.loading import Datasets
 from madgpu.worker.workloads.keras.framework import imports
 from madgpu.worker.workloads.keras.framework.backends import BACKENDS
 from madgpu.worker.workloads.keras.merging import Merger
-from madgpu.worker.workloads.keras.messages import datasets, exchange, inference, training
+from madgpu.worker.workloads.keras.messages import datasets, exchange, handover, inference, training
 from madgpu.worker.workloads.keras.messages.reading_ahead import TakeOver
 from madgpu.worker.workloads.keras.metrics.exact_curves import ExactCurves
 
@@ -89,6 +90,7 @@ class KerasRuntime(Runtime):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.datasets = Datasets(job)
+        self.handover = Handover(job, self.datasets.shards)
         self.merger = Merger(job.buffers)
 
     @functools.cached_property
@@ -149,6 +151,8 @@ class KerasRuntime(Runtime):
             at_once(datasets.Describe, self.datasets.describe),
             at_once(datasets.FindLeaks, self.datasets.find_leaks),
             at_once(requests.Adopt, self.datasets.adopt),
+            at_once(handover.PackRows, self.handover.pack),
+            at_once(handover.TakeRows, self.handover.take),
             at_once(training.Scatter, self.merger.scatter),
             at_once(training.Reduce, self.merger.reduce),
             in_turn(inference.Predict, self.predict),

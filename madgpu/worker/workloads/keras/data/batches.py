@@ -19,6 +19,7 @@ from madgpu.model.encoding import Encoding
 from madgpu.model.row_layout import RowLayout
 from madgpu.protocol import Header
 from madgpu.worker.workloads.keras.data.answers import Answer
+from madgpu.worker.workloads.keras.data.folds import HELD_OUT_BY
 from madgpu.worker.workloads.keras.data.shard import Rows, values_of
 
 _CHUNK_BYTES = 16 * 2**20
@@ -192,6 +193,8 @@ class Batcher:
         if WEIGHTS in layout.slices:
             own = values_of(rows, layout, WEIGHTS)[:, 0].copy()
             weights = (own if weights is None else own * weights).astype(np.float32)
+        if HELD_OUT_BY in layout.slices:
+            inputs.append(values_of(rows, layout, HELD_OUT_BY).copy())
         return Chunk(Examples(inputs, targets, weights), Truths(truths, known, own))
 
     def no_examples(self, weighted: bool) -> Examples:

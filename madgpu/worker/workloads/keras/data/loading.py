@@ -20,6 +20,7 @@ from madgpu.worker.job import Job
 from madgpu.worker.spill_file import SpillFile
 from madgpu.worker.workloads.keras.data import leaks, levels, splitting, statistics
 from madgpu.worker.workloads.keras.data.fields import FieldReader
+from madgpu.worker.workloads.keras.data.folds import with_folds
 from madgpu.worker.workloads.keras.data.ordering import in_order
 from madgpu.worker.workloads.keras.data.shard import Rows, Shard, complete_rows, values_of
 from madgpu.worker.workloads.keras.data.splitting import RowKeys
@@ -199,14 +200,18 @@ class Datasets:
         return self._keys_for(CountBelow(**rule)).below(rule["thresholds"])
 
     def describe(self, request: Describe) -> Statistics:
-        shard, held_out, held_out_columns = self._source, {}, {}
-        masks = {dataset: self._held_out_by(rule) for dataset, rule in request.holdouts.items()}
+        shard, held_out_columns = self._source, {}
+        folds = {name: rule["folds"] for name, rule in request.holdouts.items() if "folds" in rule}
+        masks = {n: self._held_out_by(r) for n, r in request.holdouts.items() if n not in folds}
         self._keys = None
         for dataset, mask in masks.items():
             chosen = mask[shard.positions]
             self.shards[dataset] = shard.select(shard.positions[chosen])
-            held_out[dataset] = len(self.shards[dataset].positions)
             shard = shard.select(shard.positions[~chosen])
+        for dataset, rule in folds.items():
+            keys = RowKeys(self._source, self._encoding, CountBelow(**rule))
+            shard = self.shards[dataset] = with_folds(shard, keys, self._cache)
+        held_out = {name: len(self.shards[name].positions) for name in request.holdouts}
         self.shards["train"] = shard
         if "validation" in held_out:
             classes = [each for each in self._encoding.labels if each.has_classes]

@@ -16,7 +16,7 @@ from madgpu.model.encoding import Encoding
 from madgpu.model.row_layout import RowLayout
 from madgpu.model.training.holdout import FEWEST_DIFFERENT_ROWS, KEY_BITS, are_frequent
 from madgpu.worker.workloads.keras.data.ordering import Hashes, in_order
-from madgpu.worker.workloads.keras.data.shard import Rows, Shard, values_of
+from madgpu.worker.workloads.keras.data.shard import Positions, Rows, Shard, values_of
 from madgpu.worker.workloads.keras.messages.datasets import CountBelow, RepeatedRows, TimeQuantiles
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -159,6 +159,9 @@ class RowKeys:
         for block in _blocks(len(below)):
             below[block] = self._keys[block] < bounds[self._keys[block] >> _BITS]
         return below
+
+    def folds(self, positions: Positions, count: int) -> Hashes:
+        return self._keys[positions] % np.uint64(count)
 
     def count_below(self, thresholds: Sequence[int]) -> list[int]:
         below, counts = self.below(thresholds), np.zeros(len(thresholds), np.intp)

@@ -61,9 +61,8 @@ def _take_rows(layer: Any, smaller: Any, origins: list[int]) -> None:
     """
     (grown, *others), (stored, *given) = layer.weights, smaller.weights
     rows, values = np.array(origins), np.array(stored.numpy())
-    # A vector of weights holds gates. A new gate keeps its initial, open value, or the new weights
-    # behind it would never learn.
-    new = np.array(grown.numpy()) if values.ndim == 1 else np.zeros(grown.shape, values.dtype)
+    # A new gate keeps its initial, open value, or the new weights behind it would never learn.
+    new = np.array(grown.numpy()) if layer.name == "gates" else np.zeros(grown.shape, values.dtype)
     new[rows >= 0] = values[rows[rows >= 0]]
     grown.assign(new)
     for own, value in zip(others, given):

@@ -18,6 +18,7 @@ from madgpu.worker.failures import is_out_of_memory
 from madgpu.worker.workloads.keras import literals
 from madgpu.worker.workloads.keras.data.answers import answers_for
 from madgpu.worker.workloads.keras.data.batches import Batcher, Truths
+from madgpu.worker.workloads.keras.data.folds import HELD_OUT_BY
 from madgpu.worker.workloads.keras.data.shard import Rows, Shard
 from madgpu.worker.workloads.keras.framework import state
 from madgpu.worker.workloads.keras.framework.custom_scores import CustomMetric
@@ -139,7 +140,8 @@ class Learner:
         One thread stages the next chunk and another tallies the previous one, so the device never
         waits.
         """
-        steps, evaluator = self.network.steps, self._evaluator
+        network, evaluator = self.network, self._evaluator
+        steps = network.fold_steps if HELD_OUT_BY in shard.layout.slices else network.steps
 
         def add(tally: Tally, truths: Truths, every: list[Batches], known: list[Batches]) -> Tally:
             loss, outputs = steps.read(every)
@@ -187,7 +189,7 @@ class Learner:
     def train(self, request: Train) -> PassResult:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
-        shard, batch_size = self._shards["train"], request.batch_size
+        shard, batch_size = self._shards[request.dataset], request.batch_size
         round_seed = [request.seed, request.epoch, request.shard]
         order = np.arange(len(shard.positions), dtype=np.uint32)
         if request.shuffle:

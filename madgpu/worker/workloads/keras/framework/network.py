@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import math
 import random
@@ -14,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.common.errors import MadgpuError
-from madgpu.model.architecture.heads import ENSEMBLE_MEAN
 from madgpu.model.compile.params import check_compile_params
 from madgpu.model.encoders.base import Encoder
 from madgpu.protocol import Header
@@ -22,6 +22,7 @@ from madgpu.worker.workloads.keras.framework import building, ids, private, recu
 from madgpu.worker.workloads.keras.framework.backends import BACKENDS
 from madgpu.worker.workloads.keras.framework.embedding import embedding_model
 from madgpu.worker.workloads.keras.framework.errors import explained
+from madgpu.worker.workloads.keras.framework.members import Folded, with_members
 from madgpu.worker.workloads.keras.framework.objective import Losses, scaling_that_matters
 from madgpu.worker.workloads.keras.framework.steps import Steps, unwrap
 
@@ -37,18 +38,6 @@ def _build(architecture: Header, shapes: list[list[int]], seed: int) -> Any:
     # Keras draws its initializers' seeds from this generator.
     random.seed(seed)
     return building.build_model(architecture, shapes)
-
-
-def _with_members(model: Any) -> Any:
-    """For an ensemble, returns a model of the same layers that also gives each member's answer."""
-    outputs = keras.tree.flatten(model.outputs)
-    means = {
-        id(each.output): each.input for each in model.layers if each.name.startswith(ENSEMBLE_MEAN)
-    }
-    members = [means.get(id(output)) for output in outputs]
-    if any(each is None or len(each.shape) != 3 for each in members):
-        return model
-    return keras.Model(model.input, [*outputs, *members])
 
 
 def _sample(shape: Sequence[int | None]) -> NDArray[np.float32]:
@@ -84,7 +73,7 @@ class Network:
         if any(layer.compute_dtype == "float16" for layer in private.all_layers(self.model)):
             # Without loss scaling, small float16 gradients would round to zero.
             self._optimizer = keras.optimizers.LossScaleOptimizer(inner)
-        self._trained = _with_members(self.model)
+        self._trained = with_members(self.model)
         self._optimizer.build(self._trained.trainable_variables)
         self._losses, self._on_gpu = Losses(compiled, labels, self.output_shapes), on_gpu
         self.steps = _BACKEND.STEPS(self._trained, self._optimizer, self._losses, on_gpu)
@@ -99,6 +88,11 @@ class Network:
         self._optimizer_start = [np.ravel(v.numpy())[0] for v in self.optimizer_state]
         self._architecture = architecture
         self.inference_batch = self._inference_batch()
+
+    @functools.cached_property
+    def fold_steps(self) -> Steps:
+        """The steps of an ensemble whose members hold out different folds of the rows."""
+        return _BACKEND.STEPS(Folded(self._trained), self._optimizer, self._losses, self._on_gpu)
 
     def _inference_batch(self) -> int:
         activations = sum(math.prod(shape) for shape in self.input_shapes)

@@ -101,8 +101,21 @@ def _loss_for(label: Encoder, loss: Header, shape: list[int]) -> Any:
     return make_loss(loss)
 
 
+def _members_weights(members: int, row_weights: Any, shares: Any = None) -> Any:
+    """Returns a weight for each pair of a row and a member, or None if all count alike."""
+    weights = None if row_weights is None else ops.repeat(row_weights, members)
+    if shares is None:
+        return weights
+    own = ops.reshape(shares * members, [-1])
+    return own if weights is None else own * weights
+
+
 class Losses:
-    """Implements `steps.Objective`. For an ensemble, the members' answers follow the outputs."""
+    """Implements `steps.Objective`.
+
+    For an ensemble, the members' answers follow the outputs. With folds, the members' shares in
+    each row come last: see `members.py`.
+    """
 
     def __init__(
         self, compiled: Header, labels: list[Encoder], output_shapes: list[list[int]]
@@ -116,14 +129,15 @@ class Losses:
         self, outputs: list[Any], targets: list[Any], row_weights: Any, penalties: list[Any]
     ) -> tuple[Any, Any]:
         penalty = sum((ops.sum(ops.cast(each, "float32")) for each in penalties), ops.zeros(()))
-        members = outputs[len(targets) :]
+        members, shares = outputs[len(targets) : 2 * len(targets)], outputs[2 * len(targets) :]
         # An ensemble's penalty only guides training, so it is left out of the reported loss.
         total = reported = ops.zeros(()) if members else penalty
         for index, (output, target) in enumerate(zip(outputs, targets)):
             term = self._term(index, target, output, row_weights)
             reported = reported if self._by_slope[index] else reported + term
             if members:
-                term = self._members_term(index, target, members[index], row_weights, penalty)
+                weights = _members_weights(members[index].shape[1], row_weights, *shares)
+                term = self._members_term(index, target, members[index], weights, penalty)
             total = total + term
         return total, reported
 
@@ -138,7 +152,6 @@ class Losses:
         """Each member learns from its own error. Trained as one, all would make the same errors."""
         members, units = answers.shape[1:]
         answers, target = ops.reshape(answers, [-1, units]), ops.repeat(target, members, axis=0)
-        row_weights = None if row_weights is None else ops.repeat(row_weights, members)
         term = error = self._term(index, target, answers, row_weights)
         if self._by_slope[index]:
             squares = ops.mean(ops.square(answers - target), axis=1)

@@ -180,7 +180,8 @@ class Describe(WorkerRequest[Statistics]):
 
     columns: Sequence[str]
     # For each dataset, the rule that holds its rows out of training. A rule has either a `cutoff`
-    # or the fields of a `CountBelow`.
+    # or the fields of a `CountBelow`. Or it has those fields under `folds`: then all rows are both
+    # trained on and validated on, by different members of an ensemble.
     holdouts: dict[str, Header] = field(default_factory=dict)
 
 

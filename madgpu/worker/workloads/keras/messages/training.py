@@ -93,6 +93,7 @@ class Train(WorkerRequest[PassResult]):
     class_weights: list[float] | None = None
     # The shard's number. Together with the seed and the epoch, it decides the shuffle.
     shard: int = 0
+    dataset: str = "train"
     even_batches: bool = False
     part: int = 0
     parts: int = 1
