@@ -21,6 +21,11 @@ _LEAST_CONFIDENCE = 0.012
 _ACCENTED_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]+\w{0,20}")
 # A Western word has its accents among plain letters. A word of another script, misread, has not.
 _MISREAD_WORD = re.compile(r"[^\x00-\xa0]{4}|^[^a-zA-Z]*[^\x00-\xa0]{2}[^a-zA-Z]*$")
+# In Big5 and Shift JIS a character's second byte may be a plain letter. When two such
+# characters are misread, they have a sign where no Western word has one, as in "¥x¥_".
+_SIGN, _HIGH = r"[^\x00-\xa1«»\xbf-\xff\u0150-\u017f\u2013-\u201e]", r"[^\x00-\xa0]"
+_SECOND = r"[^\x00-\x3f]"
+_MISREAD_PAIRS = re.compile(f"({_SIGN}{_SECOND}{_HIGH}|{_HIGH}{_SECOND}{_SIGN}){_SECOND}")
 
 
 def chosen_encoding(path: Path, detected: DetectionDict) -> str:
@@ -38,6 +43,12 @@ def chosen_encoding(path: Path, detected: DetectionDict) -> str:
     )
 
 
+def _misread_text(line: str, word: str) -> str | None:
+    pairs = _MISREAD_PAIRS.search(line)
+    text = word if _MISREAD_WORD.search(word) else pairs and pairs[0]
+    return text if text and len(set(text)) > 1 else None
+
+
 def read_lines(path: Path, encoding: str, note: Note, *, is_assumed: bool) -> Iterator[str]:
     """If the encoding is only assumed, a note quotes the first word that depends on it."""
     needs_note = is_assumed
@@ -45,9 +56,9 @@ def read_lines(path: Path, encoding: str, note: Note, *, is_assumed: bool) -> It
         with unpacked(path) as file:
             for number, line in enumerate(io.TextIOWrapper(file, encoding), 1):
                 if needs_note and not line.isascii() and (word := _ACCENTED_WORD.search(line)):
-                    if _MISREAD_WORD.search(word[0]) and len(set(word[0])) > 1:
+                    if misread := _misread_text(line, word[0]):
                         raise bad_data(
-                            f'{path.name} is not UTF-8, and "{word[0]}" on line {number} does not '
+                            f'{path.name} is not UTF-8, and "{misread}" on line {number} does not '
                             f"look like Windows-1252; name its encoding with {option('encoding')}, "
                             "such as cp1252, cp1251, cp932, gbk, big5 or cp949"
                         )

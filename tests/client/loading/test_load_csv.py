@@ -348,7 +348,16 @@ def test_other_code_pages_are_asked_about(load, word, encoding):
 @pytest.mark.parametrize("rows", [3, 2000])
 @pytest.mark.parametrize(
     ("word", "encoding"),
-    [("東京", "cp932"), ("男", "gbk"), ("中文", "big5"), ("서울", "cp949"), ("Да", "cp1251")],
+    [
+        *(
+            ("東京", "cp932"),
+            ("テスト", "cp932"),
+            ("男", "gbk"),
+            ("서울", "cp949"),
+            ("Да", "cp1251"),
+        ),
+        *(("中文", "big5"), ("台北", "big5"), ("台中", "big5"), ("新竹", "big5")),
+    ],
 )
 def test_a_single_word_of_another_script_is_not_taken_for_western(load, word, encoding, rows):
     text = "".join(f"{n},{word if n % 2 else 'other'},{n * 3.7:.1f}\n" for n in range(rows))
