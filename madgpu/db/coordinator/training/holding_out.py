@@ -3,7 +3,7 @@
 A model stores a holdout as an object with these keys. Releases before 0.3.0 wrote the first two.
 
 - `share`: the option `validation_split`.
-- `rule`: see `Describe`.
+- `rule`: see `Describe`. It may give each member of an ensemble a fold to hold out.
 - `by`: the option `validation_by`, with its column's exact name.
 - `learnt`: true if the model went on to learn from the rows that were held out.
 - `stopping`: the rule for the rows that chose autofit's epoch, if the held-out ones did not.
