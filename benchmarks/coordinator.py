@@ -20,8 +20,9 @@ from madgpu.worker.workloads.keras.messages.training import PassResult, Score, T
 
 _SEGMENTS, _SEGMENTS_ON_A_HOST = 1000, 4
 _MODEL_BYTES = 51_000_000
-# What Greenplum itself exchanges with each segment for a round's statements, such as their plans.
-_STATEMENT_BYTES = 11_000
+# What Greenplum 6 itself exchanges with each segment for a round's statements, such as their plans.
+# It was measured on three segments.
+_STATEMENT_BYTES = 13_000
 
 
 class _CountingCluster:
@@ -71,10 +72,8 @@ def coordinator(bench: Bench) -> None:
     cluster = _CountingCluster()
     replies = asyncio.run(_round(cluster))
     received = sum(len(protocol.encode(each.to_message())) for each in replies)
-    others = received + _SEGMENTS * _STATEMENT_BYTES
-    detail = (
-        f"requests {cluster.sent / 1e6:.1f}, replies {received / 1e6:.1f} and statements "
-        f"{_SEGMENTS * _STATEMENT_BYTES / 1e6:.0f}; {(cluster.sent_to_all + others) / 1e6:.0f} MB "
-        "if every segment got all the requests"
-    )
-    report("MB on the coordinator's link", (cluster.sent + others) / 1e6, 15, detail)
+    messages, statements = cluster.sent + received, _SEGMENTS * _STATEMENT_BYTES
+    detail = f"{(cluster.sent_to_all + received) / 1e6:.0f} MB if every segment got every request"
+    report("MB of requests and replies", messages / 1e6, 15, detail)
+    detail = f"with {_STATEMENT_BYTES / 1e3:.0f} kB for each segment's share of the statements"
+    report("MB in all", (messages + statements) / 1e6, 15, detail)

@@ -110,8 +110,9 @@ return GD["madgpu"].feed_from(stream, query)
 $$;
 
 -- The hash that chooses the worker for a row of a view. SQL cannot call hashvarlena by itself.
+-- It is VOLATILE, or the planner would keep the rows of a view that reads no table in one place.
 CREATE OR REPLACE FUNCTION madgpu._hash(bytea) RETURNS integer
-LANGUAGE internal IMMUTABLE STRICT AS 'hashvarlena';
+LANGUAGE internal VOLATILE STRICT AS 'hashvarlena';
 
 -- Chooses the workers in turn, where a hash would not spread the rows as they must be.
 CREATE OR REPLACE FUNCTION madgpu._destination(split text) RETURNS integer LANGUAGE plpython3u AS $$

@@ -53,11 +53,14 @@ def shards(db, model):
     return [used["rows"] for used in db.call("devices_used", model)]
 
 
-@pytest.mark.parametrize(
-    "query",
-    ["SELECT a, b, y FROM points", "SELECT a, b, y FROM points ORDER BY id LIMIT 9000"],
-    ids=["spread", "gathered"],
-)
+VIEWS = {
+    "spread": "SELECT a, b, y FROM points",
+    "gathered": "SELECT a, b, y FROM points ORDER BY id LIMIT 9000",
+    "of no table": "SELECT sin(i) AS a, sin(i) > 0 AS y FROM generate_series(1, 9000) i",
+}
+
+
+@pytest.mark.parametrize("query", VIEWS.values(), ids=VIEWS)
 def test_a_view_is_dealt_out_without_python(greenplum, points, table, query):
     db, view = greenplum, table("dealt", f"AS {query}", "VIEW")
     with db.connection.transaction(force_rollback=True):
@@ -69,6 +72,14 @@ def test_a_view_is_dealt_out_without_python(greenplum, points, table, query):
             assert db.fit(model, view, "y", **TINY)["rows"] == 9000
         assert max(shards(db, "dealt_1")) < 1.1 * min(shards(db, "dealt_1"))
         assert db.state("dealt_1") == db.state("dealt_2")
+
+
+@pytest.mark.parametrize("query", VIEWS.values(), ids=VIEWS)
+def test_all_of_a_view_goes_to_a_single_worker(greenplum, configure, points, table, query):
+    configure(simulated_gpus=1)
+    view = table("undivided", f"AS {query}", "VIEW")
+    greenplum.fit("alone", view, "y", **TINY, device="gpu", max_gpus=1, gpu_fraction=1)
+    assert shards(greenplum, "alone") == [9000]
 
 
 def test_a_view_of_few_different_rows_is_still_spread_evenly(greenplum, points, table):

@@ -332,8 +332,9 @@ class Greenplum(Cluster):
         source, row, hashed = scan.source.sql, scan.row, scan.hashed
         workers = len(scan.stream["workers"])
         if workers == 1:
-            return source, row, "1"
-        if not hashed and await self._hash_spreads(scan):
+            # The planner moves a view's rows only by a volatile key, so this cannot be a constant.
+            hashed = "madgpu._hash('')"
+        elif not hashed and await self._hash_spreads(scan):
             source, row, hashed = _by_content(scan)
         if hashed:
             return source, row, f"({hashed} & {2**31 - 1}) % {workers} + 1"
