@@ -16,7 +16,7 @@ from madgpu.db.coordinator.training.merging import merge
 from madgpu.db.segment import dispatch
 from madgpu.db.segment.service import Loans
 from madgpu.protocol.typed import Reply, Request
-from madgpu.worker.workloads.keras.messages.training import PassResult, Score, Train
+from madgpu.worker.workloads.keras.messages.training import PassResult, Score, Tally, Train
 
 _SEGMENTS, _SEGMENTS_ON_A_HOST = 1000, 4
 _MODEL_BYTES = 51_000_000
@@ -59,7 +59,7 @@ async def _round(counting: _CountingCluster) -> list[Reply]:
     train = Train(2, 2**30, 256, even_batches=True, send="weights")
     each = {worker: replace(train, shard=worker) for worker in rows}
     await counting.call(each, await transfers.bring(cluster, state, rows))
-    tallies = [
+    tallies: list[Tally] = [
         {"rows": n, "known": 1.0 * n, "loss": n / 7, "of": {"accuracy": [n // 1.1, 1.0 * n]}}
         for n in rows.values()
     ]

@@ -64,7 +64,7 @@ class RowInput:
         """The scan goes on while these rows are consumed, so a later call raises their error."""
         scan = self._scan
         batch = scan.buffer.take() + more
-        scan.wait(min(_BACKLOG_BYTES, max(self._cache.room // 16, self._cache.chunk_bytes)))
+        scan.wait(min(_BACKLOG_BYTES, self._cache.room // 16))
         scan.backlog.append((scan.thread.submit(scan.consume, batch), len(batch)))
 
     def finish(self) -> None:

@@ -14,8 +14,10 @@ from typing import IO
 from madgpu.common import memory_file
 from madgpu.common.errors import DISK_FULL, MadgpuError
 
-# Rows are worked on in chunks of a tenth of the cache, within these bounds.
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 4 * 2**20, 16 * 2**20
+# Rows are worked on in chunks. Those under way, with their copies and results, take the memory of
+# this many.
+_CHUNKS = 7
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 2 * 2**20, 16 * 2**20
 
 
 class Cache:
@@ -24,8 +26,19 @@ class Cache:
     def __init__(self, directory: str, room: int) -> None:
         self.directory = directory
         self.room = room
-        self.chunk_bytes = min(max(room // 10, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        self._kept_for_chunks = 0
         self._files: list[IO[bytes]] = []
+
+    def keep_room_for_chunks(self) -> None:
+        """Keeps the files from taking all of the cache. Call it before there are any."""
+        self._kept_for_chunks = min(self.room // 5, _CHUNKS * _LARGEST_CHUNK)
+        self.room -= self._kept_for_chunks
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The chunks share what the files leave. Larger ones are read from disk faster."""
+        share = (self._kept_for_chunks + self.room) // _CHUNKS
+        return min(max(share, _SMALLEST_CHUNK), _LARGEST_CHUNK)
 
     def adopt(self, descriptor: int) -> IO[bytes]:
         self._files.append(os.fdopen(descriptor, "r+b"))

@@ -45,10 +45,8 @@ from madgpu.worker.workloads.keras.messages.datasets import (
 )
 from madgpu.worker.workloads.keras.messages.reading_ahead import TakeOver
 
-# Besides the rows, the cache must have room for the chunks that are being prepared and trained on.
-# Each row also takes some bytes for its hash or its key, and for its place in the rows' order.
-_WORKING_CHUNKS = 5
-_BOOKKEEPING_BYTES = 16
+# Each row also takes memory for its hash or its key, and for its place in the rows' order.
+_BOOKKEEPING_BYTES = 12
 
 
 class _Scan:
@@ -69,7 +67,8 @@ class _Scan:
         self.far_outside: Counter[str] = Counter()
         features = [] if request.dataset in ("train", "validation") else self.encoding.features
         self._ranged = [each for each in features if each.usual_range]
-        self.fingerprints = bytearray()
+        # Unlike an array, a file grows without being copied.
+        self.fingerprints = cache.in_memory("madgpu-hashes")
         self._multipliers = np.random.default_rng(0).integers(2**64, size=self.width, dtype="u8")
         self.reader = FieldReader(request, self.encoding, self.layout, job.launch.threads)
 
@@ -96,7 +95,7 @@ class _Scan:
         if self.text:
             self.text.append(b"\0".join([*kept, b""]))
         if self.labelled:
-            self.fingerprints += np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data
+            self.fingerprints.write(np.einsum("ij,j", rows.view(np.uint32), self._multipliers).data)
         self._cache.room -= _BOOKKEEPING_BYTES * len(rows)
         self.storage.append(rows.reshape(-1).view(np.uint8).data)
 
@@ -125,7 +124,7 @@ class Datasets:
 
     def __init__(self, job: Job) -> None:
         self._job, self._cache = job, job.cache
-        self._cache.room -= min(self._cache.room // 2, _WORKING_CHUNKS * self._cache.chunk_bytes)
+        self._cache.keep_room_for_chunks()
         self.shards: dict[str, Shard] = {}
         self._keys: RowKeys | None = None
         self._lent_positions: dict[str, int] = {}
@@ -153,13 +152,15 @@ class Datasets:
         del self._scan
         shard = replace(Shard.over(scan.storage, scan.layout, scan.text), unseen=scan.reader.unseen)
         self._keep(scan.request.dataset, shard, scan.encoding)
-        if request.shuffle:
-            # Rows arrive in no fixed order. Sorting them by a hash of their content makes a seed
-            # always give the same result.
-            done = 0
-            for part in in_order(np.frombuffer(scan.fingerprints, np.uint64)):
-                shard.positions[done : done + len(part)] = part
-                done += len(part)
+        with scan.fingerprints as file:
+            if request.shuffle and file.tell():
+                # Rows arrive in no fixed order. Sorting them by a hash of their content makes a
+                # seed always give the same result.
+                file.flush()
+                done = 0
+                for part in in_order(np.memmap(file, np.uint64, "r")):
+                    shard.positions[done : done + len(part)] = part
+                    done += len(part)
         decoded = scan.reader.decoded
         return RowCounts(
             len(shard.rows),
