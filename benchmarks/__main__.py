@@ -14,6 +14,7 @@ from psycopg.conninfo import make_conninfo
 
 from benchmarks import (
     background,
+    coordinator,
     dated_tables,
     expressions,
     functions,
@@ -44,6 +45,7 @@ _SECTIONS = {
         scale.images,
         pictures.pictures,
         rounds.rounds,
+        coordinator.coordinator,
         scale.large,
         scale.placement,
         raw_tables.trees,

@@ -15,7 +15,7 @@ from typing import Any
 
 from madgpu.common.errors import MadgpuError
 from madgpu.db import api
-from madgpu.db.coordinator.jobs import submission_ids
+from madgpu.db.coordinator.jobs import request_files, submission_ids
 from madgpu.db.expressions.functions import Expressions
 from madgpu.db.expressions.memo import Memos
 from madgpu.db.runtime.call import ERROR_PREFIX, Call, storable
@@ -145,6 +145,10 @@ class Extension:
     def count_submission(self, highest: int) -> int:
         with self._errors_as_sql():
             return submission_ids.next_id(self._session(), highest)
+
+    def own_requests(self, secret: str) -> str:
+        with self._errors_as_sql():
+            return self._direct.run(request_files.read(self._session(), secret))
 
     # On a segment
 

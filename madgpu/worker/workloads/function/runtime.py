@@ -31,6 +31,8 @@ _OUTPUT_BYTES = 2**20
 
 
 class FunctionRuntime(Runtime):
+    leaves_children = True
+
     @classmethod
     def preload(cls, backend: str | None) -> None:
         # Arrow imports its support for pandas when it is first given Python's values.
