@@ -15,6 +15,7 @@ from psycopg.conninfo import make_conninfo
 from benchmarks import (
     autofit_workers,
     background,
+    coordinator,
     dated_tables,
     expressions,
     functions,
@@ -45,6 +46,7 @@ _SECTIONS = {
         scale.images,
         pictures.pictures,
         rounds.rounds,
+        coordinator.coordinator,
         scale.large,
         scale.placement,
         raw_tables.trees,
