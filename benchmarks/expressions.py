@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 import subprocess
@@ -10,13 +11,14 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks import harness, workloads
+from benchmarks import bare_scoring, harness, workloads
 from benchmarks.harness import Bench, Connection, report, timed, value
 
 _ROWS = 100_000
 # The run must last much longer than each connection takes to import madgpu.
 _CONNECTIONS, _SECONDS = 50, 40
 _ALL = "SELECT avg(madgpu.predict_probability('bench_model', s, '1')) FROM scored s"
+_ALL_BARE = "SELECT avg(bare_probability(to_json(s))) FROM scored s"
 _BY_KEY = "SELECT madgpu.predict_class('bench_model', s) FROM scored s WHERE id = {}"
 _BY_JSON = "SELECT madgpu.predict_class('bench_model', %s::jsonb)"
 
@@ -105,6 +107,22 @@ def expressions(bench: Bench) -> None:
     report("seconds to a new connection's first row", median(seconds), 1, "from a cold host")
     with bench.connect() as connection:
         _one_row(connection)
-        scan = median(timed(lambda: value(connection, _ALL)) for _ in range(bench.runs))
-    report(f"seconds for {_ROWS} rows", scan, _ROWS / 5000, f"{_ROWS / scan:.0f} rows a second")
     _many_connections(bench)
+
+
+def expression_scan(bench: Bench) -> None:
+    """A whole table by expression, against a bare PL/Python function."""
+    with bench.connect() as connection:
+        _prepare(connection)
+        harness.fit(connection, "scored", epochs=1, batch_size=1024)
+        bare_scoring.create_function(connection)
+
+        def both(condition: str) -> list[float]:
+            queries = (f"{each} WHERE {condition}" for each in (_ALL, _ALL_BARE))
+            return [timed(functools.partial(value, connection, each)) for each in queries]
+
+        # The first rows start the processes.
+        both("id <= 100")
+        ours, bare = map(median, zip(*(both("true") for _ in range(bench.runs))))
+    detail = f"{ours:.1f} s against {bare:.1f} s, which is {_ROWS / ours:.0f} rows a second"
+    report(f"{_ROWS} rows, against a bare function", ours / bare, 2, detail)

@@ -21,6 +21,9 @@ from madgpu.scorer.row_format import Status
 # A scorer may have died, or been stopped because it was idle or its memory was needed. Scoring has
 # no side effects, so the row is then sent to a new scorer.
 _ATTEMPTS = 3
+# These are plain integers, because working with an enum takes about as long as sending a row.
+_FAILED = int(Status.FAILED)
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 class ScoringService(ForkServer):
@@ -36,26 +39,31 @@ class _Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self._poller = select.poll()
-        self._poller.register(connection, select.POLLIN)
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
+        self._poll = poller.poll
 
     async def readable(self, pause: Pause) -> None:
-        while not self._poller.poll(POLL_MS):
+        await self._ready(select.POLLIN, pause)
+
+    async def _ready(self, event: int, pause: Pause) -> None:
+        poller = select.poll()
+        poller.register(self.socket, event)
+        while not poller.poll(POLL_MS):
             await pause()
 
     async def exchange(self, row: bytes, size: int, pause: Pause) -> bytes:
-        rest = memoryview(row)
-        while rest:
+        rest: bytes | memoryview = row
+        while True:
             try:
-                rest = rest[self.socket.send(rest, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
+                if (sent := self.socket.send(rest, _AT_ONCE)) == len(rest):
+                    break
+                rest = memoryview(rest)[sent:]
             except BlockingIOError:
-                writable = select.poll()
-                writable.register(self.socket, select.POLLOUT)
-                if not writable.poll(POLL_MS):
-                    await pause()
+                await self._ready(select.POLLOUT, pause)
         reply = b""
         while len(reply) < size:
-            if not self._poller.poll(POLL_MS):
+            if not self._poll(POLL_MS):
                 await pause()
                 continue
             if not (part := self.socket.recv(size - len(reply))):
@@ -96,7 +104,7 @@ class Scorer:
             try:
                 channel = channel or await self._open(pause)
                 reply = await channel.exchange(row, self._reply_bytes, pause)
-                if reply[0] == Status.FAILED:
+                if reply[0] == _FAILED:
                     protocol.receive(channel.socket).raise_if_error()
                 self._channel, channel = channel, None
                 return reply[0], array.array("d", reply[1:]).tolist()

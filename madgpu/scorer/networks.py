@@ -30,12 +30,14 @@ class Network(NamedTuple):
     runtime: str
     # The reason why Keras runs the network, or None if ONNX Runtime runs it.
     refusal: str | None = None
+    # For the default network, which can be written into a larger graph: its form and its weights.
+    perceptron: tuple[perceptrons.Perceptron, list[NDArray[Any]]] | None = None
 
 
 class Converted(Exception):
     """The network's graph is now in the cache, and a new process should load it from there.
 
-    This process has imported protobuf or TensorFlow for that, and cannot free their memory.
+    This process may have imported TensorFlow for that, and cannot free its memory.
     """
 
 
@@ -116,7 +118,7 @@ def _load_perceptron(
         raise Converted
     weights = _weights(file, [(shape, "float32") for shape in perceptron.weight_shapes])
     forward = onnx_runtime.forward_of(found[1], weights, fed=True)
-    return Network(forward, [_ids([], [], [])], "onnx")
+    return Network(forward, [_ids([], [], [])], "onnx", perceptron=(perceptron, weights))
 
 
 def load(

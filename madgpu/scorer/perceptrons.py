@@ -6,13 +6,14 @@ width.
 
 from __future__ import annotations
 
-import importlib.metadata
-import runpy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from madgpu.model.architecture.perceptron import HIDDEN_UNITS, default_architecture
 from madgpu.model.architecture.wiring import Head
+from madgpu.model.encoders import graph
+from madgpu.model.encoders.graph import Tensor
 from madgpu.protocol import Header
+from madgpu.worker.workloads.keras import onnx_runtime
 
 # The ONNX operator of each last activation.
 _OPERATORS = {
@@ -22,8 +23,6 @@ _OPERATORS = {
     "softplus": "Softplus",
 }
 ACTIVATIONS = tuple(_OPERATORS)
-# Every supported release of ONNX Runtime takes these versions.
-_OPSET, _IR_VERSION = 18, 8
 # These settings do not change what a trained layer computes.
 _IGNORED = ("name", "units", "shape", "batch_shape", "kernel_initializer", "bias_initializer")
 
@@ -57,31 +56,19 @@ def recognize(architecture: Header, shapes: list[list[int]]) -> Perceptron | Non
     return None
 
 
-def _onnx_messages() -> dict[str, Any]:
-    """The protobuf classes of ONNX's format. Importing the whole package takes most of a second."""
-    package = importlib.metadata.distribution("onnx")
-    return runpy.run_path(str(package.locate_file("onnx/onnx_ml_pb2.py")))
+def write(last_activation: str, rows: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Returns the network's output, and the inputs for each layer's kernel and bias."""
+    values, weights = rows, []
+    for n, operator in enumerate(["Relu" for _ in HIDDEN_UNITS] + [_OPERATORS[last_activation]]):
+        kernel = graph.input_of(f"kernel_{n}", "float", [f"inputs_{n}", f"units_{n}"])
+        bias = graph.input_of(f"bias_{n}", "float", [f"units_{n}"])
+        weights += [kernel, bias]
+        values = values.apply("Gemm", kernel, bias).apply(operator)
+    return values, weights
 
 
 def build_graph(last_activation: str) -> bytes:
-    """The graph's inputs are the rows, and then each layer's kernel and bias."""
-    messages = _onnx_messages()
-
-    def declared(name: str, axes: int) -> Header:
-        tensor = {"elem_type": messages["TensorProto"].FLOAT, "shape": {"dim": [{}] * axes}}
-        return {"name": name, "type": {"tensor_type": tensor}}
-
-    values = "rows"
-    inputs, nodes = [declared(values, 2)], []
-    operators = ["Relu" for _ in HIDDEN_UNITS] + [_OPERATORS[last_activation]]
-    for layer, operator in enumerate(operators):
-        kernel, bias, sums = f"kernel_{layer}", f"bias_{layer}", f"sums_{layer}"
-        inputs += [declared(kernel, 2), declared(bias, 1)]
-        nodes.append({"op_type": "Gemm", "input": [values, kernel, bias], "output": [sums]})
-        values = f"outputs_{layer}"
-        nodes.append({"op_type": operator, "input": [sums], "output": [values]})
-    graph = {"name": "perceptron", "node": nodes, "input": inputs, "output": [declared(values, 2)]}
-    model = messages["ModelProto"](
-        graph=graph, opset_import=[{"version": _OPSET}], ir_version=_IR_VERSION
-    )
-    return bytes(model.SerializeToString())
+    """The graph's inputs are the rows, and then the weights."""
+    rows = graph.input_of("rows", "float", ["rows", "features"])
+    output, weights = write(last_activation, rows)
+    return onnx_runtime.file_of(graph.described([rows, *weights], {"output": output}))

@@ -6,6 +6,7 @@ The scoring service hands it their connections.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import mmap
@@ -18,7 +19,6 @@ import numpy as np
 
 from madgpu import protocol
 from madgpu.model.description import Model
-from madgpu.model.encoders import raw
 from madgpu.model.exchange.imported_sequences import take_sequences
 from madgpu.model.row_layout import RowLayout
 from madgpu.protocol import Message
@@ -27,21 +27,30 @@ from madgpu.scorer import networks, row_format
 from madgpu.scorer.messages import OpenScorer, ScorerOpened
 from madgpu.scorer.model_cache import ModelCache
 from madgpu.scorer.row_format import Status
+from madgpu.scorer.row_graphs import RowGraphs
 from madgpu.worker import failures
 from madgpu.worker.workloads.keras.data.answers import answers_for
 from madgpu.worker.workloads.keras.data.batches import Batcher
-from madgpu.worker.workloads.keras.data.decoders import decoder_class
-from madgpu.worker.workloads.keras.predictor import Predictor
+from madgpu.worker.workloads.keras.data.input_graph import InputGraph
 
 # A database process that stops in the middle of a row must not hold up the others for long.
 _PATIENCE = struct.pack("ll", 2, 0)
+_MOST_LAYOUTS = 8
+# Without a limit, each wait would allocate room for a thousand events.
+_MOST_EVENTS = 32
+# These save time in each row.
+_BYTES, _ANSWERED = [bytes([n]) for n in range(256)], int(Status.ANSWERED)
 
 
-def _received(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    if size and connection.recv_into(data, 0, socket.MSG_WAITALL) < size:
+def _fill(connection: socket.socket, buffer: memoryview) -> None:
+    if buffer and connection.recv_into(buffer, 0, socket.MSG_WAITALL) < len(buffer):
         raise ConnectionResetError("the database process has gone")
-    return data
+
+
+def _field(connection: socket.socket) -> bytes:
+    _fill(connection, length := memoryview(bytearray(row_format.LENGTH.size)))
+    _fill(connection, field := memoryview(bytearray(*row_format.LENGTH.unpack(length))))
+    return bytes(field)
 
 
 class Activity:
@@ -87,67 +96,51 @@ class Scorer:
             values[0, ids.positions] = np.clip(0, ids.low, ids.high)
         outputs = network.forward([x.reshape(1, *shape) for x, shape in zip(zeros, shapes)])
         output_shapes = [list(each.shape[1:]) for each in outputs]
-        self._answers = answers_for(encoding, architecture, model.compile, output_shapes)
-        batcher = Batcher(encoding, architecture, network.ids, self._answers)
-        self._decoders = {e.name: decoder_class(e)(e) for e in raw.decoded_among(encoding.features)}
-        self._predictor = Predictor(network.forward, batcher)
+        answers = answers_for(encoding, architecture, model.compile, output_shapes)
+        batcher = Batcher(encoding, architecture, network.ids, answers)
+        self._written = functools.partial(InputGraph, batcher, shapes, network.ids)
+        self._network, self._answers = network, answers
+        self._graphs: dict[str, RowGraphs] = {}
+        self._graphs_for(request)
         answer_shapes = [
             [len(each.label.classes)] if each.label.has_classes else each.value_shape
-            for each in self._answers
+            for each in answers
         ]
         self.greeting = ScorerOpened(answer_shapes, network.runtime, network.refusal).to_message()
-        self._are_classes = [each.label.has_classes for each in self._answers]
         self._no_numbers = bytes(8 * sum(map(math.prod, answer_shapes)))
 
-    def _decoded(self, row: bytearray, layout: RowLayout, fields: list[bytes]) -> int:
-        """Decodes the raw fields into their places in the row, and returns flags for its status."""
-        slots, flags = np.frombuffer(row, np.float32), 0
-        for name, field in zip(layout.names("raw"), fields):
-            own = slots[layout.slices[name]]
-            flags |= row_format.UNREADABLE if self._decoders[name].decode(field, own) else 0
-            flags |= row_format.CUT if own[0] == raw.CUT else 0
-        return flags
+    def _graphs_for(self, request: OpenScorer) -> RowGraphs:
+        """Connections with the same layout share their graphs, since rows are scored one by one."""
+        layout = RowLayout(request.layout)
+        if (key := repr(layout.columns)) not in self._graphs:
+            if len(self._graphs) == _MOST_LAYOUTS:
+                del self._graphs[next(iter(self._graphs))]
+            written = self._written(layout)
+            self._graphs[key] = RowGraphs(layout, written, self._network, self._answers)
+        return self._graphs[key]
 
-    def _reply(self, row: bytearray, layout: RowLayout, fields: list[bytes]) -> bytes:
-        predictor, flags = self._predictor, self._decoded(row, layout, fields) if fields else 0
-        outputs, answered = predictor.outputs(np.frombuffer(row, np.float32)[None], layout)
-        if not answered[0]:
-            status = Status.NOT_FINITE if predictor.not_finite else Status.INCOMPLETE
-            status = Status.BAD_ID if predictor.bad_ids else status
-            predictor.bad_ids, predictor.not_finite = {}, 0
-            return bytes([status | flags]) + self._no_numbers
-        reply = bytes([Status.ANSWERED | flags])
-        for answer, is_class, output in zip(self._answers, self._are_classes, outputs):
-            numbers = answer.by_class(output) if is_class else answer.values(output)
-            reply += numbers.astype(np.float64).tobytes()
-        return reply
-
-    def _answer(self, connection: socket.socket, layout: RowLayout) -> None:
-        row = _received(connection, 4 * layout.sections["raw"].start).ljust(4 * layout.width, b"\0")
-        fields = [
-            bytes(
-                _received(
-                    connection,
-                    *row_format.LENGTH.unpack(_received(connection, row_format.LENGTH.size)),
-                )
-            )
-            for _ in self._decoders
-        ]
+    def _answer(self, connection: socket.socket, graphs: RowGraphs) -> None:
+        _fill(connection, graphs.received)
+        fields = [_field(connection) for _ in range(graphs.fields)] if graphs.fields else ()
         try:
-            reply = self._reply(row, layout, fields)
+            flags = graphs.decode(fields) if fields else 0
+            if (fault := graphs.score()) is None:
+                reply = _BYTES[_ANSWERED | flags] + graphs.numbers
+            else:
+                reply = _BYTES[fault | flags] + self._no_numbers
         except Exception as error:
             message = protocol.encode(Message.of_error(failures.explain(error)))
-            reply = bytes([Status.FAILED]) + self._no_numbers + message
+            reply = _BYTES[Status.FAILED] + self._no_numbers + message
         connection.sendall(reply)
 
     def serve(self, service: socket.socket, activity: Activity) -> None:
         """Answers rows until the scoring service has gone, and then raises OSError."""
-        clients: dict[int, tuple[socket.socket, RowLayout]] = {}
+        clients: dict[int, tuple[socket.socket, RowGraphs]] = {}
         poller = select.epoll()
         poller.register(service, select.EPOLLIN)
         while True:
             activity.last_used = time.monotonic()
-            ready = poller.poll()
+            ready = poller.poll(-1, _MOST_EVENTS)
             activity.last_used = math.inf
             for descriptor, _ in ready:
                 if descriptor not in clients:
@@ -155,8 +148,8 @@ class Scorer:
                     connection = socket.socket(fileno=message.descriptors[0])
                     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                         connection.setsockopt(socket.SOL_SOCKET, option, _PATIENCE)
-                    layout = RowLayout(parse(message, OpenScorer).layout)
-                    clients[connection.fileno()] = connection, layout
+                    graphs = self._graphs_for(parse(message, OpenScorer))
+                    clients[connection.fileno()] = connection, graphs
                     poller.register(connection, select.EPOLLIN)
                     with contextlib.suppress(OSError):
                         protocol.send(connection, self.greeting)

@@ -29,6 +29,7 @@ from madgpu.scorer.row_format import CUT, UNREADABLE, Status
 
 # Each channel keeps a socket to a scorer open, so their number is limited.
 _MOST_CHANNELS = 3
+_FLAGS, _ANSWERED = CUT | UNREADABLE, int(Status.ANSWERED)
 
 
 class _Channel(NamedTuple):
@@ -154,8 +155,8 @@ class OpenModel:
                 f"Keras scores this model, which is slower and takes more memory: {scorer.refusal}"
             )
             scorer.refusal = None
-        decoding, status = status & (CUT | UNREADABLE), status & ~(CUT | UNREADABLE)
-        labels = self.model.encoding.labels if status == Status.ANSWERED else []
+        decoding, status = status & _FLAGS, status & ~_FLAGS
+        labels = self.model.encoding.labels if status == _ANSWERED else []
         return Scored(status, outputs.split(labels, scorer.shapes, numbers), oddities, decoding)
 
     def close(self) -> None:

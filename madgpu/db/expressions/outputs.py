@@ -39,6 +39,8 @@ def _probability(number: float) -> float:
 def split(
     labels: Sequence[Encoder], shapes: Sequence[list[int]], numbers: Sequence[float]
 ) -> list[Output]:
+    if len(labels) == 1:
+        return [Output(labels[0], shapes[0], numbers)]
     outputs, start = [], 0
     for label, shape in zip(labels, shapes):
         end = start + math.prod(shape)

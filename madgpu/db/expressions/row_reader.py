@@ -6,9 +6,11 @@ In a scan, SQL and the worker's `FieldReader` do this work.
 from __future__ import annotations
 
 import array
+import itertools
 import json
+import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -125,7 +127,6 @@ class _Field(NamedTuple):
     name: str
     path: list[str]
     parse: parsing.Parser
-    is_double: bool
     # Whether SQL must read the value first.
     by_sql: bool
     # This is set for a category in a subquery's row. It is the class that the values should have,
@@ -133,6 +134,28 @@ class _Field(NamedTuple):
     usual_class: type | None
     encoder: Encoder
     column: Column
+
+    @property
+    def is_plain_number(self) -> bool:
+        """Whether `parse` gives nothing but the value of a JSON number."""
+        is_one = self.encoder.takes_number_as_is and self.encoder.size == 1
+        return is_one and not (self.path or self.by_sql)
+
+
+class _Run(NamedTuple):
+    """Adjacent fields. If all are plain numbers, `numbers` gets their values in one call."""
+
+    fields: list[_Field]
+    numbers: Callable[[Document], Sequence[Any]] | None
+
+
+def _runs(fields: Sequence[_Field]) -> list[_Run]:
+    runs = []
+    for are_plain, group in itertools.groupby(fields, lambda each: each.is_plain_number):
+        own = list(group)
+        names = [each.name for each in own]
+        runs.append(_Run(own, operator.itemgetter(*names) if are_plain and names[1:] else None))
+    return runs
 
 
 class RowReader:
@@ -154,26 +177,26 @@ class RowReader:
         )
         by_name = {each.name: each for each in features}
         self._raw = decoded_among(features)
-        self._fields: list[_Field] = []
         self._retyped: dict[tuple[str, type], _Field] = {}
-        # The categorical features, each with its position among the float32 values.
+        # The categorical features, each with its position among the row's values.
         self._categories: list[tuple[Encoder, int]] = []
-        # The features that have a usual range. Each comes with whether it is float64, its position
-        # among the values of that type, and the bounds within which no value is reported.
-        self._ranges: list[tuple[Encoder, bool, int, float, float, float]] = []
-        # How many float64 (True) and float32 (False) values come before the current feature.
-        before = {False: 0, True: 0}
+        # The features that have a usual range. Each comes with its position, and the bounds within
+        # which no value is reported.
+        self._ranges: list[tuple[Encoder, int, float, float, float]] = []
+        fields, place = [], 0
         for each in (by_name[name] for name in layout.slices if layout.wires[name] != "raw"):
             field = self._field(each, columns[each.column_name], trusted)
-            place = before[field.is_double]
-            before[field.is_double] += each.wire_size
             if each.gives_one_code:
                 self._categories.append((each, place))
                 if of_subquery:
                     field = field._replace(usual_class=_CLASSES.get(each.family or ""))
             if bounds := each.usual_range:
-                self._ranges.append((each, field.is_double, place, *bounds, each.least_usual_size))
-            self._fields.append(field)
+                self._ranges.append((each, place, *bounds, each.least_usual_size))
+            fields.append(field)
+            place += each.wire_size
+        self._runs = _runs(fields)
+        # A row's values begin with this many of float64.
+        self._doubles = layout.sections["doubles"].stop // 2
         self._of_several_axes = [
             each for each in features if len(each.shape or []) > 1 and not each.is_decoded
         ]
@@ -185,8 +208,7 @@ class RowReader:
         )
         assert parse
         parse = encoder.with_notation(parse)
-        is_double = self.layout.wires[encoder.name] == "doubles"
-        return _Field(column.name, encoder.path, parse, is_double, not own, None, encoder, column)
+        return _Field(column.name, encoder.path, parse, not own, None, encoder, column)
 
     def _field_for(self, session: Session, memo: Memo, field: _Field, value: Any) -> _Field:
         """Returns a field that reads the value as if it came from a column of the value's type."""
@@ -209,23 +231,26 @@ class RowReader:
 
         `zone` is the caller's time zone.
         """
-        doubles: list[float] = []
-        singles: list[float] = []
+        values: list[float] = []
         try:
-            for field in self._fields:
-                name, path, parse, is_double, by_sql, usual_class, _, _ = field
-                value = document[name]
-                if path:
-                    value = self._member(value, path)
-                elif usual_class and type(value) is not usual_class:
-                    field = self._field_for(session, memo, field, value)
-                    parse, by_sql = field.parse, field.by_sql
-                if by_sql and value is not None:
-                    value = await self._through_sql(session, memo, field, value, zone)
-                try:
-                    (doubles if is_double else singles).extend(parse(value))
-                except parsing.NeedsZone as time:
-                    doubles.append(await time_zones.cast(session, memo, time, zone))
+            for fields, numbers in self._runs:
+                if numbers and (found := _plain_numbers(numbers, document)):
+                    values += found
+                    continue
+                for field in fields:
+                    name, path, parse, by_sql, usual_class, _, _ = field
+                    value = document[name]
+                    if path:
+                        value = self._member(value, path)
+                    elif usual_class and type(value) is not usual_class:
+                        field = self._field_for(session, memo, field, value)
+                        parse, by_sql = field.parse, field.by_sql
+                    if by_sql and value is not None:
+                        value = await self._through_sql(session, memo, field, value, zone)
+                    try:
+                        values += parse(value)
+                    except parsing.NeedsZone as time:
+                        values.append(await time_zones.cast(session, memo, time, zone))
             ending = b""
             for encoder in self._raw:
                 name = encoder.column_name
@@ -242,19 +267,19 @@ class RowReader:
             change = changes.of_shape(each, _first_lengths(document[each.column_name]))
             if change and memo.is_new((self, each.name)):
                 session.notice(f"column {quote(each.column_name)} of the input {change}")
-        packed = array.array("d", doubles).tobytes() + array.array("f", singles).tobytes()
-        return packed + ending, self._oddities(doubles, singles)
+        doubles = array.array("d", values[: self._doubles]).tobytes()
+        singles = array.array("f", values[self._doubles :]).tobytes()
+        return doubles + singles + ending, self._oddities(values)
 
-    def _oddities(self, doubles: list[float], singles: list[float]) -> list[Oddity]:
-        found: list[Oddity] = [
-            (each, changes.of_categories)
-            for each, place in self._categories
-            if singles[place] == UNSEEN
-        ]
-        for each, is_double, place, low, high, least in self._ranges:
-            value = doubles[place] if is_double else singles[place]
+    def _oddities(self, values: list[float]) -> list[Oddity]:
+        found: list[Oddity] = []
+        for each, place in self._categories:
+            if values[place] == UNSEEN:
+                found.append((each, changes.of_categories))
+        for each, place, low, high, least in self._ranges:
+            value = values[place]
             # For most values, these comparisons save the call of `is_far_outside`.
-            is_usual = low <= value <= high and not 0 < abs(value) < least
+            is_usual = low <= value <= high and (value >= least or value <= -least or not value)
             if not is_usual and each.is_far_outside(value):
                 found.append((each, changes.of_range))
         return found
@@ -275,6 +300,15 @@ class RowReader:
             column = replace(field.column, zone=zone)
             known[literal] = await sql_values.plain_value(session, field.encoder, column, literal)
         return known[literal]
+
+
+def _plain_numbers(get: Callable[[Document], Sequence[Any]], document: Document) -> list[float]:
+    """Returns an empty list unless all the values are there, and are numbers."""
+    try:
+        values = get(document)
+    except KeyError:
+        return []
+    return list(map(float, values)) if set(map(type, values)) == {parsing.Number} else []
 
 
 def _first_lengths(value: Any) -> list[int]:

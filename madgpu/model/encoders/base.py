@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Optional
 
 from madgpu.common.columns import Column, Type
+from madgpu.model.encoders.formulas import Formula
 from madgpu.model.encoders.notations import NOTATIONS
 from madgpu.model.encoders.parsing import Parser
 from madgpu.model.encoders.reading import is_textual, json_text
@@ -100,6 +101,8 @@ class Encoder(abc.ABC):
     expects_unseen: ClassVar[bool] = False
     # Whether `expand` treats each value separately, so that one call can serve several columns.
     is_elementwise: ClassVar[bool] = False
+    # Whether `parser` gives a JSON number's own value, if the encoder reads one number.
+    takes_number_as_is: ClassVar[bool] = False
     # Whether a warm start of autofit's model may give the feature more inputs: see `grown`.
     grows: ClassVar[bool] = False
     # As a label: whether a prediction is one of `classes`, and not a number.
@@ -392,6 +395,18 @@ class Encoder(abc.ABC):
         present = abs(values) < LARGEST
         expanded = self.expand(np.where(present, values, np.nan))
         return np.hstack([expanded, ~present.all(axis=1, keepdims=True)]) if self.flag else expanded
+
+    def formulas(self) -> list[Formula] | None:
+        """Says what `expand` computes, for an ONNX graph. It is None if ONNX cannot express that.
+
+        A scorer then calls `encode` for each row, and the column cannot be an ONNX file's input.
+        """
+        return None
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        """What `formulas` get in place of a missing value: one number, or one for each value."""
+        return [0.0]
 
     @abc.abstractmethod
     def describe(self) -> str:

@@ -23,6 +23,7 @@ from madgpu.model.encoders.base import (
     Statistic,
     Wire,
 )
+from madgpu.model.encoders.formulas import Formula, equal_to
 from madgpu.model.encoders.reading import DATED, as_time, is_textual
 
 # The code of a value that the model lacks.
@@ -207,6 +208,13 @@ class Categories(Encoder):
     def expand(self, values: Array) -> Array:
         """Gives a one-hot encoding, in which an unseen value is all zeros."""
         return (values == range(len(self.values))).astype("float32")
+
+    def formulas(self) -> list[Formula]:
+        return [Formula(equal_to, [0] * len(self.values), [range(len(self.values))])]
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        return [UNSEEN]
 
     def fit_scaling(
         self, column: Column, scale: str | float, shards: Measured

@@ -12,6 +12,8 @@ from madgpu.common import limits
 from madgpu.common.columns import Column
 from madgpu.model.encoders.base import Array, BranchSpec, Encoder, Measured, Request, numpy
 from madgpu.model.encoders.categories import Categories
+from madgpu.model.encoders.formulas import Formula, Values, equal_to
+from madgpu.model.encoders.graph import Tensor, constant
 
 # A value with this many training rows is common.
 _COMMON = 5
@@ -87,6 +89,9 @@ class FrequentCategories(Categories):
     def expand(self, values: Array) -> Array:
         return (self._numbered(values) == range(1, self.kept + 1)).astype("float32")
 
+    def formulas(self) -> list[Formula]:
+        return [Formula(equal_to, [0] * self.kept, [self._kept_codes()])]
+
     def elements_sql(self, column: Column) -> str | None:
         """For a column of arrays: SQL that gives a row for each element. Otherwise None."""
         return None
@@ -110,12 +115,12 @@ class FrequentCategories(Categories):
         seen.learn(shards)
         return replace(self, rare=sorted(set(self.rare) & set(seen.rare)))
 
-    def _kept_codes(self) -> list[Hashable]:
+    def _kept_codes(self) -> list[int]:
         rare = set(self.rare)
         return [code for code in range(len(self.values)) if code not in rare]
 
     def input_meanings(self) -> list[Hashable]:
-        return self._kept_codes()
+        return [*self._kept_codes()]
 
     def describe(self) -> str:
         return f"one-hot over {self.kept} values; rare and unseen ones share a bucket"
@@ -170,6 +175,12 @@ class EmbeddedCategories(FrequentCategories):
 
     def expand(self, values: Array) -> Array:
         return self._numbered(values).astype("float32")
+
+    def formulas(self) -> list[Formula]:
+        def numbered(values: Values) -> Tensor:
+            return constant(self._numbers.tolist(), "double").take(values.filled.cast("int64"), 0)
+
+        return [Formula(numbered, [0])]
 
     def describe(self) -> str:
         return f"an embedding of {self.kept} values, numbered from 1; rare and unseen ones are 0"

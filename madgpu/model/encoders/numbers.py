@@ -26,6 +26,8 @@ from madgpu.model.encoders.base import (
     numpy,
 )
 from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.formulas import Formula, Values, unchanged
+from madgpu.model.encoders.graph import Tensor
 from madgpu.model.encoders.reading import as_numbers, is_textual, text_as_number
 
 # Arrays larger than this, and arrays of several axes, are taken for images or signals. Scaling each
@@ -111,6 +113,7 @@ class Numeric(Encoder):
     reads_keys = True
     shaped_by: ClassVar[tuple[str, ...]] = ("scale",)
     takes_column_shape = True
+    takes_number_as_is = True
 
     # For a scalar that varied in training: both bounds of `usual_range`, then `least_usual_size`.
     usual: list[float] = field(default_factory=list)
@@ -302,6 +305,13 @@ class Numbers(Numeric):
             values = np.where(np.isnan(values), np.array(self.stand_in, values.dtype), values)
         return values.astype("float32", copy=False) if self.rounded else values
 
+    def formulas(self) -> list[Formula]:
+        return [Formula(_as_single if self.rounded else unchanged, range(self.size))]
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        return self.stand_in or super().stand_ins
+
     def standardize(self, summary: Summary, column: Column) -> None:
         self.mean, self.divisor = summary.mean, summary.deviation
         if not self.shape and not self.imputes and summary.deviation[0]:
@@ -370,6 +380,10 @@ class Numbers(Numeric):
     def check_stored(self) -> None:
         super().check_stored()
         self._check_by_element(self.mean, self.divisor, self.stand_in)
+
+
+def _as_single(values: Values) -> Tensor:
+    return values.filled.as_single()
 
 
 def as_quantity(label: Encoder) -> Numbers | None:

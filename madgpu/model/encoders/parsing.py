@@ -17,6 +17,9 @@ Parser = Callable[[Any], Sequence[float]]
 Moment = tuple[float, bool]
 
 DAY = 86_400
+DAYS_IN_400_YEARS = 146_097
+# The number of days from then until 1970.
+DAYS_FROM_MARCH_OF_YEAR_0 = 719_468
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _CLOCK = r"(\d?\d):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?(Z|UTC|[-+]\d\d(?::?[0-5]\d){0,2})?"
@@ -25,11 +28,12 @@ _TIMESTAMP = re.compile(rf"(\d{{4,7}})-(\d\d)-(\d\d)(?:[T ]{_CLOCK})?( BC)?", re
 _NUMBER = re.compile(reading.NUMBER)
 _TIME_IN_TEXT = re.compile(reading.TIME_OF_DAY)
 _TIMESTAMP_IN_TEXT = re.compile(reading.TIMESTAMP)
-_DAYS_IN_400_YEARS = 146_097
 
 
 class Number(str):
     """A JSON number that keeps all its digits as text, because it may be a category."""
+
+    __slots__ = ()
 
 
 class WrongType(Exception):
@@ -129,7 +133,7 @@ def instant(value: Any) -> Moment:
             # Python's dates have a narrower range than SQL's, but the calendar repeats.
             cycles, within = divmod((1 - int(year) if before_christ else int(year)) - 1970, 400)
             date = datetime.date(1970 + within, int(month), int(day))
-            days = cycles * _DAYS_IN_400_YEARS + (date - datetime.date(1970, 1, 1)).days
+            days = cycles * DAYS_IN_400_YEARS + (date - datetime.date(1970, 1, 1)).days
             return days * DAY + _clock(*clock), bool(clock[-1])
     except ValueError:
         pass

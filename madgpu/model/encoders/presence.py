@@ -10,6 +10,7 @@ from typing import Any
 from madgpu.common.columns import BOOLEAN, FLOATS, TEXT, Column
 from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import Array, Encoder, Statistic, Wire
+from madgpu.model.encoders.formulas import Formula, unchanged
 from madgpu.model.encoders.reading import BLANKS, is_textual, matches, trimmed
 
 _JSON_WITHOUT_VALUE = r'null|"(?: |\\[trn])*"'
@@ -77,6 +78,9 @@ class Presence(Encoder):
 
     def expand(self, values: Array) -> Array:
         return values
+
+    def formulas(self) -> list[Formula]:
+        return [Formula(unchanged, [0])]
 
     def describe(self) -> str:
         return "only whether it has a value"

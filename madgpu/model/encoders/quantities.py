@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from madgpu.model.encoders import ranges
 from madgpu.model.encoders.base import Array, Measured, Request, Statistic, are_finite, numpy
 from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.formulas import Formula, Values
+from madgpu.model.encoders.graph import Tensor
 from madgpu.model.encoders.numbers import Numeric, in_words
 
 # These apply to a regression. An error from an outlier is squared, so the clipping is tighter. But
 # the label may follow a feature's long tail, so a second input keeps the tail. That input is scaled
 # down, which makes it cost the network more to use.
 _REGRESSION_BOUND, _TAIL_SCALE, _LONGEST_TAIL = 1.0, 0.25, 30
+# A scaled value is cut to this size, so that its square is finite.
+_FAR = 1e9
 
 
 @dataclass
@@ -91,17 +96,37 @@ class Quantities(Numeric):
         median, spread = np.array(self.median), np.array(self.spread)
         values = np.where(np.isnan(values), median, values)
         with np.errstate(over="ignore"):
-            scaled = ((values - median) / np.where(spread > 0, spread, np.inf)).clip(-1e9, 1e9)
+            scaled = ((values - median) / np.where(spread > 0, spread, np.inf)).clip(-_FAR, _FAR)
             parts = [scaled / np.sqrt(1 + (scaled / self.bound) ** 2)]
             if self.tail:
                 parts.append(scaled.clip(*self.tail) * _TAIL_SCALE)
             if self.edges:
                 starts, widths = np.array(self.edges[:-1]), np.diff(self.edges)
                 filled, usual = (((x - starts) / widths).clip(0, 1) for x in (values, median))
-                # This factor makes a column's bins together vary about as much as one scaled
-                # number.
-                parts.append((filled - usual) * (2 / math.sqrt(len(widths) - self.later_bins)))
+                parts.append((filled - usual) * self._bin_scale)
         return np.hstack(parts)
+
+    @property
+    def _bin_scale(self) -> float:
+        """This factor makes a column's bins together vary about as much as one scaled number."""
+        return 2 / math.sqrt(len(self.edges) - 1 - self.later_bins)
+
+    def formulas(self) -> list[Formula]:
+        scaling = self.median, [each if each > 0 else math.inf for each in self.spread]
+        found = [Formula(_softly_clipped, range(self.size), [*scaling, [self.bound]])]
+        if self.tail:
+            found.append(Formula(_tail, [0], [*scaling, self.tail[:1], self.tail[1:]]))
+        if self.edges:
+            starts = self.edges[:-1]
+            widths = [end - start for start, end in zip(starts, self.edges[1:])]
+            usual = [min(max((self.median[0] - s) / w, 0), 1) for s, w in zip(starts, widths)]
+            constants = starts, widths, usual, [self._bin_scale]
+            found.append(Formula(_bin, [0] * len(starts), constants))
+        return found
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        return self.median
 
     def describe(self) -> str:
         if not any(self.spread):
@@ -128,3 +153,17 @@ class Quantities(Numeric):
             or self.later_bins not in range(max(1, len(edges) - 1))
         ):
             raise ValueError(f"bad bins of column {self.name!r}")
+
+
+def _softly_clipped(values: Values, median: Tensor, spread: Tensor, bound: Tensor) -> Tensor:
+    scaled = ((values.filled - median) / spread).clip(-_FAR, _FAR)
+    share = scaled / bound
+    return scaled / (share * share + 1).apply("Sqrt")
+
+
+def _tail(values: Values, median: Tensor, spread: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return ((values.filled - median) / spread).clip(low, high) * _TAIL_SCALE
+
+
+def _bin(values: Values, start: Tensor, width: Tensor, usual: Tensor, scale: Tensor) -> Tensor:
+    return (((values.filled - start) / width).clip(0, 1) - usual) * scale

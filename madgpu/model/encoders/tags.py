@@ -14,7 +14,9 @@ from madgpu.common.sql_names import quote
 from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import Array, Request, Statistic, numpy
 from madgpu.model.encoders.categories import UNSEEN, speller
+from madgpu.model.encoders.formulas import Formula, Values, unchanged
 from madgpu.model.encoders.frequent import FrequentCategories
+from madgpu.model.encoders.graph import Tensor
 from madgpu.model.encoders.reading import json_texts
 
 
@@ -95,8 +97,19 @@ class Tags(FrequentCategories):
         values = np.nan_to_num(values)
         return np.hstack([values[:, self._numbers > 0], np.log1p(values[:, -1:])])
 
+    def formulas(self) -> list[Formula]:
+        return [Formula(unchanged, self._kept_codes()), Formula(_log_length, [len(self.values)])]
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        return [0.0]
+
     def describe(self) -> str:
         return f"one input for each of {self.kept} frequent elements, and one for the length"
+
+
+def _log_length(values: Values) -> Tensor:
+    return (values.filled + 1).apply("Log")
 
 
 def _single_values(value: Any) -> list[Any]:

@@ -14,6 +14,8 @@ from madgpu.common.sql_names import quote
 from madgpu.model.encoders import parsing, ranges
 from madgpu.model.encoders.base import Array, Encoder, Measured, Request, numpy
 from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.formulas import Formula, Values
+from madgpu.model.encoders.graph import Tensor
 from madgpu.model.encoders.quantities import Quantities
 from madgpu.model.encoders.reading import OF_A_DAY, ZONED, as_seconds, is_textual
 
@@ -25,6 +27,48 @@ _NAMES = [part for part, count in _PARTS.items() for _ in range(count)]
 # The number of leading indicators that are hours and weekdays, and that number with the months.
 SHORT_CYCLES, CYCLES_WITH_MONTHS = 31, 43
 _TREND_BINS = 48
+
+
+def _if_present(values: Values, result: Tensor) -> Tensor:
+    return result.cast("double").where(values.is_present, 0)
+
+
+def _is_in_step(values: Values, length: Tensor, steps: Tensor, wanted: Tensor) -> Tensor:
+    """Whether a time is in the wanted step of a cycle that began with 1970."""
+    return _if_present(values, (values.filled // length % steps).equals(wanted))
+
+
+def _month_and_day(seconds: Tensor) -> tuple[Tensor, Tensor]:
+    """Both are counted from 0. The years here begin in March, so that a leap day comes last."""
+    days = (seconds // _DAY + parsing.DAYS_FROM_MARCH_OF_YEAR_0) % parsing.DAYS_IN_400_YEARS
+    # A century has 36,524.25 days on average, and a year within it has 365.25.
+    days = (days * 4 + 3) % parsing.DAYS_IN_400_YEARS // 4
+    days = (days * 4 + 3) % 1461 // 4
+    # From March on, every five months have 153 days.
+    return ((days * 5 + 2) // 153 + 2) % 12, (days * 5 + 2) % 153 // 5
+
+
+def _is_in_month(values: Values, wanted: Tensor) -> Tensor:
+    return _if_present(values, _month_and_day(values.filled)[0].equals(wanted))
+
+
+def _day_of_month(values: Values) -> Tensor:
+    return _if_present(values, _month_and_day(values.filled)[1] / 15 - 1)
+
+
+def _wave(values: Values, period: Tensor, phase: Tensor) -> Tensor:
+    angle = values.filled % period / period * (2 * math.pi)
+    return _if_present(values, (angle + phase).apply("Sin"))
+
+
+# The formula of each of `Times.indicators`.
+_INDICATORS = [
+    *(Formula(_is_in_step, [0], [[3600], [24], [hour]]) for hour in range(24)),
+    *(Formula(_is_in_step, [0], [[_DAY], [7], [(weekday - 3) % 7]]) for weekday in range(7)),
+    *(Formula(_is_in_month, [0], [[month]]) for month in range(12)),
+    Formula(_day_of_month, [0]),
+    *(Formula(_wave, [0], [[p], [phase]]) for p in (_DAY, _YEAR) for phase in (0, math.pi / 2)),
+]
 
 
 @dataclass
@@ -41,6 +85,7 @@ class Times(Quantities):
     choice = "time"
     shaped_by = ()
     grows = True
+    takes_number_as_is = False
 
     # The positions of the `indicators` that varied in training.
     calendar: list[int] = field(default_factory=list)
@@ -157,6 +202,9 @@ class Times(Quantities):
         np = numpy()
         calendar = np.nan_to_num(self.indicators(values)[:, self.calendar])
         return np.hstack([super().expand(values), calendar])
+
+    def formulas(self) -> list[Formula]:
+        return [*super().formulas(), *(_INDICATORS[n] for n in self.calendar)]
 
     def cycles(self, values: Array, with_months: bool) -> Array:
         count = CYCLES_WITH_MONTHS if with_months else SHORT_CYCLES

@@ -7,12 +7,15 @@ the rest.
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from madgpu.model.encoders.base import Array, BranchSpec, Encoder, Request, are_finite, numpy
+from madgpu.model.encoders.formulas import Formula, Values
+from madgpu.model.encoders.graph import Tensor
 from madgpu.model.encoders.times import Times
 
 # A slope is clear if it is this many standard errors from 0, and if each half of the periods has at
@@ -58,6 +61,16 @@ def amount_at(line: Line, time: float) -> float:
         if time < end:
             return low + (high - low) * max(0.0, time - start) / (end - start)
     return line[-1][1] if line else 0.0
+
+
+def _amounts(line: Line, values: Values) -> Tensor:
+    """Does what `amount_at` does, in a graph."""
+    times = values.filled
+    amounts = times * 0 + line[0][1]
+    for (start, low), (end, high) in zip(line, line[1:]):
+        passed = (times - start) / (end - start) if end > start else ~(times < end)
+        amounts += passed.cast("double").clip(0, 1) * (high - low)
+    return amounts
 
 
 @dataclass(frozen=True)
@@ -157,6 +170,10 @@ class TrendingTimes(Times):
         times = np.where(np.isnan(values), self.median, values)
         amounts = [np.interp(times, *np.transpose(line)) for line in self.lines]
         return np.hstack([super().expand(values), *amounts])
+
+    def formulas(self) -> list[Formula]:
+        amounts = (Formula(functools.partial(_amounts, line), [0]) for line in self.lines)
+        return [*super().formulas(), *amounts]
 
     def forget_labels(self) -> None:
         self.lines = [[[0.0, 0.0]] for _ in self.lines]

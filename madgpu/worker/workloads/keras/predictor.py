@@ -1,4 +1,4 @@
-"""Computes the network's outputs for rows. Both predict and the scorers use it."""
+"""Computes the network's outputs for predict's rows. `data/input_graph.py` follows it."""
 
 from __future__ import annotations
 

@@ -23,11 +23,11 @@ from madgpu.worker.workloads.keras.data.shard import Rows
 
 _INTEGER_BOUNDS = {"int2": 2**15 - 1, "int4": 2**31 - 1, "int8": 2**63 - 1024}
 # PostgreSQL 9.4 refuses to read a real that is smaller than this.
-_SMALLEST_REAL = 1.2e-38
+SMALLEST_REAL = 1.2e-38
 
 
 def readable(values: NDArray[Any]) -> NDArray[Any]:
-    return np.where(np.abs(values) < _SMALLEST_REAL, 0, values)
+    return np.where(np.abs(values) < SMALLEST_REAL, 0, values)
 
 
 @dataclass
@@ -60,6 +60,14 @@ class Answer:
         return self.label.type_name.lstrip("_") in _INTEGER_BOUNDS
 
     @property
+    def largest_integer(self) -> int:
+        return _INTEGER_BOUNDS[self.label.type_name.lstrip("_")]
+
+    @property
+    def are_scores(self) -> bool:
+        return pairing.puts_out_scores(self.head, self.loss)
+
+    @property
     def is_double(self) -> bool:
         """Whether a prediction has more digits than the network's own float32."""
         return self.label.scaling is not None and self.label.type_name.lstrip("_") != "float4"
@@ -80,7 +88,7 @@ class Answer:
 
     def probabilities(self, output: Rows) -> Rows:
         """Returns the output as probabilities, in the same shape."""
-        if not pairing.puts_out_scores(self.head, self.loss):
+        if not self.are_scores:
             return output
         if output.shape[-1] == 1 or self.family == "binary":
             return np.asarray((1 + np.tanh(output / 2)) / 2)
@@ -124,8 +132,7 @@ class Answer:
         """Returns `unrounded`, rounded and clipped to what the label's type can hold."""
         values = self.unrounded(output)
         if self.is_integer:
-            bound = _INTEGER_BOUNDS[self.label.type_name.lstrip("_")]
-            return np.asarray(np.rint(values).clip(-bound, bound))
+            return np.asarray(np.rint(values).clip(-self.largest_integer, self.largest_integer))
         if self.is_double:
             return values
         return readable(values.clip(-3.4e38, 3.4e38).astype(np.float32)).astype(np.float64)
