@@ -4,8 +4,7 @@ import json
 
 import numpy as np
 
-from tests.helpers import paths
-from tests.helpers.doc_examples import examples
+from tests.helpers import keras_inputs
 
 # Each is an expression of the row's number i and of r(n), a hash from 0 to 999.
 COLUMNS = {
@@ -33,7 +32,7 @@ COLUMNS = {
     "doc": "json_build_object('age', r(24), 'it''s \\ odd', 'v' || r(25) % 3, 'vip', r(26) < 300,"
     " 'nested', ARRAY[1], 'k' || r(27) % 2, 1)::text::jsonb",
 }
-# What the documented function takes in place of these.
+# What `keras_inputs` takes in place of these.
 _AS_NUMBERS = {
     "price": "price::numeric::float8",
     "skewed": "skewed::float8",
@@ -72,12 +71,9 @@ def messy_rows(first, last):
 
 
 def keras_answers(db, model, source, directory):
-    """From the exported file and the manual's function, in the order of id."""
+    """From the exported file and its madgpu.json, in the order of id."""
     import keras
 
-    manual = {}
-    (example,) = [each for each in examples(paths.DOCS / "tables.md") if each.language == "python"]
-    exec(example.code, manual)
     path = directory / "model.keras"
     path.write_bytes(db.export(model))
     names = db.value("SELECT features FROM madgpu.models WHERE model = %s", f"public.{model}")
@@ -85,5 +81,5 @@ def keras_answers(db, model, source, directory):
     rows = db.column(
         f"SELECT to_json(t)::text FROM (SELECT id, {listed} FROM {source}) t ORDER BY id"
     )
-    inputs = manual["inputs"](path, list(map(json.loads, rows)))
+    inputs = keras_inputs.inputs(path, list(map(json.loads, rows)))
     return np.asarray(keras.saving.load_model(path)(inputs))

@@ -7,13 +7,14 @@ import math
 from madgpu.common import errors, limits, sql_names
 from madgpu.common.columns import Column, Type
 from madgpu.common.errors import MadgpuError
-from madgpu.common.options import parse_options
+from madgpu.common.options import choice, parse_options
 from madgpu.db.coordinator.jobs.transfers import in_pieces
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.keras_jobs import cpu_worker
 from madgpu.db.coordinator.sources.madlib import Summary
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.coordinator.store.model_table import Slot, Stored, display_name
+from madgpu.db.expressions import input_types
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Session
 from madgpu.db.runtime.statements import DatabaseError
@@ -26,12 +27,15 @@ from madgpu.model.encoders.categories import Categories, categories_among
 from madgpu.model.encoders.conventions import OF_MADLIB
 from madgpu.model.encoders.numbers import Numbers
 from madgpu.model.encoding import Encoding
-from madgpu.model.exchange import importing
+from madgpu.model.exchange import column_inputs, importing
 from madgpu.model.exchange.file_metadata import noted_features, notes_for
 from madgpu.model.training.training_options import IMPORT_MADLIB_RULES, IMPORT_RULES
+from madgpu.protocol.replies import Piece
+from madgpu.protocol.requests import WorkerRequest
 from madgpu.worker.workloads.keras.messages.exchange import (
     Export,
     ExportOnnx,
+    ExportOnnxOfColumns,
     Imported,
     ImportKeras,
     ImportMadlib,
@@ -55,14 +59,7 @@ def _check_file_size(size: int) -> None:
         )
 
 
-async def _export(session: Session, model: str | None, kind: type[Export | ExportOnnx]) -> bytes:
-    stored = await Stored.named(session, model)
-    _check_file_size(stored.model.weights_bytes)
-    notes = notes_for(stored.model.encoding)
-    _explain_differences(session, stored.model)
-    has_met_no_table = any(each.shape is None for each in stored.model.encoding.features)
-    request = kind(notes, stored.model.architecture if has_met_no_table else None)
-    _stand_in_for_unknown_features(stored.model)
+async def _written(session: Session, stored: Stored, request: WorkerRequest[Piece]) -> bytes:
     async with cpu_worker(session, await display_name(session, stored.table)) as (group, worker):
         build = Build(stored.model.recipe())
         built = await group.ask_one(worker, build, stored.state(weights_only=True))
@@ -71,12 +68,42 @@ async def _export(session: Session, model: str | None, kind: type[Export | Expor
         return b"".join([piece async for piece in group.download(worker, first)])
 
 
+async def _to_export(session: Session, model: str | None) -> Stored:
+    stored = await Stored.named(session, model)
+    _check_file_size(stored.model.weights_bytes)
+    return stored
+
+
+async def _export(session: Session, stored: Stored, kind: type[Export | ExportOnnx]) -> bytes:
+    notes = notes_for(stored.model.encoding)
+    _explain_differences(session, stored.model)
+    has_met_no_table = any(each.shape is None for each in stored.model.encoding.features)
+    request = kind(notes, stored.model.architecture if has_met_no_table else None)
+    _stand_in_for_unknown_features(stored.model)
+    return await _written(session, stored, request)
+
+
+async def _export_with_encoders(session: Session, stored: Stored) -> bytes:
+    encoding = stored.model.encoding
+    column_inputs.take_shapes_from(stored.model.architecture, encoding)
+    types = column_inputs.types_of(await input_types.of_training(session, encoding))
+    # This refuses a column before a worker is started.
+    column_inputs.inputs_for(encoding, types)
+    for text in column_inputs.notices_for(encoding):
+        session.notice(text)
+    return await _written(session, stored, ExportOnnxOfColumns(notes_for(encoding), types))
+
+
 async def export_model(session: Session, model: str | None) -> bytes:
-    return await _export(session, model, Export)
+    return await _export(session, await _to_export(session, model), Export)
 
 
-async def export_onnx(session: Session, model: str | None) -> bytes:
-    return await _export(session, model, ExportOnnx)
+async def export_onnx(session: Session, model: str | None, options: str | None = None) -> bytes:
+    chosen = parse_options(options, {"inputs": choice("tensors", "columns")})
+    stored = await _to_export(session, model)
+    if chosen.get("inputs") == "columns":
+        return await _export_with_encoders(session, stored)
+    return await _export(session, stored, ExportOnnx)
 
 
 def _explain_differences(session: Session, model: Model) -> None:
@@ -95,7 +122,7 @@ def _explain_differences(session: Session, model: Model) -> None:
     ]:
         session.notice(
             f"the file takes {sql_names.some_of(encoded)} encoded, as its member madgpu.json "
-            "describes; see docs/tables.md"
+            'describes; see docs/tables.md, or use export_onnx with {"inputs": "columns"}'
         )
     heads = pairing.heads_of(model.architecture, len(labels))
     for label, head, loss in zip(labels, heads, model.compile["loss"]):

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Optional
 
 from madgpu.common.columns import Column, Type
+from madgpu.model.encoders.file_inputs import ROWS, FileInput, refusal
 from madgpu.model.encoders.formulas import Formula
+from madgpu.model.encoders.graph import ElementType, Tensor, input_of
 from madgpu.model.encoders.notations import NOTATIONS
 from madgpu.model.encoders.parsing import Parser
 from madgpu.model.encoders.reading import is_textual, json_text
@@ -407,6 +409,22 @@ class Encoder(abc.ABC):
     def stand_ins(self) -> Sequence[float]:
         """What `formulas` get in place of a missing value: one number, or one for each value."""
         return [0.0]
+
+    def file_input(self, column: Column) -> FileInput:
+        """Does for an input of an exported ONNX file what `read` and `sql` do for this column.
+
+        Raises MadgpuError if ONNX cannot do that.
+        """
+        reason = f'ONNX cannot compute its encoding, "{self.choice}"'
+        raise refusal(self.input_name, reason, 'leave it out with "exclude" and train again')
+
+    @property
+    def input_name(self) -> str:
+        """The name of that input. Each key of a JSON column has an input of its own."""
+        return self.column_name if self.key is None else self.name
+
+    def _input(self, element: ElementType, *shape: int | str) -> Tensor:
+        return input_of(self.input_name, element, [ROWS, *shape])
 
     @abc.abstractmethod
     def describe(self) -> str:

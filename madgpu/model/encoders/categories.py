@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from madgpu.common.columns import CODES, FLOATS, INTEGERS, TEXT, Column, Type
 from madgpu.common.errors import MadgpuError
-from madgpu.model.encoders import parsing
+from madgpu.model.encoders import category_graphs, parsing
 from madgpu.model.encoders.base import (
     Array,
     Encoder,
@@ -23,14 +23,16 @@ from madgpu.model.encoders.base import (
     Statistic,
     Wire,
 )
+from madgpu.model.encoders.file_inputs import FileInput, is_null, looked_up, refusal
 from madgpu.model.encoders.formulas import Formula, equal_to
+from madgpu.model.encoders.graph import Tensor
 from madgpu.model.encoders.reading import DATED, as_time, is_textual
 
 # The code of a value that the model lacks.
 UNSEEN = -1
 # `sql` gives equal values of these types the same text, under any settings of the caller's.
 _ONE_SPELLING = (*INTEGERS, *FLOATS, "bool", "text", "varchar", "bpchar", "name", "date", *CODES)
-_WHOLE_WITH_A_POINT = re.compile(r"(-?[0-9]+)[.]0+")
+_WHOLE_WITH_A_POINT = re.compile(category_graphs.WHOLE_WITH_A_POINT)
 
 
 def has_one_spelling(column: Column) -> bool:
@@ -204,6 +206,31 @@ class Categories(Encoder):
             return (code,)
 
         return parse
+
+    def file_input(self, column: Column) -> FileInput:
+        kind, is_readable = column.type if self.key is None else TEXT, None
+        numbers = category_graphs.as_numbers(self.codes, kind) if kind.is_numeric else None
+        given = self._input("string" if numbers is None else "double")
+        if numbers is not None:
+            codes = looked_up(
+                given.as_single() if kind.name == "float4" else given, numbers, UNSEEN
+            )
+            is_missing = ~(abs(given) < math.inf)
+        else:
+            is_missing = is_null(given, self.codes)
+            if kind.builtin_name in (*DATED, "time"):
+                codes, is_time = category_graphs.of_times(given, self.codes, kind.name == "time")
+                is_readable = is_time | is_missing
+            else:
+                codes = self._codes_of(given, kind, self.characters)
+        codes = codes.where(~is_missing, 0 if self.null_is_a_value else math.nan)
+        return FileInput(given, codes.reshape(1), is_readable)
+
+    def _codes_of(self, texts: Tensor, kind: Type, characters: int | None) -> Tensor:
+        if kind.scalar_name in FLOATS or not has_one_spelling(Column(self.name, kind, "")):
+            reason = f"only the server can compare its values, of the type {self.declared}"
+            raise refusal(self.input_name, reason, "cast it to text in a view and train on that")
+        return category_graphs.of_texts(texts, self.codes, kind, self.key is not None, characters)
 
     def expand(self, values: Array) -> Array:
         """Gives a one-hot encoding, in which an unseen value is all zeros."""

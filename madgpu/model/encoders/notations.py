@@ -30,6 +30,10 @@ class Notation:
     pattern: str
     # Each step is a pattern, and the text that replaces all its matches.
     steps: list[tuple[str, str]]
+    # An ONNX graph cannot run those steps, and goes by these facts.
+    thousands: str = ""
+    point: str = ""
+    has_day_first: bool = False
 
     def plain_column(self, column: Column) -> Column:
         text = trimmed(column)
@@ -48,13 +52,14 @@ class Notation:
 def _of_numbers(thousands: str, point: str) -> Notation:
     digits = f"(?:[0-9]{{1,3}}(?:[{thousands}][0-9]{{3}})+|[0-9]+)(?:[{point}][0-9]+)?"
     pattern = f"(?:[-+]?{_SIGN} ?|{_SIGN} ?[-+]|[-+])?{digits}(?: ?{_SIGN})?"
-    return Notation(pattern, [(f"[^-0-9{point}]", ""), (",", ".")])
+    return Notation(pattern, [(f"[^-0-9{point}]", ""), (",", ".")], thousands, point)
 
 
-def _of_dates(replacement: str) -> Notation:
-    return Notation(f"{_DATE}(?: [0-9:.]+)?", [(f"^{_DATE}", replacement), *_PADDING])
+def _of_dates(has_day_first: bool) -> Notation:
+    steps = [(f"^{_DATE}", r"\3-\2-\1" if has_day_first else r"\3-\1-\2"), *_PADDING]
+    return Notation(f"{_DATE}(?: [0-9:.]+)?", steps, has_day_first=has_day_first)
 
 
 OF_NUMBERS = {"1,234.5": _of_numbers(", ", "."), "1.234,5": _of_numbers(". ", ",")}
-OF_DATES = {"12/31/2024": _of_dates(r"\3-\1-\2"), "31/12/2024": _of_dates(r"\3-\2-\1")}
+OF_DATES = {"12/31/2024": _of_dates(False), "31/12/2024": _of_dates(True)}
 NOTATIONS = {**OF_NUMBERS, **OF_DATES}

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from madgpu.common.columns import DOUBLE, Column
 from madgpu.common.errors import MadgpuError
 from madgpu.common.sql_names import quote
-from madgpu.model.encoders import parsing, ranges
+from madgpu.model.encoders import parsing, ranges, text_graphs
 from madgpu.model.encoders.base import (
     Array,
     Encoder,
@@ -26,8 +26,10 @@ from madgpu.model.encoders.base import (
     numpy,
 )
 from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.file_inputs import FileInput
 from madgpu.model.encoders.formulas import Formula, Values, unchanged
 from madgpu.model.encoders.graph import Tensor
+from madgpu.model.encoders.notations import OF_NUMBERS
 from madgpu.model.encoders.reading import as_numbers, is_textual, text_as_number
 
 # Arrays larger than this, and arrays of several axes, are taken for images or signals. Scaling each
@@ -204,6 +206,15 @@ class Numeric(Encoder):
             return list(map(parsing.number, elements))
 
         return parse
+
+    def file_input(self, column: Column) -> FileInput:
+        if self.key is not None or is_textual(column):
+            texts = self._input("string")
+            numbers = text_graphs.number_in(texts, OF_NUMBERS.get(self.notation or ""))
+            return FileInput(texts, numbers.reshape(1))
+        given = self._input("double", *self.shape or [])
+        is_single = self.wire(self.read(column)) == "singles"
+        return FileInput(given, (given.as_single() if is_single else given).reshape(self.size))
 
     def learn(self, shards: Measured) -> None:
         super().learn(shards)

@@ -22,9 +22,10 @@ DAYS_IN_400_YEARS = 146_097
 DAYS_FROM_MARCH_OF_YEAR_0 = 719_468
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+ENDLESS = ("infinity", "-infinity")
 _CLOCK = r"(\d?\d):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?(Z|UTC|[-+]\d\d(?::?[0-5]\d){0,2})?"
-_TIME = re.compile(_CLOCK, re.ASCII)
-_TIMESTAMP = re.compile(rf"(\d{{4,7}})-(\d\d)-(\d\d)(?:[T ]{_CLOCK})?( BC)?", re.ASCII)
+TIME = re.compile(_CLOCK, re.ASCII)
+TIMESTAMP = re.compile(rf"(\d{{4,7}})-(\d\d)-(\d\d)(?:[T ]{_CLOCK})?( BC)?", re.ASCII)
 _NUMBER = re.compile(reading.NUMBER)
 _TIME_IN_TEXT = re.compile(reading.TIME_OF_DAY)
 _TIMESTAMP_IN_TEXT = re.compile(reading.TIMESTAMP)
@@ -112,7 +113,7 @@ def _clock(hours: str | None, minutes: str | None, seconds: str | None, zone: st
 
 def time_of_day(value: Any) -> Moment:
     """Parses a time of day into seconds since midnight."""
-    match = _TIME.fullmatch(value) if type(value) is str else None
+    match = TIME.fullmatch(value) if type(value) is str else None
     try:
         if match:
             seconds = _clock(*match.groups())
@@ -124,9 +125,9 @@ def time_of_day(value: Any) -> Moment:
 
 def instant(value: Any) -> Moment:
     """Parses a date or a timestamp into seconds since 1970."""
-    if value in ("infinity", "-infinity"):
+    if value in ENDLESS:
         return math.nan, False
-    match = _TIMESTAMP.fullmatch(value) if type(value) is str else None
+    match = TIMESTAMP.fullmatch(value) if type(value) is str else None
     try:
         if match:
             year, month, day, *clock, before_christ = match.groups()

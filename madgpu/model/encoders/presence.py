@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from madgpu.common.columns import BOOLEAN, FLOATS, TEXT, Column
-from madgpu.model.encoders import parsing
+from madgpu.model.encoders import parsing, text_graphs
 from madgpu.model.encoders.base import Array, Encoder, Statistic, Wire
+from madgpu.model.encoders.file_inputs import FileInput, is_null
 from madgpu.model.encoders.formulas import Formula, unchanged
 from madgpu.model.encoders.reading import BLANKS, is_textual, matches, trimmed
 
@@ -75,6 +76,19 @@ class Presence(Encoder):
             return (value is not None,)
 
         return parse
+
+    def file_input(self, column: Column) -> FileInput:
+        if column.type.is_numeric and not column.type.element:
+            given = self._input("double")
+            has_value = abs(given) < math.inf
+        else:
+            given = self._input("string")
+            has_value = ~is_null(given)
+            if self.key is not None or is_textual(column):
+                has_value &= ~text_graphs.matches_trimmed(given, "")
+            elif column.type.builtin_name in ("json", "jsonb"):
+                has_value &= ~text_graphs.matches_trimmed(given, _JSON_WITHOUT_VALUE)
+        return FileInput(given, has_value.cast("double").reshape(1))
 
     def expand(self, values: Array) -> Array:
         return values

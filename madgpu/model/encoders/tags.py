@@ -14,9 +14,10 @@ from madgpu.common.sql_names import quote
 from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import Array, Request, Statistic, numpy
 from madgpu.model.encoders.categories import UNSEEN, speller
+from madgpu.model.encoders.file_inputs import PADDING, FileInput, is_null
 from madgpu.model.encoders.formulas import Formula, Values, unchanged
 from madgpu.model.encoders.frequent import FrequentCategories
-from madgpu.model.encoders.graph import Tensor
+from madgpu.model.encoders.graph import Tensor, constant, joined
 from madgpu.model.encoders.reading import json_texts
 
 
@@ -91,6 +92,16 @@ class Tags(FrequentCategories):
             return [*marks, len(elements)]
 
         return parse
+
+    def file_input(self, column: Column) -> FileInput:
+        """A row of nothing but NULLs is a NULL array, unless some padding follows them."""
+        texts = self._input("string", f"elements of {self.input_name}")
+        codes = self._codes_of(texts, column.type.element or TEXT, None)
+        matching = codes.apply("Unsqueeze", constant([2], "int64")).equals(range(len(self.values)))
+        marks = matching.cast("float").apply("ReduceSum", constant([1], "int64"), keepdims=0) > 0
+        length = (~texts.equals(PADDING)).cast("double").reduce("ReduceSum")
+        is_missing = is_null(texts, self.codes).all() & (length > 0)
+        return FileInput(texts, joined([marks.cast("double"), length]).where(~is_missing, math.nan))
 
     def expand(self, values: Array) -> Array:
         np = numpy()

@@ -11,11 +11,13 @@ from typing import Any
 from madgpu.common.columns import TIMES, Column
 from madgpu.common.errors import MadgpuError
 from madgpu.common.sql_names import quote
-from madgpu.model.encoders import parsing, ranges
+from madgpu.model.encoders import parsing, ranges, text_graphs
 from madgpu.model.encoders.base import Array, Encoder, Measured, Request, numpy
 from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.file_inputs import NULL_MARKS, FileInput, is_among
 from madgpu.model.encoders.formulas import Formula, Values
 from madgpu.model.encoders.graph import Tensor
+from madgpu.model.encoders.notations import OF_DATES
 from madgpu.model.encoders.quantities import Quantities
 from madgpu.model.encoders.reading import OF_A_DAY, ZONED, as_seconds, is_textual
 
@@ -173,6 +175,16 @@ class Times(Quantities):
             return (seconds,)
 
         return parse
+
+    def file_input(self, column: Column) -> FileInput:
+        texts = self._input("string")
+        if self._is_of_text:
+            notation = OF_DATES.get(self.notation or "")
+            seconds = text_graphs.seconds_in(texts, self.is_time_of_day, notation)
+            return FileInput(texts, seconds.reshape(1))
+        seconds = text_graphs.seconds_of(texts, self.is_time_of_day)
+        is_readable = (abs(seconds) < math.inf) | is_among(texts, NULL_MARKS + parsing.ENDLESS)
+        return FileInput(texts, seconds.reshape(1), is_readable)
 
     def indicators(self, values: Array) -> Array:
         np = numpy()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.helpers.expressions import assert_as_predict
 from tests.helpers.messy import hashed, keras_answers
+from tests.helpers.onnx_files import assert_file_as_predict
 
 QUICK = {"max_seconds": 0.01}
 BOILERPLATE = "repeat('This message is confidential. ', 9)"
@@ -99,6 +100,11 @@ def test_expressions_and_the_manuals_recipe_read_them_as_predict_does(db, assort
     expected = [row["probabilities"][1] for row in db.predict(assorted, "assorted", "id")]
     found = keras_answers(db, assorted, "assorted", tmp_path)
     assert found[:, 0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.long
+def test_an_onnx_file_reads_them_as_predict_does(db, assorted):
+    assert_file_as_predict(db, assorted, "assorted")
 
 
 def test_options_name_keys_as_they_name_columns(db, assorted):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers.messy import COLUMNS, hashed, keras_answers
 from tests.helpers.networks import dense, layer, sequential
+from tests.helpers.onnx_files import answers, assert_file_as_predict
 
 KINDS = {
     **dict.fromkeys(["price", "wait"], "number"),
@@ -59,6 +60,19 @@ def test_the_exported_file_with_the_manuals_encoding_gives_predicts_answers(
         {"replace": True},
     )
     assert probabilities(db, "again", "messy_test") == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_onnx_file_of_columns_does_too(db, messy_model):
+    session = assert_file_as_predict(db, messy_model, "messy_test")
+    assert {each.name.partition(".")[0] for each in session.get_inputs()} == set(COLUMNS)
+    assert db.said("an input for each JSON key") and not db.said("encoded")
+    # A timestamptz means the same in whichever zone it is written.
+    found = []
+    for zone in ("UTC", "Asia/Kathmandu"):
+        with db.connection.transaction(force_rollback=True):
+            db.run(f"SET LOCAL TimeZone = '{zone}'")
+            found.append(answers(db, session, "messy_test")["probabilities"])
+    np.testing.assert_array_equal(*found)
 
 
 def test_a_regressors_file_does_too(db, messy_model, tmp_path):

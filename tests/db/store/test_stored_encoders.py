@@ -3,11 +3,13 @@
 import json
 
 import numpy as np
+import psycopg
 import pytest
 
 from madgpu.model.encoders.registry import KINDS
 from tests.helpers import paths
 from tests.helpers.database import Database
+from tests.helpers.onnx_files import assert_file_as_predict, exported
 
 FIXTURES = [paths.CASES / f"encoders_format_{n}.sql" for n in (2, 3)]
 SCHEMA = "released_encoders"
@@ -132,6 +134,27 @@ def test_expressions_give_what_the_release_predicted(db, cases, model):
             for vector, row in zip(vectors, expected):
                 if vector is not None:
                     np.testing.assert_allclose(np.ravel(vector), np.ravel(row[column]), **CLOSE)
+
+
+_WITH_PICTURES = ("autoencoder", "branches", "icons", "imported_any_size", "own_network")
+_ALWAYS_EXPORTED = ("from_format_1", "icons", "trending")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [m if m in _ALWAYS_EXPORTED else pytest.param(m, marks=pytest.mark.long) for m in MODELS],
+)
+def test_an_onnx_file_of_columns_gives_what_predict_gives(db, cases, model):
+    # The model "imported" does not say how its two columns share its one input.
+    if model in (*_WITH_PICTURES, "imported"):
+        with pytest.raises(psycopg.errors.FeatureNotSupported, match="cannot be an input of"):
+            exported(db, f"{SCHEMA}.{model}")
+    elif model == "imported_pictures":
+        # It takes files or arrays, and its ONNX file takes the arrays.
+        (declared,) = exported(db, f"{SCHEMA}.{model}").get_inputs()
+        assert (declared.name, len(declared.shape)) == ("photo", 4)
+    else:
+        assert_file_as_predict(db, f"{SCHEMA}.{model}", cases[model]["source"])
 
 
 @pytest.mark.parametrize("model", MODELS)

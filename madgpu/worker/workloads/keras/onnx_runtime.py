@@ -20,8 +20,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 
-# Every supported release of ONNX Runtime takes these versions.
-OPSET, _IR_VERSION = 18, 8
+# These are the first versions with operators for texts. Every supported ONNX Runtime takes them.
+VERSIONS = {
+    "opset_import": [{"domain": "", "version": 20}, {"domain": "ai.onnx.ml", "version": 4}],
+    "ir_version": 9,
+}
 _ONLY_FATAL = 4
 _shared = onnxruntime.OrtValue.ortvalue_from_numpy
 
@@ -39,10 +42,7 @@ def _onnx_messages() -> dict[str, Any]:
 
 def file_of(graph: Header) -> bytes:
     """Takes the fields of a GraphProto."""
-    model = _onnx_messages()["ModelProto"](
-        graph=graph, opset_import=[{"version": OPSET}], ir_version=_IR_VERSION
-    )
-    return bytes(model.SerializeToString())
+    return bytes(_onnx_messages()["ModelProto"](graph=graph, **VERSIONS).SerializeToString())
 
 
 def session_of(graph: bytes, weights: Sequence[NDArray[Any]] = ()) -> Any:

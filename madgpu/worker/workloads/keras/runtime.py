@@ -160,6 +160,10 @@ class KerasRuntime(Runtime):
             in_turn(inference.CountFlagged, lambda asked: self.reports.count_flagged(asked)),
             in_turn(exchange.Export, lambda asked: self.exchange.export(asked)),
             in_turn(exchange.ExportOnnx, lambda asked: self.exchange.export_onnx(asked)),
+            in_turn(
+                exchange.ExportOnnxOfColumns,
+                lambda asked: self.exchange.export_onnx_of_columns(asked),
+            ),
             in_turn(exchange.ImportKeras, lambda asked: self.exchange.import_keras(asked)),
             in_turn(exchange.ImportMadlib, lambda asked: self.exchange.import_madlib(asked)),
         ]

@@ -72,8 +72,9 @@ class InputGraph:
     def _filled(self, values: Tensor) -> Values:
         features = self._batcher.encoding.features
         # This follows `complete_rows`, which in the simplest case takes any finite float32.
+        # Otherwise the limit is rounded as NumPy rounds it for a comparison with float32.
         is_simplest = not any(each.imputes or each.is_decoded for each in features)
-        of_singles = math.inf if is_simplest else float(np.float32(LARGEST))
+        of_singles = math.inf if is_simplest else (np.zeros(1, np.float32) + LARGEST).item()
         limits, stand_ins = [], []
         for each in self.features:
             is_double = self._layout.wires[each.name] == "doubles"

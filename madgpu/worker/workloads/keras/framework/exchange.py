@@ -16,6 +16,7 @@ from madgpu.worker.workloads.keras.framework.learner import Learner
 from madgpu.worker.workloads.keras.messages.exchange import (
     Export,
     ExportOnnx,
+    ExportOnnxOfColumns,
     Imported,
     ImportKeras,
     ImportMadlib,
@@ -69,6 +70,14 @@ class Exchange:
         network = self._learner.network
         shapes, ids = [network.input_shapes[n] for n in order], [network.ids[n] for n in order]
         return self._buffers.outgoing(write_onnx_file(model, shapes, ids, request.notes))
+
+    def export_onnx_of_columns(self, request: ExportOnnxOfColumns) -> Piece:
+        # This module can be imported only by a worker that runs TensorFlow.
+        from madgpu.worker.workloads.keras.framework.onnx_columns import write_file
+
+        return self._buffers.outgoing(
+            write_file(self._learner.network, self._learner.batcher, request.types, request.notes)
+        )
 
     def import_keras(self, request: ImportKeras) -> Imported:
         data = bytes(self._buffers.incoming(request.payload))

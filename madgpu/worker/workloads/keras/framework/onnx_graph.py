@@ -153,17 +153,32 @@ def without_weights(model: keras.Model, shapes: list[list[int]], ids: list[Ids])
     return data
 
 
-def write_onnx_file(
-    model: keras.Model, shapes: list[list[int]], ids: list[Ids], notes: Header
-) -> bytes:
-    """Returns an ONNX file that includes the weights, and takes any number of rows."""
+def for_a_file(
+    model: keras.Model,
+    shapes: list[list[int]],
+    ids: list[Ids],
+    adapt: Callable[[Any], Any] = lambda converted: converted,
+) -> Any:
+    """Returns a ModelProto that includes the weights, and takes any number of rows.
+
+    `adapt` may change it before its answers are checked.
+    """
     rows = [list(map(np.concatenate, zip(*_probes(shapes, ids))))]
     declared = _inputs([each.shape[1:] for each in model.inputs], None)
     try:
-        converted = _converted(lambda *inputs: _outputs(model, inputs), declared)
-        converted.metadata_props.add(key="madgpu.json", value=json.dumps(notes))
-        data: bytes = converted.SerializeToString()
-        _require_equal(model, data, [], iter(rows))
+        converted = adapt(_converted(lambda *inputs: _outputs(model, inputs), declared))
+        _require_equal(model, converted.SerializeToString(), [], iter(rows))
     except MadgpuError as error:
         raise MadgpuError(f"{error}; export_model writes a Keras file", NOT_SUPPORTED) from None
-    return data
+    return converted
+
+
+def with_notes(converted: Any, notes: Header) -> bytes:
+    converted.metadata_props.add(key="madgpu.json", value=json.dumps(notes))
+    return bytes(converted.SerializeToString())
+
+
+def write_onnx_file(
+    model: keras.Model, shapes: list[list[int]], ids: list[Ids], notes: Header
+) -> bytes:
+    return with_notes(for_a_file(model, shapes, ids), notes)

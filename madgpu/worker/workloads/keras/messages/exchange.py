@@ -34,6 +34,15 @@ class ExportOnnx(WorkerRequest[Piece]):
 
 
 @dataclass(frozen=True)
+class ExportOnnxOfColumns(WorkerRequest[Piece]):
+    """Asks for an ONNX file that has the encoders inside."""
+
+    notes: Header
+    # The type that each column had in training: see `model/exchange/column_inputs.py`.
+    types: dict[str, Header]
+
+
+@dataclass(frozen=True)
 class ImportKeras(WorkerRequest[Imported]):
     payload: bytes = b""
 
