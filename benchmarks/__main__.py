@@ -35,6 +35,7 @@ _SECTIONS = {
         speed.prediction,
         speed.warm,
         expressions.expressions,
+        expressions.expression_scan,
         functions.functions,
         functions.function_rows,
         background.checkpoints,

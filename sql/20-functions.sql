@@ -212,6 +212,13 @@ SELECT (madgpu._call('export_onnx', pg_catalog.json_build_object(
 ))).data
 $$;
 
+CREATE OR REPLACE FUNCTION madgpu.export_onnx(model text, options jsonb)
+RETURNS bytea LANGUAGE sql AS $$
+SELECT (madgpu._call('export_onnx', pg_catalog.json_build_object(
+    'model', model, 'options', options::pg_catalog.text
+))).data
+$$;
+
 CREATE OR REPLACE FUNCTION madgpu.import_model(
     model text, keras_file bytea, features text, label text, classes text[] DEFAULT NULL,
     options jsonb DEFAULT '{}'

@@ -20,8 +20,8 @@ END
 $$;
 
 -- An update keeps all existing grants. A new function gets the grants of the function that it
--- replaces, and the superusers' functions get those of configure_host. Any other new function gets
--- the grants of _load, which every user of madgpu needs.
+-- replaces or overloads, and the superusers' functions get those of configure_host. Any other new
+-- function gets the grants of _load, which every user of madgpu needs.
 DO $$
 DECLARE
     earlier oid[] := current_setting('madgpu.earlier_functions');
@@ -41,7 +41,8 @@ BEGIN
                     AND proname::text IN (
                         added.proname || '_outdated', '_load',
                         CASE WHEN added.proname IN ('configure_role', 'drain', 'undrain')
-                            THEN 'configure_host' END
+                            THEN 'configure_host'
+                            WHEN added.proname = 'export_onnx' THEN 'export_onnx' END
                     )
                 ORDER BY proname = '_load' LIMIT 1
             ) AS model

@@ -29,7 +29,7 @@ from madgpu.client.loading.load import load
 from madgpu.client.names import Columns, column_list, exact_column_list
 from madgpu.client.progress import Reporter
 from madgpu.client.results import Result, Row, as_dataframe
-from madgpu.client.session import Session
+from madgpu.client.session import Session, to_json
 from madgpu.common.errors import NOT_READY, MadgpuError
 
 if TYPE_CHECKING:
@@ -518,9 +518,14 @@ class Client:
         """Return the model as a .keras file, and write it to `path` if that is given."""
         return self._export("export_model", model, path)
 
-    def export_onnx(self, model: str, path: str | os.PathLike[str] | None = None) -> bytes:
-        """Return the model as an ONNX file, with the same inputs and outputs as its .keras file."""
-        return self._export("export_onnx", model, path)
+    def export_onnx(
+        self, model: str, path: str | os.PathLike[str] | None = None, **options: Any
+    ) -> bytes:
+        """Return the model as an ONNX file, with the same inputs and outputs as its .keras file.
+
+        With `inputs="columns"`, the file takes the table's columns and gives predict's answers.
+        """
+        return self._export("export_onnx", model, path, options)
 
     def keras_model(self, model: str) -> Any:
         """Return the model as a keras.Model, which includes the scaling of its numeric features."""
@@ -589,10 +594,18 @@ class Client:
         with self.reporting():
             return submit_call(self._session, function, arguments, models)
 
-    def _export(self, function: str, model: str, path: str | os.PathLike[str] | None) -> bytes:
+    def _export(
+        self,
+        function: str,
+        model: str,
+        path: str | os.PathLike[str] | None,
+        options: Mapping[str, Any] | None = None,
+    ) -> bytes:
+        arguments = [model, to_json(options)] if options else [model]
+        statement = f"SELECT madgpu.{function}({', '.join('%s' for _ in arguments)})"
         with self.reporting():
             # Sent as text, a bytea would take twice its size.
-            result = self._session.query(f"SELECT madgpu.{function}(%s)", [model], binary=True)
+            result = self._session.query(statement, arguments, binary=True)
         content = bytes(result.rows[0][function])
         if path is not None:
             Path(path).expanduser().write_bytes(content)

@@ -262,6 +262,8 @@ def test_score_append_and_onnx(run, db, points_model, points_table, table, tmp_p
     assert "is not JSON" in run("score", points_model, "{up: 0}", code=1)
     run("export", points_model, "points.onnx")
     assert b"tf2onnx" in (tmp_path / "points.onnx").read_bytes()
+    run("export", points_model, "points.onnx", "--inputs", "columns")
+    assert b"probabilities" in (tmp_path / "points.onnx").read_bytes()
     db.call("predict", points_model, points_table, table)
     run("predict", points_model, points_table, "--output", table, "--append")
     assert db.value(f"SELECT count(*) FROM {table}") == 600

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 import madgpu
@@ -91,14 +92,20 @@ def tensorboard(arguments: Namespace) -> None:
             action="store_true",
             help="write ONNX, which is the default if FILE ends in .onnx",
         ),
+        flag(
+            "--inputs",
+            choices=["tensors", "columns"],
+            help="what an ONNX file takes: encoded tensors (the default), or the table's columns",
+        ),
         CONNECTION,
     ],
 )
 def export_model(arguments: Namespace) -> None:
-    onnx = arguments.onnx or arguments.file.suffix == ".onnx"
+    onnx = arguments.onnx or arguments.inputs or arguments.file.suffix == ".onnx"
+    options = {"inputs": arguments.inputs} if arguments.inputs else {}
     with connect(arguments) as client:
-        export = client.export_onnx if onnx else client.export_model
-        size = len(export(arguments.model, arguments.file))
+        export: Callable[..., bytes] = client.export_onnx if onnx else client.export_model
+        size = len(export(arguments.model, arguments.file, **options))
     if not onnx and arguments.file.suffix != ".keras":
         print("note: Keras loads this file only under a name that ends in .keras", file=sys.stderr)
     summary = printable(f"Wrote {arguments.file} ({size:,} bytes).")
