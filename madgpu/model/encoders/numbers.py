@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from madgpu.common.columns import DOUBLE, Column
 from madgpu.common.errors import MadgpuError
 from madgpu.common.sql_names import quote
-from madgpu.model.encoders import parsing, ranges
+from madgpu.model.encoders import parsing, ranges, text_graphs
 from madgpu.model.encoders.base import (
     Array,
     Encoder,
@@ -26,6 +26,10 @@ from madgpu.model.encoders.base import (
     numpy,
 )
 from madgpu.model.encoders.distribution import Distribution
+from madgpu.model.encoders.file_inputs import FileInput
+from madgpu.model.encoders.formulas import Formula, Values, unchanged
+from madgpu.model.encoders.graph import Tensor
+from madgpu.model.encoders.notations import OF_NUMBERS
 from madgpu.model.encoders.reading import as_numbers, is_textual, text_as_number
 
 # Arrays larger than this, and arrays of several axes, are taken for images or signals. Scaling each
@@ -111,6 +115,7 @@ class Numeric(Encoder):
     reads_keys = True
     shaped_by: ClassVar[tuple[str, ...]] = ("scale",)
     takes_column_shape = True
+    takes_number_as_is = True
 
     # For a scalar that varied in training: both bounds of `usual_range`, then `least_usual_size`.
     usual: list[float] = field(default_factory=list)
@@ -201,6 +206,15 @@ class Numeric(Encoder):
             return list(map(parsing.number, elements))
 
         return parse
+
+    def file_input(self, column: Column) -> FileInput:
+        if self.key is not None or is_textual(column):
+            texts = self._input("string")
+            numbers = text_graphs.number_in(texts, OF_NUMBERS.get(self.notation or ""))
+            return FileInput(texts, numbers.reshape(1))
+        given = self._input("double", *self.shape or [])
+        is_single = self.wire(self.read(column)) == "singles"
+        return FileInput(given, (given.as_single() if is_single else given).reshape(self.size))
 
     def learn(self, shards: Measured) -> None:
         super().learn(shards)
@@ -302,6 +316,13 @@ class Numbers(Numeric):
             values = np.where(np.isnan(values), np.array(self.stand_in, values.dtype), values)
         return values.astype("float32", copy=False) if self.rounded else values
 
+    def formulas(self) -> list[Formula]:
+        return [Formula(_as_single if self.rounded else unchanged, range(self.size))]
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        return self.stand_in or super().stand_ins
+
     def standardize(self, summary: Summary, column: Column) -> None:
         self.mean, self.divisor = summary.mean, summary.deviation
         if not self.shape and not self.imputes and summary.deviation[0]:
@@ -370,6 +391,10 @@ class Numbers(Numeric):
     def check_stored(self) -> None:
         super().check_stored()
         self._check_by_element(self.mean, self.divisor, self.stand_in)
+
+
+def _as_single(values: Values) -> Tensor:
+    return values.filled.as_single()
 
 
 def as_quantity(label: Encoder) -> Numbers | None:

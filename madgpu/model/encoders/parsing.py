@@ -17,19 +17,24 @@ Parser = Callable[[Any], Sequence[float]]
 Moment = tuple[float, bool]
 
 DAY = 86_400
+DAYS_IN_400_YEARS = 146_097
+# The number of days from then until 1970.
+DAYS_FROM_MARCH_OF_YEAR_0 = 719_468
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+ENDLESS = ("infinity", "-infinity")
 _CLOCK = r"(\d?\d):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?(Z|UTC|[-+]\d\d(?::?[0-5]\d){0,2})?"
-_TIME = re.compile(_CLOCK, re.ASCII)
-_TIMESTAMP = re.compile(rf"(\d{{4,7}})-(\d\d)-(\d\d)(?:[T ]{_CLOCK})?( BC)?", re.ASCII)
+TIME = re.compile(_CLOCK, re.ASCII)
+TIMESTAMP = re.compile(rf"(\d{{4,7}})-(\d\d)-(\d\d)(?:[T ]{_CLOCK})?( BC)?", re.ASCII)
 _NUMBER = re.compile(reading.NUMBER)
 _TIME_IN_TEXT = re.compile(reading.TIME_OF_DAY)
 _TIMESTAMP_IN_TEXT = re.compile(reading.TIMESTAMP)
-_DAYS_IN_400_YEARS = 146_097
 
 
 class Number(str):
     """A JSON number that keeps all its digits as text, because it may be a category."""
+
+    __slots__ = ()
 
 
 class WrongType(Exception):
@@ -108,7 +113,7 @@ def _clock(hours: str | None, minutes: str | None, seconds: str | None, zone: st
 
 def time_of_day(value: Any) -> Moment:
     """Parses a time of day into seconds since midnight."""
-    match = _TIME.fullmatch(value) if type(value) is str else None
+    match = TIME.fullmatch(value) if type(value) is str else None
     try:
         if match:
             seconds = _clock(*match.groups())
@@ -120,16 +125,16 @@ def time_of_day(value: Any) -> Moment:
 
 def instant(value: Any) -> Moment:
     """Parses a date or a timestamp into seconds since 1970."""
-    if value in ("infinity", "-infinity"):
+    if value in ENDLESS:
         return math.nan, False
-    match = _TIMESTAMP.fullmatch(value) if type(value) is str else None
+    match = TIMESTAMP.fullmatch(value) if type(value) is str else None
     try:
         if match:
             year, month, day, *clock, before_christ = match.groups()
             # Python's dates have a narrower range than SQL's, but the calendar repeats.
             cycles, within = divmod((1 - int(year) if before_christ else int(year)) - 1970, 400)
             date = datetime.date(1970 + within, int(month), int(day))
-            days = cycles * _DAYS_IN_400_YEARS + (date - datetime.date(1970, 1, 1)).days
+            days = cycles * DAYS_IN_400_YEARS + (date - datetime.date(1970, 1, 1)).days
             return days * DAY + _clock(*clock), bool(clock[-1])
     except ValueError:
         pass

@@ -14,7 +14,10 @@ from madgpu.common.sql_names import quote
 from madgpu.model.encoders import parsing
 from madgpu.model.encoders.base import Array, Request, Statistic, numpy
 from madgpu.model.encoders.categories import UNSEEN, speller
+from madgpu.model.encoders.file_inputs import PADDING, FileInput, is_null
+from madgpu.model.encoders.formulas import Formula, Values, unchanged
 from madgpu.model.encoders.frequent import FrequentCategories
+from madgpu.model.encoders.graph import Tensor, constant, joined
 from madgpu.model.encoders.reading import json_texts
 
 
@@ -90,13 +93,34 @@ class Tags(FrequentCategories):
 
         return parse
 
+    def file_input(self, column: Column) -> FileInput:
+        """A row of nothing but NULLs is a NULL array, unless some padding follows them."""
+        texts = self._input("string", f"elements of {self.input_name}")
+        codes = self._codes_of(texts, column.type.element or TEXT, None)
+        matching = codes.apply("Unsqueeze", constant([2], "int64")).equals(range(len(self.values)))
+        marks = matching.cast("float").apply("ReduceSum", constant([1], "int64"), keepdims=0) > 0
+        length = (~texts.equals(PADDING)).cast("double").reduce("ReduceSum")
+        is_missing = is_null(texts, self.codes).all() & (length > 0)
+        return FileInput(texts, joined([marks.cast("double"), length]).where(~is_missing, math.nan))
+
     def expand(self, values: Array) -> Array:
         np = numpy()
         values = np.nan_to_num(values)
         return np.hstack([values[:, self._numbers > 0], np.log1p(values[:, -1:])])
 
+    def formulas(self) -> list[Formula]:
+        return [Formula(unchanged, self._kept_codes()), Formula(_log_length, [len(self.values)])]
+
+    @property
+    def stand_ins(self) -> Sequence[float]:
+        return [0.0]
+
     def describe(self) -> str:
         return f"one input for each of {self.kept} frequent elements, and one for the length"
+
+
+def _log_length(values: Values) -> Tensor:
+    return (values.filled + 1).apply("Log")
 
 
 def _single_values(value: Any) -> list[Any]:
