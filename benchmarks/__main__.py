@@ -55,7 +55,7 @@ _SECTIONS = {
         dated_tables.dated,
         autofit_workers.busy_gpus,
         autofit_workers.two_workers,
-        autofit_workers.averaged,
+        autofit_workers.member_hopping,
         raw_tables.ids,
     )
 }

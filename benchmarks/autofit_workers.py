@@ -76,13 +76,16 @@ def two_workers(bench: Bench) -> None:
     report("two workers' error against one's", errors[1] / errors[0], 1.01, detail)
 
 
-def averaged(bench: Bench) -> None:
+def member_hopping(bench: Bench) -> None:
     """The error of autofit with four workers against one, on a large real table"""
     if bench.greenplum:
         print("needs PostgreSQL, where the number of workers can be chosen")
         return
     with bench.connect() as connection:
         client = madgpu.connect(connection, progress=False)
-        one, four = (fit_and_test(client, real_tables.FLIGHTS, seed=0, workers=n) for n in (1, 4))
+        options = {"seed": 0, "validation_by": "random"}
+        one, four = (
+            fit_and_test(client, real_tables.FLIGHTS, **options, workers=n) for n in (1, 4)
+        )
     detail = f"flights, RMSE {four[1]:.3f} and {one[1]:.3f}"
     report("four workers' error against one's", four[1] / one[1], 1.01, detail)

@@ -11,6 +11,7 @@ table of pure noise, shared gates tell each member enough to get all its held-ou
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ FOLDS = 8
 # The equations of the members' own gates, and of the layer behind them. In both kernels the first
 # axis is that of the inputs, along which a warm start adds rows.
 OWN_GATES, FIRST_BEHIND_OWN_GATES = "ac,cb->abc", "abc,cbd->abd"
+_EACH_MEMBER = "abc,bcd->abd"
 _DROPOUT = 0.1
 # A gate's weight is this much smaller than its effect, so it learns this much faster.
 _GATE_SPEED = 10
@@ -49,6 +51,18 @@ _GAIN = 1.4
 def _uniform(fan_in: int, gain: float = _GAIN) -> Json:
     bound = gain / math.sqrt(fan_in)
     return named("RandomUniform", minval=-bound, maxval=bound)
+
+
+def with_member_count(architecture: Json, members: int) -> Json:
+    """Returns an ensemble with shared gates as it would be with this many members."""
+    changed = copy.deepcopy(architecture)
+    configs = {each["name"]: each["config"] for each in changed["config"]["layers"]}
+    configs["members"]["target_shape"][0] = members
+    configs["hidden_1"]["units"] = math.prod(configs["members"]["target_shape"])
+    for config in configs.values():
+        if config.get("equation") == _EACH_MEMBER:
+            config["output_shape"][0] = members
+    return changed
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,7 @@ class Ensemble:
         return 0.5 if self.regression else 1
 
     def _each_member(
-        self, name: str, units: int, equation: str = "abc,bcd->abd", **config: object
+        self, name: str, units: int, equation: str = _EACH_MEMBER, **config: object
     ) -> Json:
         shape = {"output_shape": [self.members, units], "bias_axes": "bd"}
         return layer("EinsumDense", name, equation=equation, **shape, **config)

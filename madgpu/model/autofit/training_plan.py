@@ -1,7 +1,6 @@
 """How autofit plans its training.
 
-The plan depends only on the table's size and the number of workers, and never on the machine's
-speed, so that a seed always gives the same result.
+The plan depends on the table's size alone, so that a seed gives the same result on any machine.
 """
 
 from __future__ import annotations
@@ -30,17 +29,14 @@ _LEAST_SHARE_AGAIN = 0.2
 # A network with branches gets smaller batches and fewer epochs. A picture's activations take far
 # more memory than those of a row of numbers, and each picture has more to teach.
 _BRANCHES_BATCH, _BRANCHES_EPOCHS = 64, 12
-# A round has at most this many steps. Then the rate changes, and the workers' weights are averaged.
+# A round has at most this many steps. Then the rate changes, and shared layers are averaged.
 _STEPS_IN_A_ROUND = 256
-_LARGEST_BATCH = 4096
-# A GPU takes about as long for a step whatever the batch's size, so a second one helps only if the
-# rows are too many for the first one's memory. A CPU's step takes as long as its rows do, so more
-# workers help once a round outlasts the averaging of their weights.
+# Several workers divide the ensemble's members among them. A GPU takes about as long for a step
+# however many members it has, so a second one helps only if the rows are too many for the first
+# one's memory. On CPUs, more workers help once a round outlasts the moving of the members.
 _ROWS_FOR_A_GPU = 4_000_000
-_ROWS_FOR_A_CPU, _DECODED_ROWS_FOR_A_CPU, _USUAL_CPUS, _MOST_ROWS_FOR_A_CPU = 32_768, 1024, 4, 10**6
-FEWEST_ROWS_FOR_A_WORKER = 256
-# Beyond this factor, the workers' copies would drift too far apart within a round.
-_LARGEST_RATE_FACTOR = 3
+_FEWEST_ROWS_EACH, _ROWS_FOR_A_CPU, _MOST_ROWS_FOR_A_CPU = 256, 32_768, 1_000_000
+_USUAL_CPUS, _MOST_WORKERS = 4, 8
 _BINNED_INPUTS, _MOST_BINS = 2048, 16
 # Validating on all rows makes an epoch a third longer. A larger table has rows to spare instead.
 _MOST_ROWS_FOR_FOLDS = 50_000
@@ -72,20 +68,24 @@ def bins_for(numbers: int) -> int:
     return bins if bins > 2 else 0
 
 
+def possible_workers(rows: int) -> int:
+    return max(1, min(rows // _FEWEST_ROWS_EACH, _MOST_WORKERS))
+
+
 def useful_workers(rows: int, decodes: bool) -> tuple[int, int]:
     """Returns how many workers make training faster on GPUs, and how many do on CPUs.
 
-    `decodes` says that the rows have pictures, texts or sequences, which take far longer.
+    `decodes` says that the rows have pictures, texts or sequences. Most of the work is then in the
+    shared layers, which every worker must compute.
     """
-    usual = min(rows // (_DECODED_ROWS_FOR_A_CPU if decodes else _ROWS_FOR_A_CPU), _USUAL_CPUS)
-    return max(1, math.ceil(rows / _ROWS_FOR_A_GPU)), max(1, usual, rows // _MOST_ROWS_FOR_A_CPU)
+    usual = 1 if decodes else min(rows // _ROWS_FOR_A_CPU, _USUAL_CPUS)
+    gpus, cpus = math.ceil(rows / _ROWS_FOR_A_GPU), max(1, usual, rows // _MOST_ROWS_FOR_A_CPU)
+    return min(gpus, _MOST_WORKERS), min(cpus, _MOST_WORKERS)
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
     members: int
-    workers: int
-    # The rows in one worker's step.
     batch_size: int
     epochs: int
     # The number of rounds in each epoch. The learning rate is set anew for each round.
@@ -98,33 +98,23 @@ class TrainingPlan:
         inputs: int,
         outputs: int,
         branches: Sequence[Branch] = (),
-        workers: int = 1,
         folds: bool = False,
     ) -> TrainingPlan:
-        """`branches` are the network's branches for pictures, texts and sequences.
-
-        Several workers divide each batch among them. So each takes as many steps as a single worker
-        would, and the mean of their weights learns as much.
-        """
+        """`branches` are the network's branches for pictures, texts and sequences."""
         weights = _weights(inputs, outputs)
         # A large table or network gets fewer members. Many rows leave less for an ensemble to
         # smooth out.
         members = FOLDS if folds or _affords_all_members(rows, weights) else FOLDS // 2
         # An epoch has 16 steps for a small table, and about 512 for a large one.
-        batch_size = min(max(32, rows // 16), 256 * max(1, rows // (512 * 256)))
+        batch_size = min(max(32, rows // 16), 256 * max(1, min(16, rows // (512 * 256))))
         usual = _USUAL_EPOCHS
         if branches:
             batch_size, usual = min(batch_size, _BRANCHES_BATCH), _BRANCHES_EPOCHS
-        batch_size = min(math.ceil(batch_size / workers), _LARGEST_BATCH)
-        steps = math.ceil(rows / (workers * batch_size))
+        steps = math.ceil(rows / batch_size)
         wanted = min(_MOST_EPOCHS, max(usual, _FEWEST_STEPS // steps))
         products = members * weights + sum(each.products for each in branches)
         epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * products))))
-        return cls(members, workers, batch_size, epochs, math.ceil(steps / _STEPS_IN_A_ROUND))
-
-    def learning_rate(self, progress: float) -> float:
-        """Adam's steps shrink with the square root of a batch's share. The rate makes that up."""
-        return learning_rate(progress) * min(math.sqrt(self.workers), _LARGEST_RATE_FACTOR)
+        return cls(members, batch_size, epochs, math.ceil(steps / _STEPS_IN_A_ROUND))
 
     @property
     def patience(self) -> int:
@@ -141,11 +131,10 @@ class TrainingPlan:
         return replace(self, epochs=math.ceil(share * self.epochs - 1e-9))
 
     def describe(self) -> str:
-        together = f"; {self.workers} workers train at once, and average their weights"
         return (
             f"{self.members} gated perceptrons of {DEPTH} x {WIDTH} units; batches of "
             f"{self.batch_size}; up to {self.epochs} epochs at a falling rate, of which the best "
-            "is kept" + (together if self.workers > 1 else "")
+            "is kept"
         )
 
 

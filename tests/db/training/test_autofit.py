@@ -202,12 +202,23 @@ def test_a_share_that_was_asked_for_is_never_learnt(db, table):
     assert fitted["rows"] == pytest.approx(240, abs=2) and db.said("more to validate on")
 
 
-def test_several_workers_train_at_once(parallel):
+def test_several_workers_take_turns_on_a_table_with_folds(postgresql, table):
+    db = postgresql
+    table("in_parts", rows("r(1) AS x, r(1) > 500 AS y", 800))
+    fitted = db.autofit("in_turns", "in_parts", "y", workers=3, max_seconds=0.01)
+    assert db.said("3 workers take turns") and fitted["val_metrics"]["auc"] > 0.9
+    assert len([each for each in db.call("devices_used", "in_turns") if each["rows"]]) == 3
+
+
+def test_several_workers_train_different_members_at_once(parallel):
     db, columns = parallel, "r(1) AS a, r(2) AS b, (r(1) > 500) = (r(2) > 300) AS y"
-    # On Greenplum, a smaller table goes to one segment.
-    count, limit = (100_000, {"max_seconds": 30}) if db.greenplum else (1600, {})
+    # On Greenplum, a smaller table goes to fewer segments.
+    count = 100_000 if db.greenplum else 1600
     db.run(f"CREATE TEMP TABLE shared {rows(columns, count)}")
-    fitted = db.autofit("at_once", "shared", "y", **limit, **db.several())
+    options = {"validation_split": 0.1, "max_seconds": 20, **db.several()}
+    fitted = db.autofit("at_once", "shared", "y", **options)
     db.run("DROP TABLE shared")
-    assert db.said("3 workers train at once") and fitted["val_metrics"]["accuracy"] > 0.93
-    assert len([each for each in db.call("devices_used", "at_once") if each["rows"]]) == 3
+    assert db.said("3 workers train different members at once")
+    assert fitted["val_metrics"]["accuracy"] > 0.93
+    used = [each["rows"] for each in db.call("devices_used", "at_once")]
+    assert all(used) and sum(used) == fitted["rows"] == pytest.approx(0.9 * count, rel=0.01)

@@ -14,7 +14,7 @@ from madgpu.common.sql_names import quote, some_of
 from madgpu.db.coordinator.features import label_columns, row_structure
 from madgpu.db.coordinator.features.autofit_features import ChosenFeatures
 from madgpu.db.coordinator.jobs.cluster import Cluster
-from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
+from madgpu.db.coordinator.jobs.worker_group import Payload, WorkerGroup
 from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.coordinator.training import holding_out, trends, validation_choice
 from madgpu.db.coordinator.training.arguments import Arguments
@@ -23,6 +23,7 @@ from madgpu.db.coordinator.training.designer import Designer
 from madgpu.db.coordinator.training.phases import Phases
 from madgpu.db.coordinator.training.preparation import Preparation
 from madgpu.db.coordinator.training.single_model import Training, start_few
+from madgpu.db.coordinator.training.strategies import Averaging, MemberHopping
 from madgpu.devices.placement.few_workers import UsefulWorkers
 from madgpu.model.architecture.ensemble import Ensemble
 from madgpu.model.architecture.wiring import Lookup, Trend, width_after
@@ -34,7 +35,7 @@ from madgpu.model.description import Json, Model
 from madgpu.model.encoders.choosing import Style
 from madgpu.model.encoding import Encoding
 from madgpu.worker.workloads.keras.messages.datasets import FindLeaks
-from madgpu.worker.workloads.keras.messages.training import Evaluate, Scores, Train
+from madgpu.worker.workloads.keras.messages.training import Built, Evaluate, Scores, Train
 
 _OPTIMIZER = {
     "class_name": "Adam",
@@ -108,7 +109,7 @@ class AutoPreparation(Preparation):
         gpus, cpus = training_plan.useful_workers(rows, decodes)
         if not cluster.session.greenplum:
             # On PostgreSQL, the user has chosen the number of workers.
-            cpus = max(1, rows // training_plan.FEWEST_ROWS_FOR_A_WORKER)
+            cpus = training_plan.possible_workers(rows)
         # Members would share the branches for ids, pictures and texts, and so learn from each
         # other's folds.
         self._takes_folds = not (
@@ -196,7 +197,13 @@ class AutoPreparation(Preparation):
         ]
         inputs, workers = width_after(encoding.input_size, own), sum(map(bool, self.rows.values()))
         folds = self.trains_on_folds
-        chosen = TrainingPlan.of(rows, inputs, outputs, own, workers, folds)
+        chosen = TrainingPlan.of(rows, inputs, outputs, own, folds)
+        if folds:
+            # Such a table is too small to gain from a second worker.
+            self.options["strategy"] = "hop"
+        else:
+            members = self.settled.settle("members", workers * math.ceil(chosen.members / workers))
+            chosen = replace(chosen, members=members)
         if self.first_pass:
             done = self.first_pass["kept"]["epoch"] / self.first_pass["planned"]
             chosen = chosen.as_far_as(done)
@@ -212,7 +219,7 @@ class AutoPreparation(Preparation):
         self.design.assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)
         if not self.first_pass:
-            self._announce()
+            self._announce(workers)
         told = self._leaks
         self._leaks = (await group.ask_one(largest, FindLeaks())).features
         if set(self._leaks) - set(told):
@@ -221,7 +228,7 @@ class AutoPreparation(Preparation):
                 'not known at the time of a prediction, leave it out with the option "exclude"'
             )
 
-    def _announce(self) -> None:
+    def _announce(self, workers: int) -> None:
         tasks = [
             f"classification of {quote(each.name)} into {len(each.classes)} classes"
             if each.has_classes
@@ -242,7 +249,9 @@ class AutoPreparation(Preparation):
         if self._holdout:
             for text in validation_choice.explain(self._holdout, self._groups):
                 self._say(text)
-        self._say(f"network: {self.plan.describe()}")
+        how = "take turns" if self.trains_on_folds else "train different members at once"
+        several = f"; {workers} workers {how}" if workers > 1 else ""
+        self._say(f"network: {self.plan.describe()}{several}")
 
     def model(
         self,
@@ -266,6 +275,10 @@ class AutoTraining(Training):
 
     async def _start_workers(self) -> None:
         await start_few(self._group, self._preparation.useful_workers)
+
+    def _side_by_side(self, state: Payload, built: Built) -> Averaging:
+        rows, members = self._preparation.rows, self._preparation.plan.members
+        return MemberHopping(self._group, rows, state, built, members)
 
     async def begin(self, stored: Stored | None) -> None:
         preparation = self._preparation
@@ -302,7 +315,7 @@ class AutoTraining(Training):
             if part and self._has_trained and self._time_used() >= 1:
                 return
             progress = max((epoch - 1 + part / chosen.rounds) / chosen.epochs, self._time_used())
-            yield replace(request, part=part, learning_rate=chosen.learning_rate(progress))
+            yield replace(request, part=part, learning_rate=training_plan.learning_rate(progress))
             self._since = self._since or time.monotonic()
 
     def _validation(self) -> Evaluate:

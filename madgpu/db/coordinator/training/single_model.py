@@ -26,6 +26,7 @@ from madgpu.model.description import Json, Model
 from madgpu.protocol import requests
 from madgpu.worker.workloads.keras.messages.training import (
     Build,
+    Built,
     Evaluate,
     Score,
     Scores,
@@ -124,10 +125,13 @@ class Training(Trainee):
             )
         if not averages:
             return Hopping(group, rows, state, Shards(group, self._preparation.validates))
-        strategy = Averaging(group, rows, state, built)
+        strategy = self._side_by_side(state, built)
         if not (stored or self._checkpoints.progress):
             await strategy.agree_on_weights()
         return strategy
+
+    def _side_by_side(self, state: Payload, built: Built) -> Averaging:
+        return Averaging(self._group, self._preparation.rows, state, built)
 
     def _progress(self, request: Train) -> Json:
         """Returns what a checkpoint records of the progress before the round in `request`."""

@@ -231,3 +231,50 @@ class Averaging(Strategy):
     async def present_state(self) -> State:
         await self._group.ask(Build(send="all"), payload=self._take_pending_weights())
         return await self._merge(self._rows, self._built.state_bytes, [min(self._rows)])
+
+
+class MemberHopping(Averaging):
+    """An ensemble's members are divided into groups, which hop among the shards side by side.
+
+    Every member takes the same steps as on one worker. Only the layers that all members share are
+    averaged. Averaging whole networks instead raised the error by a tenth on a large table.
+
+    A round has one turn for each worker, in which every group visits another shard.
+    """
+
+    def __init__(
+        self,
+        group: WorkerGroup,
+        rows: Mapping[int, int],
+        state: Payload,
+        built: Built,
+        members: int,
+    ) -> None:
+        super().__init__(group, rows, state, built)
+        count = len(self._rows)
+        # A job that resumes on more workers than it has members leaves some groups empty.
+        self._groups = [(members * n // count, members * (n + 1) // count) for n in range(count)]
+
+    async def _round(self, request: Train) -> list[tuple[int, PassResult]]:
+        groups, workers = self._groups, list(self._rows)
+        busy = sum(first < end for first, end in groups)
+        counted = []
+        for turn in range(len(workers)):
+            visits = {
+                worker: replace(request, shard=worker, members=(first, end, busy))
+                for worker, (first, end) in zip(workers[turn:] + workers[:turn], groups)
+                if first < end
+            }
+            replies = await self._group.ask_each(visits, self._take_pending_weights())
+            self._pending_weights = await self._merge(
+                dict.fromkeys(visits, 1), self._built.state_bytes, self._group.workers
+            )
+            # Each row must count once, so the training figures are those of the last group.
+            *others, last = visits
+            counted.append((last, replies[last]))
+            for worker in others:
+                self._tally_of(worker, replies[worker])
+        return counted
+
+    def _waited(self, seconds: list[float]) -> float:
+        return sum(seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from madgpu.common.errors import DIVERGED, MadgpuError
+from madgpu.model.architecture.ensemble import with_member_count
 from madgpu.model.encoding import Encoding
 from madgpu.protocol import Header, replies, requests
 from madgpu.worker.buffers import Buffers
@@ -20,7 +22,7 @@ from madgpu.worker.workloads.keras.data.answers import answers_for
 from madgpu.worker.workloads.keras.data.batches import Batcher, Truths
 from madgpu.worker.workloads.keras.data.folds import HELD_OUT_BY
 from madgpu.worker.workloads.keras.data.shard import Rows, Shard
-from madgpu.worker.workloads.keras.framework import state
+from madgpu.worker.workloads.keras.framework import member_states, state
 from madgpu.worker.workloads.keras.framework.custom_scores import CustomMetric
 from madgpu.worker.workloads.keras.framework.initial_weights import SourceModels
 from madgpu.worker.workloads.keras.framework.network import Network, network_for
@@ -82,15 +84,16 @@ class Learner:
         if recipe:
             encoding, architecture = Encoding.from_json(recipe["encoding"]), recipe["architecture"]
             shapes, compiled = encoding.shapes_for(architecture), recipe["compile"]
-            network = network_for(
-                architecture,
-                shapes,
-                compiled,
-                encoding.labels,
-                recipe["seed"],
-                recipe["restart"],
-                self._on_gpu,
+            self._architecture = architecture
+            self._network_for = functools.partial(
+                network_for,
+                shapes=shapes,
+                compiled=compiled,
+                labels=encoding.labels,
+                seed=recipe["seed"],
+                on_gpu=self._on_gpu,
             )
+            network = self._network_for(architecture, restart=recipe["restart"])
             answers = answers_for(encoding, architecture, compiled, network.output_shapes)
             self.batcher = Batcher(encoding, architecture, network.ids, answers)
             self.network, self._evaluator = network, Evaluator(compiled, answers, CustomMetric)
@@ -129,6 +132,7 @@ class Learner:
 
     def _pass(
         self,
+        network: Network,
         shard: Shard,
         order: NDArray[np.uint32],
         batch_size: int,
@@ -140,7 +144,7 @@ class Learner:
         One thread stages the next chunk and another tallies the previous one, so the device never
         waits.
         """
-        network, evaluator = self.network, self._evaluator
+        evaluator = self._evaluator
         steps = network.fold_steps if HELD_OUT_BY in shard.layout.slices else network.steps
 
         def add(tally: Tally, truths: Truths, every: list[Batches], known: list[Batches]) -> Tally:
@@ -163,10 +167,12 @@ class Learner:
                 adding = thread.submit(add, tally, truths, every, known)
         return adding.result() if adding else tally
 
-    def _with_room(self, work: Callable[[], Tally], undo: bytearray | None = None) -> Tally:
+    def _with_room(
+        self, work: Callable[[], Tally], undo: Callable[[], None] | None = None
+    ) -> Tally:
         """Runs `work`. If it runs out of memory, drops the rows from the device and runs it again.
 
-        `undo` is the state to restore before the second try.
+        `undo` restores the state before the second try.
         """
         try:
             return work()
@@ -174,7 +180,7 @@ class Learner:
             if not (is_out_of_memory(error) and self._stager.give_up()):
                 raise
         if undo:
-            self.network.load(undo)
+            undo()
         return work()
 
     def _passed(self, tally: Tally, seconds: float, earlier: list[Tally] | None) -> PassResult:
@@ -189,6 +195,10 @@ class Learner:
     def train(self, request: Train) -> PassResult:
         self._prepare(request.recipe, request.payload)
         network, started = self.network, time.monotonic()
+        if members := request.members:
+            fewer = with_member_count(self._architecture, members[1] - members[0])
+            network = self._network_for(fewer, restart=False)
+            member_states.take(self.network, network, members)
         shard, batch_size = self._shards[request.dataset], request.batch_size
         round_seed = [request.seed, request.epoch, request.shard]
         order = np.arange(len(shard.positions), dtype=np.uint32)
@@ -207,10 +217,12 @@ class Learner:
 
         def work() -> Tally:
             network.reseed(np.random.default_rng([*round_seed, request.part + 1]))
-            return self._pass(shard, order[first:last], batch_size, True, weights)
+            return self._pass(network, shard, order[first:last], batch_size, True, weights)
 
         if self._stager.keeps_rows and self._proven != (network, batch_size):
-            tally = self._with_room(work, undo=state.read(network.variables))
+            tally = self._with_room(
+                work, undo=functools.partial(network.load, state.read(network.variables))
+            )
             self._proven = network, batch_size
         else:
             tally = work()
@@ -221,7 +233,11 @@ class Learner:
                 DIVERGED,
             )
         seconds = time.monotonic() - started
-        self._put_out(request.send, request.buffer)
+        if members:
+            buffer = self._buffers.create(request.buffer, state.size_of(self.network.variables))
+            member_states.put_out(self.network, network, members, buffer)
+        else:
+            self._put_out(request.send, request.buffer)
         return self._passed(tally, seconds, request.earlier)
 
     def evaluate(self, request: Evaluate) -> PassResult:
@@ -235,7 +251,7 @@ class Learner:
             _as_array(request.class_weights),
         )
         tally = self._with_room(
-            lambda: self._pass(shard, order, network.inference_batch, False, weights)
+            lambda: self._pass(network, shard, order, network.inference_batch, False, weights)
         )
         seconds = time.monotonic() - started
         return self._passed(tally, seconds, request.earlier)

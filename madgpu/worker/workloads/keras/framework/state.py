@@ -22,7 +22,7 @@ def size_of(variables: Sequence[Any]) -> int:
     return sum(math.prod(variable.shape) * _dtype(variable).itemsize for variable in variables)
 
 
-def _views(
+def views(
     variables: Sequence[Any], data: bytearray | memoryview
 ) -> Iterator[tuple[Any, NDArray[Any]]]:
     offset = 0
@@ -39,12 +39,12 @@ def read(variables: Sequence[Any]) -> bytearray:
 
 
 def read_into(data: bytearray | memoryview, variables: Sequence[Any]) -> None:
-    for variable, view in _views(variables, data):
+    for variable, view in views(variables, data):
         view[...] = variable.numpy()
 
 
 def write(variables: Sequence[Any], data: bytearray | memoryview) -> None:
-    for variable, view in _views(variables, data):
+    for variable, view in views(variables, data):
         # `astype` makes a copy, because a framework may keep the array and the buffer is only lent.
         variable.assign(view.astype(variable.dtype))
 

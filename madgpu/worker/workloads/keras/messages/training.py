@@ -19,6 +19,9 @@ from madgpu.protocol.typed import Reply
 Tally = dict[str, Any]
 # How much of a model's state to leave in a buffer. "all" includes the optimizer's state.
 Send = Literal["nothing", "weights", "all"]
+# The first of some members of an ensemble, the one after the last, and how many workers train
+# members of it at this time.
+Members = tuple[int, int, int]
 
 # The buffer that has the mean of all the workers' states.
 MERGED = "merged"
@@ -99,6 +102,8 @@ class Train(WorkerRequest[PassResult]):
     parts: int = 1
     # If set, this replaces the recipe's learning rate.
     learning_rate: float | None = None
+    # If set, only these members are trained. See `../framework/member_states.py` for what is sent.
+    members: Members | None = None
     recipe: Header | None = None
     # The tallies of the shards that the model has visited before this one.
     earlier: list[Tally] | None = None
