@@ -50,6 +50,10 @@ CONNECTION = together(
 MODEL = flag("model", metavar="MODEL", help="the model's table")
 SOURCE = flag("source", type=as_table, metavar="SOURCE", help="a table or a view")
 REPLACE_MODEL = switch("--replace", "replace the model if it exists")
+REPLACE_OR_APPEND = together(
+    switch("--replace", "replace the output table's rows"),
+    switch("--append", "add to the output table"),
+)
 ANY_OPTION = flag(
     "-o",
     "--option",

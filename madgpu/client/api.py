@@ -18,6 +18,7 @@ from madgpu.client import (
     functions,
     keras_objects,
     predictions,
+    pretrained,
     reservations,
     sources,
     training,
@@ -269,8 +270,20 @@ class Client:
         background: bool = False,
         **options: Any,
     ) -> Any:
-        """Work like `predict`, but give a column `embedding` with a hidden layer's output."""
+        """Work like `predict`, but give a column `embedding`.
+
+        It has a pretrained embedder's vectors, or the output of a Keras model's hidden layer.
+        """
         return self._apply_model("embed", model, source, output, keep, background, options)
+
+    def embed_text(
+        self, model: str, text: str | None, prompt: str | None = "query"
+    ) -> list[float] | None:
+        """Return a pretrained model's vector for one text. `prompt` names one of its prompts."""
+        with self.reporting():
+            statement = "SELECT madgpu.embed_text(%s, %s, %s)"
+            result = self._session.query(statement, [model, text, prompt], binary=True)
+        return cast("list[float] | None", result.rows[0]["embed_text"])
 
     def create_function(
         self,
@@ -545,6 +558,16 @@ class Client:
             classes=None if classes is None else [str(name) for name in classes],
             options=options,
         )
+
+    def import_pretrained(
+        self, model: str, name_or_folder: str | os.PathLike[str], **options: Any
+    ) -> None:
+        """Store a Hugging Face model, from a folder or from the hub, as the table `model`.
+
+        The options are `replace`, `tag`, `revision`, `task` and `prompts`.
+        """
+        with self.reporting():
+            pretrained.import_pretrained(self._session, model, name_or_folder, options)
 
     def _apply_model(
         self,

@@ -20,6 +20,9 @@ PICTURE_PIXELS = 50_000_000
 PICTURE_SIDE = 2048
 # The rest of a text is not read.
 TEXT_CHARACTERS = 20_000
+# The same holds for a pretrained model, without and with the option "chunks".
+PRETRAINED_CHARACTERS = 1_000_000
+CHUNKED_CHARACTERS = 10_000_000
 ROW_VALUES = 16_000_000
 # This is pgvector's own limit.
 VECTOR_DIMENSIONS = 16_000

@@ -78,6 +78,13 @@ def short_text(key: str, value: Any) -> str:
     return value
 
 
+def column_names(key: str, value: Any) -> str | list[str]:
+    is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    if not (value and (is_list or isinstance(value, str))):
+        raise bad_value(key, "a list of one or more columns", value)
+    return list(value) if is_list else str(value)
+
+
 def parse_options(
     text: str | None, rules: Mapping[str, Rule], what: str = "option"
 ) -> dict[str, Any]:

@@ -1,17 +1,18 @@
-"""Commands that apply a model to rows: predict, embed, score and evaluate."""
+"""Commands that apply a model to rows: predict, embed, embed-text, score and evaluate."""
 
 from __future__ import annotations
 
 from argparse import Namespace
 
 import madgpu
-from madgpu.cli.declaration import command, flag
+from madgpu.cli.declaration import command, flag, together
 from madgpu.cli.flags import (
     ANY_OPTION,
     BACKGROUND,
     CONNECTION,
     MODEL,
     PLACEMENT,
+    REPLACE_OR_APPEND,
     SOURCE,
     connect,
     option,
@@ -19,11 +20,23 @@ from madgpu.cli.flags import (
     pick,
     switch,
 )
-from madgpu.cli.output import show, show_written
+from madgpu.cli.output import json_line, show, show_written
 from madgpu.cli.values import as_names
 from madgpu.client import exact_json
 from madgpu.client.terminal import printable, row_table
 from madgpu.common.errors import WRONG_OBJECT, MadgpuError
+
+_COLUMN = option("--column", str, "NAME", "the text or the picture that a pretrained model reads")
+_ROWS_AND_COLUMNS = together(
+    flag(
+        "--keep",
+        metavar="A,B",
+        help="the columns to copy to the result (default: all but the features)",
+    ),
+    option("--key", str, "A,B", "bring the output up to date; these columns identify a row"),
+    _COLUMN,
+    switch("--chunks", "give a row for each chunk of a long text, with a pretrained model"),
+)
 
 
 @command(
@@ -34,13 +47,8 @@ from madgpu.common.errors import WRONG_OBJECT, MadgpuError
         MODEL,
         SOURCE,
         flag("--output", metavar="TABLE", help="create this table (default: print)"),
-        flag(
-            "--keep",
-            metavar="A,B",
-            help="the columns to copy to the result (default: all but the features)",
-        ),
-        switch("--replace", "replace the output table's rows"),
-        switch("--append", "add to the output table"),
+        _ROWS_AND_COLUMNS,
+        REPLACE_OR_APPEND,
         PLACEMENT,
         BACKGROUND,
         ANY_OPTION,
@@ -56,17 +64,13 @@ def predict(arguments: Namespace) -> None:
 
 @command(
     "embed",
-    "store a layer's output for each row of a table",
+    "store an embedding for each row of a table",
     example="photo_model photos --output photo_vectors --type vector",
     flags=[
         MODEL,
         SOURCE,
         flag("--output", required=True, metavar="TABLE", help="create this table"),
-        flag(
-            "--keep",
-            metavar="A,B",
-            help="the columns to copy to the result (default: all but the features)",
-        ),
+        _ROWS_AND_COLUMNS,
         option("--layer", str, "NAME", "the layer to read (default: the last hidden layer)"),
         option(
             "--type",
@@ -74,8 +78,7 @@ def predict(arguments: Namespace) -> None:
             "real[]|vector",
             "the type of the embedding column; vector needs pgvector",
         ),
-        switch("--replace", "replace the output table's rows"),
-        switch("--append", "add to the output table"),
+        REPLACE_OR_APPEND,
         PLACEMENT,
         BACKGROUND,
         ANY_OPTION,
@@ -87,6 +90,23 @@ def embed(arguments: Namespace) -> None:
     with connect(arguments) as client:
         result = client.embed(**flags, **options_for(arguments, madgpu.Client.embed))
     show_written(arguments, result, "embeddings")
+
+
+@command(
+    "embed-text",
+    "print a pretrained model's embedding of one text",
+    example='minilm "a quiet hotel near the sea"',
+    flags=[
+        MODEL,
+        flag("text", metavar="TEXT", help="the text to embed"),
+        flag("--prompt", default="query", metavar="NAME", help="the prompt's name (query)"),
+        CONNECTION,
+    ],
+)
+def embed_text(arguments: Namespace) -> None:
+    with connect(arguments) as client:
+        embedding = client.embed_text(arguments.model, arguments.text, arguments.prompt)
+    print(json_line({"embedding": embedding} if arguments.json else embedding))
 
 
 @command(
@@ -144,6 +164,8 @@ def score(arguments: Namespace) -> None:
         option(
             "--metrics", as_names, "A,B", "the metrics to compute (default: those of the training)"
         ),
+        option("--label", str, "COLUMN", "the right answers, for a pretrained model"),
+        _COLUMN,
         PLACEMENT,
         ANY_OPTION,
         CONNECTION,

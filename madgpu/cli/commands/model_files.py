@@ -1,4 +1,4 @@
-"""Commands that write or read a model's files: plot, tensorboard, export and import."""
+"""Commands that write or read a model's files: plot, tensorboard, export and the imports."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from madgpu.cli.flags import (
     MODEL,
     REPLACE_MODEL,
     connect,
+    option,
     options_for,
     pick,
 )
@@ -133,4 +134,31 @@ def import_model(arguments: Namespace) -> None:
     with connect(arguments) as client:
         client.import_model(arguments.model, arguments.file, **flags, **options)
     summary = printable(f"Stored {arguments.file} as {arguments.model}.")
+    show(arguments, {"model": arguments.model}, summary)
+
+
+@command(
+    "import-pretrained",
+    "store a Hugging Face model, from the hub or a folder",
+    example="minilm sentence-transformers/all-MiniLM-L6-v2",
+    flags=[
+        MODEL,
+        flag("name_or_folder", metavar="NAME_OR_FOLDER", help="a name on the hub, or a folder"),
+        option("--revision", str, "COMMIT", "a commit, branch or tag on the hub (default: main)"),
+        option(
+            "--task",
+            str,
+            "NAME",
+            "embedding, classification or cross-encoder (default: what the files suggest)",
+        ),
+        REPLACE_MODEL,
+        ANY_OPTION,
+        CONNECTION,
+    ],
+)
+def import_pretrained(arguments: Namespace) -> None:
+    options = options_for(arguments, madgpu.Client.import_pretrained)
+    with connect(arguments) as client:
+        client.import_pretrained(arguments.model, arguments.name_or_folder, **options)
+    summary = printable(f"Stored {arguments.name_or_folder} as {arguments.model}.")
     show(arguments, {"model": arguments.model}, summary)

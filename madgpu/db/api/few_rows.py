@@ -6,6 +6,7 @@ import contextlib
 
 from madgpu.common.columns import Column
 from madgpu.db.coordinator.inference import output
+from madgpu.db.coordinator.jobs.result_table import distinct
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.coordinator.store import model_table
 from madgpu.db.expressions import notices, outputs, providing
@@ -37,8 +38,9 @@ async def predict_rows(
             session.warning(warning)
         for name in encoding.by_column():
             source.column(name)
-        kept = output.kept_columns(source, encoding, keep)
-        added = [*(await output.columns_for(session, kept, encoding)).items()][len(kept) :]
+        kept = output.kept_columns(source, encoding.by_column(), keep)
+        added = await output.prediction_columns(session, encoding.labels)
+        distinct([*((column.name, column.declared) for column in kept), *added])
         opened.declare("given", columns)
         zone = await session.callers_setting("TimeZone")
         scored = [

@@ -12,30 +12,54 @@ from madgpu.common.errors import MadgpuError
 from madgpu.common.sql_names import parse_name, quote
 from madgpu.db.api.results import timestamp
 from madgpu.db.coordinator.store import model_table
-from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.runtime.call import storable
 from madgpu.db.runtime.session import Row, Session
 from madgpu.db.runtime.statements import DatabaseError
 from madgpu.model.description import Model
 from madgpu.model.encoders.base import Encoder
+from madgpu.model.pretrained.description import Pretrained
+
+
+async def _model(session: Session, name: str | None) -> Model | Pretrained:
+    return (await model_table.read_any(session, await model_table.lock_model(session, name))).model
+
+
+async def _records(session: Session, name: str | None, field: str) -> list[Row]:
+    """A pretrained model was not trained here, so it has no records of that."""
+    model = await _model(session, name)
+    return list(getattr(model, field)) if isinstance(model, Model) else []
 
 
 async def history(session: Session, model: str | None) -> list[Row]:
-    return (await Stored.named(session, model)).model.history
+    return await _records(session, model, "history")
 
 
 async def devices_used(session: Session, model: str | None) -> list[Row]:
-    return (await Stored.named(session, model)).model.devices
+    return await _records(session, model, "devices")
 
 
 async def trials(session: Session, model: str | None) -> list[Row]:
-    return (await Stored.named(session, model)).model.trials
+    return await _records(session, model, "trials")
 
 
 async def trial_history(session: Session, model: str | None) -> list[Row]:
-    trials = (await Stored.named(session, model)).model.trials
     return [
-        {**record, "trial": each["trial"]} for each in trials for record in each.get("history", ())
+        {**record, "trial": each["trial"]}
+        for each in await trials(session, model)
+        for record in each.get("history", ())
+    ]
+
+
+def _pretrained_inputs(model: Pretrained) -> list[Row]:
+    kind, encoding, reader = "text", "text", "tokenizer"
+    if model.reads_pictures:
+        kind, encoding, reader = "bytea", "image", "image processor"
+    detail = f"read by the model's own {reader}"
+    if model.prompts:
+        detail += f", with the prompts {json.dumps(model.prompts, ensure_ascii=False)}"
+    return [
+        {"feature": name, "type": kind, "encoding": encoding, "detail": detail}
+        for name in model.inputs
     ]
 
 
@@ -50,7 +74,9 @@ def _explained(encoder: Encoder, leaks: list[str]) -> str:
 
 
 async def features(session: Session, model: str | None) -> list[Row]:
-    stored = (await Stored.named(session, model)).model
+    stored = await _model(session, model)
+    if isinstance(stored, Pretrained):
+        return _pretrained_inputs(stored)
     used = [
         {
             "feature": name,
@@ -102,8 +128,23 @@ def _validation_by(model: Model) -> str | None:
     return '"random"' if by else None
 
 
-def _summary(stored: Stored) -> Row:
-    model = stored.model
+def _pretrained_summary(model: Pretrained) -> Row:
+    return {
+        "task": model.task,
+        "label": None if model.embeds else "label",
+        "features": model.inputs,
+        "classes": model.classes or None,
+        "epochs": 0,
+        "created_at": timestamp(model.created_at),
+        "tag": _text(model.tag),
+        "source": f"{model.origin}@{model.revision}",
+        "packages": [],
+    }
+
+
+def _summary(model: Model | Pretrained) -> Row:
+    if isinstance(model, Pretrained):
+        return _pretrained_summary(model)
     labels = [label.name for label in model.encoding.labels]
     first = model.encoding.labels[0]
     classes = first.classes if len(labels) == 1 and first.has_classes else None
@@ -132,7 +173,8 @@ async def models(session: Session) -> list[Row]:
         try:
             # A damaged model, or one in a newer format, is listed by its name alone.
             with contextlib.suppress(MadgpuError, ArithmeticError, OSError, TypeError, ValueError):
-                row.update(_summary(await Stored.read(session, table, guarded=True)))
+                stored = await model_table.read_any(session, table, guarded=True)
+                row.update(_summary(stored.model))
         except DatabaseError as error:
             if error.sqlstate != errors.UNDEFINED_TABLE:
                 raise

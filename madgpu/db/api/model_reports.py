@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Optional
 
-from madgpu.common.errors import BAD_DATA, MadgpuError, suggestion
-from madgpu.common.options import Rule, parse_options
+from madgpu.common.errors import BAD_DATA, NOT_SUPPORTED, MadgpuError, suggestion
 from madgpu.common.sql_names import quote, some_of
 from madgpu.db.coordinator.inference.evaluation import evaluated
 from madgpu.db.coordinator.inference.model_job import ModelJob
+from madgpu.db.coordinator.inference.opening import open_job, open_labelled
 from madgpu.db.coordinator.jobs.transfers import State
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.runtime.session import Row, Session
 from madgpu.model.assembly import assembler
 from madgpu.model.encoders.categories import Categories, as_classes
 from madgpu.model.training import training_options
-from madgpu.worker.workloads.keras import JOB_RULES
 from madgpu.worker.workloads.keras.messages.inference import Classify, CountFlagged, Rank
 from madgpu.worker.workloads.keras.messages.training import Evaluate
 
@@ -30,18 +30,6 @@ _REPEATS = 5
 
 # The cells of a confusion matrix: the number of rows for each actual and predicted class.
 _Cells = Counter[tuple[Optional[str], Optional[str]]]
-
-
-async def _open(
-    session: Session,
-    model: str | None,
-    source: str | None,
-    options: str | None,
-    rules: Mapping[str, Rule],
-) -> ModelJob:
-    return await ModelJob.open(
-        session, model, source, parse_options(options, {**JOB_RULES, **rules})
-    )
 
 
 def _class_label(job: ModelJob) -> tuple[int, Categories]:
@@ -62,6 +50,18 @@ def _class_label(job: ModelJob) -> tuple[int, Categories]:
             f"the model has no classification label {quote(name)}{suggestion(name, found)}"
         )
     return found[name or next(iter(found))]
+
+
+@contextlib.asynccontextmanager
+async def _classifying(
+    session: Session, model: str | None, source: str | None, options: str | None
+) -> AsyncIterator[tuple[WorkerGroup, int, Categories]]:
+    """Yields workers that hold the model and the rows, and the result of `_class_label`."""
+    job = await open_labelled(session, model, source, options, training_options.CLASS_REPORT_RULES)
+    (output, label), loader = _class_label(job), await job.loader("evaluate")
+    loader.names_unseen = label.name
+    async with job.loaded(loader) as group:
+        yield group, output, label
 
 
 async def _confusion(
@@ -90,10 +90,7 @@ def _places(cells: _Cells, label: Categories) -> dict[str | None, int]:
 async def confusion_matrix(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    job = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
-    (output, label), loader = _class_label(job), await job.loader("evaluate")
-    loader.names_unseen = label.name
-    async with job.loaded(loader) as group:
+    async with _classifying(session, model, source, options) as (group, output, label):
         cells, _ = await _confusion(group, output, label)
     place = _places(cells, label)
     ordered = sorted(cells, key=lambda cell: (place[cell[0]], place[cell[1]]))
@@ -103,10 +100,7 @@ async def confusion_matrix(
 async def class_report(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    job = await _open(session, model, source, options, training_options.CLASS_REPORT_RULES)
-    (output, label), loader = _class_label(job), await job.loader("evaluate")
-    loader.names_unseen = label.name
-    async with job.loaded(loader) as group:
+    async with _classifying(session, model, source, options) as (group, output, label):
         cells, having = await _confusion(group, output, label)
 
         async def probabilities() -> AsyncIterator[bytes]:
@@ -145,7 +139,7 @@ def _share(part: int, whole: int) -> float | None:
 async def thresholds(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    job = await _open(session, model, source, options, training_options.THRESHOLDS_RULES)
+    job = await open_labelled(session, model, source, options, training_options.THRESHOLDS_RULES)
     (output, label), given = _class_label(job), job.options
     if "positive" in given:
         assembler.choose_positive(
@@ -193,7 +187,13 @@ async def _loss(group: WorkerGroup, request: Evaluate) -> float:
 async def feature_importance(
     session: Session, model: str | None, source: str | None, options: str | None
 ) -> list[Row]:
-    job = await _open(session, model, source, options, training_options.IMPORTANCE_RULES)
+    job = await open_job(session, model, source, options, training_options.IMPORTANCE_RULES, {}, ())
+    if not isinstance(job, ModelJob):
+        raise MadgpuError(
+            f"model {job.stored.table.sql} is a pretrained one, so it has no features to compare; "
+            "use evaluate or class_report",
+            NOT_SUPPORTED,
+        )
     seed, repeats = job.options.get("seed", 0), job.options.get("repeats", _REPEATS)
     job.stored.model.compile["metrics"] = []
     loader = await job.loader("evaluate")

@@ -1,1 +1,1 @@
-"""Applies a stored Keras model to a source."""
+"""Applies a stored model, Keras's or a pretrained one, to a source."""

@@ -1,22 +1,20 @@
-"""The steps that are common to all calls that apply a stored model to a source."""
+"""The steps that are common to all calls that apply a Keras model to a source."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from madgpu.db.coordinator.features import imported_inputs, row_weights
 from madgpu.db.coordinator.features.row_loader import RowLoader
-from madgpu.db.coordinator.jobs.cluster import Cluster, cluster_for
+from madgpu.db.coordinator.jobs.cluster import Cluster
 from madgpu.db.coordinator.jobs.worker_group import Threads, WorkerGroup
 from madgpu.db.coordinator.keras_jobs import keras_job
-from madgpu.db.coordinator.sources.opening import open_source
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.coordinator.store import model_table
 from madgpu.db.coordinator.store.model_table import Stored
-from madgpu.db.runtime.session import Session
-from madgpu.devices.placement.options import Placement
 from madgpu.model.allow_lists import packages
 from madgpu.model.architecture.step_size import is_small_step
 from madgpu.model.assembly import pairing
@@ -34,22 +32,17 @@ class ModelJob:
     stored: Stored
     source: Source
     options: Json
+    # The stored model's version, from before an imported model takes its shapes from the source.
+    version: str = ""
 
     @classmethod
-    async def open(
-        cls, session: Session, model: str | None, source: str | None, options: Json
-    ) -> ModelJob:
-        placement = Placement.from_options(options)
-        cluster = await cluster_for(session, placement.workers)
-        table = await model_table.lock_model(session, model)
-        cluster.prepare_scans()
-        opened = await open_source(session, source, "source")
-        stored = await Stored.read(session, table)
+    async def of(cls, cluster: Cluster, stored: Stored, source: Source, options: Json) -> ModelJob:
+        version = json.dumps(stored.version) if "key" in options else ""
         packages.require(stored.model.architecture, stored.model.compile)
-        await imported_inputs.suit_source(stored.model, opened)
+        await imported_inputs.suit_source(stored.model, source)
         for warning in pairing.activation_warnings(stored.model):
-            session.warning(warning)
-        return cls(cluster, stored, opened, options)
+            cluster.session.warning(warning)
+        return cls(cluster, stored, source, options, version)
 
     async def loader(self, purpose: Purpose) -> RowLoader:
         model, weight = self.stored.model, None

@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from madgpu.common.columns import Column
 from madgpu.common.sql_names import quote
-from madgpu.db.coordinator.jobs.result_table import Columns, distinct
 from madgpu.db.coordinator.jobs.worker_group import WorkerGroup
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.session import Session
-from madgpu.model.encoding import Encoding
+from madgpu.model.encoders.base import Encoder
 from madgpu.worker.workloads.keras.messages.inference import CountUnanswered
 
 
-def kept_columns(source: Source, encoding: Encoding, keep: str | None) -> list[Column]:
+def kept_columns(source: Source, inputs: Collection[str], keep: str | None) -> list[Column]:
     if keep is not None:
         return source.listed(keep, "keep") if keep.strip() else []
-    features = encoding.by_column()
-    return [column for column in source.columns.values() if column.name not in features]
+    return [column for column in source.columns.values() if column.name not in inputs]
 
 
-async def columns_for(session: Session, kept: Sequence[Column], encoding: Encoding) -> Columns:
-    columns = [(column.name, column.declared) for column in kept]
-    for label in encoding.labels:
-        suffix = f"_{label.name}" if len(encoding.labels) > 1 else ""
+async def prediction_columns(session: Session, labels: Sequence[Encoder]) -> list[tuple[str, str]]:
+    columns = []
+    for label in labels:
+        suffix = f"_{label.name}" if len(labels) > 1 else ""
         label_type = await catalog.named_type(session, label.type_schema, label.type_name)
         if label_type is None:
             session.notice(f"the label's type, {label.type_name}, is gone: predictions are text")
         columns.append((f"prediction{suffix}", label_type or "text"))
         if label.has_classes:
             columns += [(f"confidence{suffix}", "real"), (f"probabilities{suffix}", "real[]")]
-    return distinct(columns)
+    return columns
 
 
 async def report_unanswered(group: WorkerGroup) -> None:

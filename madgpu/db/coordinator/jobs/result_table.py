@@ -67,10 +67,13 @@ class ResultTable:
         columns: Columns,
         options: Mapping[str, Any],
         source: Table,
+        hash_column: str | None = None,
     ) -> ResultTable:
+        """With `hash_column`, an existing table is kept for a refresh, and gains that column."""
         session, replace, append = cluster.session, options.get("replace"), options.get("append")
         if replace and append:
             raise MadgpuError("give either replace, to start afresh, or append, to add rows")
+        append = append or (hash_column is not None and not replace)
         found = await catalog.find(session, name, "output") if append else None
         table = found or await catalog.target(session, name, "output")
         await catalog.require_writable(session, table)
@@ -89,7 +92,19 @@ class ResultTable:
             raise MadgpuError(
                 f"output {table.sql} is not a table; choose another name", errors.WRONG_OBJECT
             )
+        if append and hash_column:
+            # Refreshes take turns. On Greenplum their DELETE needs the stronger lock in any case.
+            mode = "EXCLUSIVE" if session.greenplum else "SHARE ROW EXCLUSIVE"
+            await session.change(f"LOCK TABLE {table.sql} IN {mode} MODE")
+            await session.new_snapshot()
         present = {n: c.declared for n, c in (await catalog.columns_of(session, table)).items()}
+        if append and hash_column and hash_column not in present:
+            present[hash_column] = columns[hash_column]
+            _require_room(table, present, columns)
+            session.notice(f"output {table.sql} was made without a key, so all its rows are redone")
+            await session.change(
+                f"ALTER TABLE {table.sql} ADD {hash_column} {columns[hash_column]}"
+            )
         output, same = cls(session, table, columns, table), [*present.items()] == [*columns.items()]
         if append:
             _require_room(table, present, columns)

@@ -92,6 +92,22 @@ class Source:
             raise MadgpuError(f"{what} lists a column twice: {text}")
         return columns
 
+    def chosen(self, names: str | list[str], what: str) -> list[Column]:
+        """The columns of an option, which is a comma-separated text or a list of names."""
+        if isinstance(names, str):
+            return self.listed(names, what)
+        if len(set(columns := list(map(self.named, names)))) < len(names):
+            raise MadgpuError(f"{what} lists a column twice: {', '.join(names)}")
+        return columns
+
+    def literal(self, values: list[str]) -> str:
+        """The SQL of these values as the text of one row, which reads back as the same values."""
+        row = f"ROW({', '.join(values)})"
+        # Greenplum does not pass a call's settings to every process that may scan.
+        if self.session.greenplum:
+            return f"pg_catalog.textin(madgpu._exact_literal({row}))"
+        return f"{row}::text"
+
     def key(self) -> list[Column]:
         """The columns that identify a row: the primary key, the serial ones, or one called id."""
         columns = self.columns.values()

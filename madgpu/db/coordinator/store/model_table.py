@@ -13,7 +13,8 @@ from madgpu.common.errors import MadgpuError
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
-from madgpu.model.description import Model
+from madgpu.model.description import Json, Model
+from madgpu.model.pretrained.description import Pretrained
 from madgpu.worker.workloads.keras.messages.training import Built
 
 FORMAT = 3
@@ -64,51 +65,28 @@ async def _locked(session: Session, table: Table, mode: str) -> Table:
 
 
 @dataclass
-class Stored:
+class _State:
+    """A model's state. It must be read under the same snapshot as the model's description."""
+
     session: Session
     table: Table
-    model: Model
     pieces: int
     checksum: int
 
-    @classmethod
-    async def named(cls, session: Session, name: str | None) -> Stored:
-        return await cls.read(session, await lock_model(session, name))
-
-    @classmethod
-    async def read(cls, session: Session, table: Table, guarded: bool = False) -> Stored:
-        """Reads the model's description. Its state must be read under the same snapshot."""
-        rows = await session.rows(
-            f"SELECT madgpu_format, info::text FROM ONLY {table.sql} WHERE piece = 0 LIMIT 2",
-            guarded=guarded,
-        )
-        if rows and (rows[0]["madgpu_format"] or 0) > FORMAT:
+    async def require_unchanged(self) -> None:
+        """Call it after a new snapshot, under which another transaction's model may be there."""
+        if (await read_any(self.session, self.table)).checksum != self.checksum:
             raise MadgpuError(
-                f"model {table.sql} is in format {rows[0]['madgpu_format']}, but this madgpu reads "
-                f"formats up to {FORMAT}; upgrade madgpu",
-                errors.NOT_SUPPORTED,
+                f"model {self.table.sql} was replaced while this statement started; run it again",
+                errors.SERIALIZATION_FAILURE,
             )
-        try:
-            (row,) = rows
-            info = json.loads(row["info"])
-            model = Model.from_json(info["model"])
-            return cls(session, table, model, int(info["pieces"]), info["checksum"])
-        except (
-            MadgpuError,
-            ArithmeticError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RecursionError,
-        ) as e:
-            raise _damaged(table, f"its description is not valid ({e})") from None
 
-    async def state(self, weights_only: bool = False) -> AsyncIterator[bytes]:
-        """Yields the model's state in pieces, and then verifies its checksum.
+    async def _state(self, weights_bytes: int, weights_only: bool) -> AsyncIterator[bytes]:
+        """Yields the state in pieces, and then verifies its checksum.
 
         Every piece is read even with `weights_only`, because the checksum covers them all.
         """
-        checksum, left = 0, self.model.weights_bytes
+        checksum, left = 0, weights_bytes
         for number in range(1, self.pieces + 1):
             found = await self.session.blobs(
                 f"SELECT data FROM ONLY {self.table.sql} WHERE piece = {number} LIMIT 2"
@@ -119,8 +97,52 @@ class Stored:
             if not weights_only or left > 0:
                 yield piece[:left] if weights_only else piece
             left -= len(piece)
-        if checksum != self.checksum or left > 0 or self.model.weights_bytes < 0:
+        if checksum != self.checksum or left > 0 or weights_bytes < 0:
             raise _damaged(self.table, "its weights do not match their checksum")
+
+
+@dataclass
+class StoredPretrained(_State):
+    model: Pretrained
+
+    @property
+    def version(self) -> object:
+        """JSON that changes whenever the model's answers may."""
+        return [self.checksum, self.model.revision, self.model.files, self.model.kind]
+
+    def state(self) -> AsyncIterator[bytes]:
+        return self._state(self.model.weights_bytes, weights_only=False)
+
+
+@dataclass
+class Stored(_State):
+    """A Keras model."""
+
+    model: Model
+
+    @classmethod
+    async def named(cls, session: Session, name: str | None) -> Stored:
+        return await cls.read(session, await lock_model(session, name))
+
+    @classmethod
+    async def read(cls, session: Session, table: Table) -> Stored:
+        stored = await read_any(session, table)
+        if isinstance(stored, StoredPretrained):
+            raise MadgpuError(
+                f"model {table.sql} is a pretrained one, which cannot be trained further or "
+                "exported; train a model on its vectors from embed, or move it with pg_dump",
+                errors.NOT_SUPPORTED,
+            )
+        return stored
+
+    @property
+    def version(self) -> object:
+        """JSON that changes whenever the model's answers may."""
+        model = self.model
+        return [self.checksum, model.encoding.to_json(), model.architecture, model.compile]
+
+    def state(self, weights_only: bool = False) -> AsyncIterator[bytes]:
+        return self._state(self.model.weights_bytes, weights_only)
 
     def require_weights_for(self, built: Built) -> None:
         """Refuses a model that lacks weights, since a worker would keep its random initial ones."""
@@ -128,9 +150,34 @@ class Stored:
             raise _damaged(self.table, "it has no weights, though its network needs some")
 
 
+async def read_any(
+    session: Session, table: Table, guarded: bool = False
+) -> Stored | StoredPretrained:
+    """Reads the description of a model of either kind."""
+    rows = await session.rows(
+        f"SELECT madgpu_format, info::text FROM ONLY {table.sql} WHERE piece = 0 LIMIT 2",
+        guarded=guarded,
+    )
+    if rows and (rows[0]["madgpu_format"] or 0) > FORMAT:
+        raise MadgpuError(
+            f"model {table.sql} is in format {rows[0]['madgpu_format']}, but this madgpu reads "
+            f"formats up to {FORMAT}; upgrade madgpu",
+            errors.NOT_SUPPORTED,
+        )
+    try:
+        (row,) = rows
+        info = json.loads(row["info"])
+        state = session, table, int(info["pieces"]), info["checksum"]
+        if "pretrained" in info:
+            return StoredPretrained(*state, Pretrained.from_json(info["pretrained"]))
+        return Stored(*state, Model.from_json(info["model"]))
+    except (MadgpuError, ArithmeticError, LookupError, TypeError, ValueError, RecursionError) as e:
+        raise _damaged(table, f"its description is not valid ({e})") from None
+
+
 def _damaged(table: Table, cause: str) -> MadgpuError:
     return MadgpuError(
-        f"model {table.sql} is damaged: {cause}; restore its table, or train it again with replace",
+        f"model {table.sql} is damaged: {cause}; restore its table, or make it again with replace",
         errors.WRONG_OBJECT,
     )
 
@@ -171,19 +218,27 @@ class Slot:
 
     async def write(self, model: Model, state: AsyncIterable[bytes]) -> None:
         """Rewrites the rows in place, so that the table keeps its owner and its grants."""
-        session, table, revision = self.session, self.table.sql, secrets.token_hex(8)
-        insert = (
-            f"INSERT INTO {table} (madgpu_format, piece, revision, info, data) VALUES ({FORMAT}"
-        )
-        if session.greenplum and self.is_new and model.weights_bytes > _LARGEST_REPLICATED_BYTES:
-            await session.change(f"ALTER TABLE {table} SET DISTRIBUTED BY (piece)")
-        await session.change(f"DELETE FROM ONLY {table}")
-        checksum = pieces = 0
+        await self.empty(model.weights_bytes)
+        revision, checksum, pieces = secrets.token_hex(8), 0, 0
         async for piece in state:
             checksum, pieces = zlib.crc32(piece, checksum), pieces + 1
-            await session.change(f"{insert}, {pieces}, $1, NULL, $4)", revision, data=piece)
-        info = {"model": model.to_json(), "pieces": pieces, "checksum": checksum}
-        await session.change(f"{insert}, 0, $1, $2::json, NULL)", revision, json.dumps(info))
+            await self.session.change(self._insert(f"{pieces}, $1, NULL, $4"), revision, data=piece)
+        await self.describe({"model": model.to_json()}, revision, pieces, checksum)
+
+    def _insert(self, values: str) -> str:
+        columns = "madgpu_format, piece, revision, info, data"
+        return f"INSERT INTO {self.table.sql} ({columns}) VALUES ({FORMAT}, {values})"
+
+    async def empty(self, weights_bytes: int) -> None:
+        """Prepares the table for a model of this size."""
+        session, table = self.session, self.table.sql
+        if session.greenplum and self.is_new and weights_bytes > _LARGEST_REPLICATED_BYTES:
+            await session.change(f"ALTER TABLE {table} SET DISTRIBUTED BY (piece)")
+        await session.change(f"DELETE FROM ONLY {table}")
+
+    async def describe(self, model: Json, revision: str, pieces: int, checksum: int) -> None:
+        info = json.dumps({**model, "pieces": pieces, "checksum": checksum})
+        await self.session.change(self._insert("0, $1, $2::json, NULL"), revision, info)
 
 
 async def _wait_for_other_writers(session: Session, table: Table) -> None:

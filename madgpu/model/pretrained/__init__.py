@@ -1,0 +1,1 @@
+"""Describes and checks a Hugging Face model, with the standard library alone."""
