@@ -9,7 +9,7 @@ RUN = "$(VENV)/bin/python" -m
 PARALLEL = $(if $(MADGPU_TEST_DSN),,-n 3 --dist loadfile --no-loadscope-reorder)
 COMPOSE = docker compose -f docker-compose.yml $(if $(filter 1,$(GPU)),-f docker-compose.gpu.yml)
 
-.PHONY: demo test lint bench long pgvector pretrained soak cancels install-check light-client gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
+.PHONY: demo test lint bench long pgvector pretrained real-models soak cancels install-check light-client gpu-bundle gpu-check venv cluster cluster-down test-cluster clean
 
 demo:
 	@scripts/prepare-venv "$(VENV)"
@@ -41,6 +41,10 @@ pgvector: venv
 pretrained: venv
 	$(RUN) pip install --quiet torch transformers
 	"$(VENV)/bin/python" examples/fine_tune_resnet.py $(ARGS)
+
+real-models: venv
+	$(RUN) pip install --quiet -e '.[pretrained]'
+	$(RUN) pytest --timeout=1800 tests/real_models.py $(ARGS)
 
 soak: venv
 	$(RUN) pytest --timeout=3600 tests/soak.py $(ARGS)

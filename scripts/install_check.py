@@ -24,6 +24,8 @@ INSTALLATIONS = [
     ".[jax] jax[cuda12]",
     ".[jax-cuda]",
     ".[torch]",
+    ".[pretrained]",
+    ".[cuda,pretrained]",
     ".[cuda,torch]",
     ".[cuda,jax-cuda]",
     ".[jax-cuda,torch]",

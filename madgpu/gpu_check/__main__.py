@@ -18,7 +18,7 @@ from madgpu.devices.host.installation import Installation
 from madgpu.devices.host.inventory import take_inventory
 from madgpu.devices.host.settings import HostSettings
 from madgpu.devserver import server
-from madgpu.gpu_check import functions, health, plain_keras, speed, workloads
+from madgpu.gpu_check import embedder, functions, health, plain_keras, speed, workloads
 from madgpu.gpu_check.behaviour import Behaviour
 from madgpu.gpu_check.database import Database, Row
 from madgpu.gpu_check.report import Report
@@ -71,8 +71,9 @@ def _check(
     directory: Path,
     backends: list[str],
     simulated: bool,
-    timed: list[workloads.Workload],
+    to_time: list[str],
 ) -> None:
+    timed = [each for each in workloads.timed(simulated) if each.name in to_time]
     with _served(directory, report) as database:
         gpu = _choose_gpu(database, report, simulated)
         if gpu is None:
@@ -90,6 +91,9 @@ def _check(
             report.write(backend)
             if Behaviour(database, report, backend, gpu, networks).run():
                 working.append(backend)
+        if embedder.NAME in to_time:
+            with report.attempt(embedder.NAME):
+                embedder.check(database, report, gpu)
     if not working:
         return
     for workload in timed:
@@ -115,7 +119,7 @@ def _check(
 
 def main() -> int:
     installed = [name for name in ("tensorflow", "jax", "torch") if importlib.util.find_spec(name)]
-    names = [each.name for each in workloads.timed(False)]
+    names = [embedder.NAME, *(each.name for each in workloads.timed(False))]
     parser = argparse.ArgumentParser(prog="python -m madgpu.gpu_check", description=__doc__)
     parser.add_argument("--backend", choices=installed, help="default: each one that is installed")
     parser.add_argument("--simulated", action="store_true", help="rehearse on the CPU")
@@ -125,14 +129,13 @@ def main() -> int:
     if not (installed and all(map(importlib.util.find_spec, ("keras", "pynvml")))):
         parser.error("needs a Keras backend, and madgpu's own packages: see make gpu-bundle")
     backends = [arguments.backend] if arguments.backend else installed
-    timed = [each for each in workloads.timed(arguments.simulated) if each.name in arguments.time]
     with open(arguments.report, "w") as file, tempfile.TemporaryDirectory(prefix="madgpu-") as root:
         Path(root).chmod(0o711)
         report = Report(file, _SECONDS)
         versions = f"madgpu {VERSION}, Python {platform.python_version()}"
         report.write(f"{versions}, {platform.platform()}")
         with report.attempt("set-up"):
-            _check(report, Path(root, "server"), backends, arguments.simulated, timed)
+            _check(report, Path(root, "server"), backends, arguments.simulated, arguments.time)
         report.write(f"{report.failures} failed")
     return int(report.failures > 0)
 

@@ -24,9 +24,10 @@ def test_a_gpu_that_only_nvml_knows_fails_the_check(tmp_path):
 
 @pytest.mark.long
 def test_a_rehearsal_trains_through_a_worker(tmp_path):
-    done = gpu_check(tmp_path, "--simulated", "--time", "perceptron")
+    done = gpu_check(tmp_path, "--simulated", "--time", "perceptron", "embedder")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "rows/s, plain Keras" in done.stdout
+    assert "texts/s, the bare library" in done.stdout or "skip embedder: it needs" in done.stdout
     assert (tmp_path / "gpu-report.txt").read_text() == done.stdout
     passed = {line[5:].partition(":")[0] for line in done.stdout.splitlines() if line[:2] == "ok"}
     assert passed >= {"pinning", "convolution", "attention", "two at half", "queue", "cancel"}

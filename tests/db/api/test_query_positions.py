@@ -68,8 +68,14 @@ SCALARS = {
     "undrain": "undrain('{host}')",
     "wait": "wait({submission})",
 }
-# See test_expression_positions.py.
-EXPRESSIONS = ["predict_class", "predict_probability", "predict_value", "predict_vector"]
+# See test_expression_positions.py. embed_text is built as the others are: see test_pretrained.py.
+EXPRESSIONS = [
+    "embed_text",
+    "predict_class",
+    "predict_probability",
+    "predict_value",
+    "predict_vector",
+]
 # Each gives the column `v`, as often as its number says. `dim` has two rows, and is distributed.
 POSITIONS = {
     "alone": ("SELECT {v} FROM {f} f", 1),

@@ -177,6 +177,21 @@ def test_results_may_be_what_python_programs_have_at_hand(db, one_row):
     assert (first["h"], second["i"], second["j"], second["k"]) == (0, True, "y", [0, 1, 2])
 
 
+def test_json_keeps_a_decimal_as_an_exact_number(db, one_row):
+    body = """
+        import datetime, decimal
+        import numpy as np, pandas as pd
+        exact = decimal.Decimal("0.12345678901234567890123")
+        day = datetime.date(2020, 1, 2)
+        yield {"j": [{"n": exact, 1: [np.arange(2), pd.NA, day]}, exact]}
+    """
+    results(db, "j jsonb", body, one_row)
+    assert db.column("SELECT j::text FROM applied ORDER BY j") == [
+        "0.12345678901234567890123",
+        '{"1": [[0, 1], null, "2020-01-02"], "n": 0.12345678901234567890123}',
+    ]
+
+
 @pytest.mark.parametrize(
     ("declared", "value", "cause"),
     [
@@ -194,6 +209,8 @@ def test_results_may_be_what_python_programs_have_at_hand(db, one_row):
         ("timestamptz", "[datetime.datetime(2020, 1, 1)]", "no time zone"),
         ("uuid", "['abc']", "abc"),
         ("jsonb", "['not json']", "json"),
+        ("jsonb", "[{'tags': {1, 2}}]", "no form for a value of type set"),
+        ("json", "[{'x': [object()]}]", "no form for a value of type object"),
         ("int[]", "[[[1], [2, 3]]]", "array"),
     ],
 )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import json
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from madgpu.common import exact_json_text
 from madgpu.common.errors import WRONG_TYPE, MadgpuError, suggestion
 from madgpu.common.sql_names import quote
 from madgpu.worker import failures
@@ -62,8 +65,24 @@ def _plain(value: Any) -> Any:
 
 
 def _for_json(value: Any) -> Any:
-    value = _plain(value)
-    return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else str(value)
+    """Converts a value that JSON lacks, or raises a TypeError if it has no obvious form there."""
+    if value is pd.NA or value is pd.NaT:
+        return None
+    if isinstance(value, (datetime.date, datetime.time, uuid.UUID)):
+        return str(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        # No type of Python's holds a long double.
+        return (value.astype(float) if value.dtype == np.longdouble else value).tolist()
+    if (plain := _plain(value)) is not value:
+        return plain
+    raise TypeError(f"JSON has no form for a value of type {type(value).__name__}")
+
+
+def _as_json(value: Any) -> str:
+    # Only the second way can write a Decimal, but it takes several times as long.
+    with contextlib.suppress(TypeError):
+        return json.dumps(value, default=_for_json, allow_nan=False, ensure_ascii=False)
+    return exact_json_text.dumps(value, _for_json, text_keys_only=False)
 
 
 def _convertible(value: Any, field: Field) -> Any:
@@ -75,7 +94,7 @@ def _convertible(value: Any, field: Field) -> Any:
         element = field._replace(is_array=False) if field.kind == JSON else field
         return [_convertible(each, element) for each in value]
     if field.kind == JSON and not isinstance(value, str):
-        return json.dumps(value, default=_for_json, allow_nan=False, ensure_ascii=False)
+        return _as_json(value)
     return str(value) if field.kind in (NUMERIC, OTHER) else value
 
 
