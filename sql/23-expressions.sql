@@ -259,8 +259,8 @@ BEGIN
             ('anyelement', 'madgpu._row_type(pg_catalog.pg_typeof(input))', 'madgpu._as_json(input)'),
             ('json', $$''$$, 'input'),
             ('jsonb', $$''$$, 'input'),
-            -- This variant takes a literal or a parameter that has no cast.
-            ('text', $$''$$, 'input::pg_catalog.json')
+            -- This variant takes JSON that has no cast, or a pretrained model's plain text.
+            ('text', $$'text'$$, 'input')
         ) AS t(type, row_type, as_json) LOOP
             EXECUTE format($function$
                 CREATE OR REPLACE FUNCTION madgpu.predict_%1$s(
@@ -280,6 +280,13 @@ BEGIN
     END LOOP;
 END
 $outer$;
+
+CREATE OR REPLACE FUNCTION madgpu.embed_text(model text, text text, prompt text DEFAULT 'query')
+RETURNS real[] STABLE LANGUAGE sql AS $$
+SELECT madgpu._score(
+    madgpu._ticket($1), 'text', $2, 'embedding' COLLATE pg_catalog."C", $3, NULL
+)::pg_catalog.float4[]
+$$;
 
 -- Returns what predict would store for a few rows. Each row is a JSON object, and `types` gives the
 -- types of its columns.

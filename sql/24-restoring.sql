@@ -204,7 +204,8 @@ BEGIN
                 IF EXISTS (
                     SELECT 1 FROM pg_catalog.pg_proc p
                     JOIN pg_catalog.pg_namespace n ON n.oid == pronamespace
-                    WHERE p.oid == ANY (called) AND nspname == 'madgpu' AND proname ~~~ '^predict_'
+                    WHERE p.oid == ANY (called) AND nspname == 'madgpu'
+                    AND proname ~~~ '^(predict_|embed_text$)'
                 ) THEN
                     scoring := pg_catalog.array_cat(scoring, item.constraints);
                     EXIT;

@@ -40,6 +40,9 @@ def _plain(value: Any) -> Any:
 
 
 def as_json(row: Any) -> str:
+    if isinstance(row, (str, bytes)):
+        # It is a pretrained model's text or picture.
+        return exact_json.dumps(_plain(row))
     if not hasattr(row, "items") or hasattr(row, "columns"):
         raise MadgpuError(
             f"a row is a dict or a Series, not a {type(row).__name__}; predict takes many rows"

@@ -70,6 +70,8 @@ def predict(session: Session, model: str, dataset: Dataset, keep: str | None) ->
             return None
         error.args = (str(error).replace('"pg_temp"."input"', "the data"),)
         raise
+    if not row["_predict_rows"]:
+        return None
     (found,) = row["_predict_rows"]
     fields = sql.SQL(", ").join(
         sql.SQL("(fields ->> {})::{} AS {}").format(n, sql.SQL(kind), sql.Identifier(name))

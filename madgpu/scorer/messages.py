@@ -33,3 +33,5 @@ class OpenScorer(ControlRequest[ScorerOpened]):
     pictures: Sequence[str] = ()
     # The features that give it arrays of varying length, each with its number of steps.
     sequences: dict[str, int] = field(default_factory=dict)
+    # A pretrained model has no shapes and no layout.
+    is_pretrained: bool = False

@@ -4,6 +4,8 @@ A row starts with the 4-byte values of its `RowLayout`, up to the columns that t
 decode. Each of those columns follows as a `LENGTH` and that many bytes. A reply is a status byte,
 and then each label's numbers as float64. The numbers are the label's values, or for classes the
 result of `Answer.by_class`. Neither rows nor replies have a header.
+
+A pretrained model's row has only fields with a `LENGTH`: the prompt's text, and then each input.
 """
 
 from __future__ import annotations

@@ -27,7 +27,9 @@ from madgpu.protocol.typed import Reply, parse
 from madgpu.scorer.messages import OpenScorer, ScorerOpened
 from madgpu.scorer.model_cache import ModelCache
 from madgpu.scorer.networks import Converted
-from madgpu.scorer.scorer import Activity, Scorer
+from madgpu.scorer.pretrained_scorer import PretrainedScorer
+from madgpu.scorer.scorer import Scorer
+from madgpu.scorer.serving import Activity
 from madgpu.worker import failures, lifetime
 
 # The service exits when it has had no scorer for this long.
@@ -189,7 +191,8 @@ class Service:
             os.closerange(3, control.fileno())
             os.closerange(control.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
             try:
-                scorer = Scorer(ModelCache(self._cache_dir), request)
+                kind = PretrainedScorer if request.is_pretrained else Scorer
+                scorer = kind(ModelCache(self._cache_dir), request)
             except Converted:
                 protocol.send(control, replies.Done().to_message())
             except Exception as error:

@@ -9,6 +9,7 @@ from madgpu.db.coordinator.inference import output
 from madgpu.db.coordinator.jobs.result_table import distinct
 from madgpu.db.coordinator.sources.source import Source
 from madgpu.db.coordinator.store import model_table
+from madgpu.db.coordinator.store.model_table import Stored
 from madgpu.db.expressions import notices, outputs, providing
 from madgpu.db.expressions.memo import Memo
 from madgpu.db.expressions.open_model import OpenModel
@@ -27,6 +28,9 @@ async def predict_rows(
     ticket = await session.value("SELECT madgpu._version($1::oid)", str(table.oid))
     if ticket is None:
         await providing.refuse(session, table.sql)
+    if not isinstance(await model_table.read_any(session, table), Stored):
+        # A pretrained model is much faster in batches, so the client sends its rows as a table.
+        return []
     digest = await providing.provide_here(session, ticket)
     kinds = {each: await catalog.type_called(session, each) for each in set(types.values())}
     columns = {name: Column(name, kinds[declared], declared) for name, declared in types.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 
@@ -10,6 +11,7 @@ from madgpu.db.expressions import providing
 from madgpu.db.expressions.memo import Memo
 from madgpu.db.expressions.notices import NoticeCounter
 from madgpu.db.expressions.open_model import OpenModel
+from madgpu.db.expressions.open_pretrained import OpenPretrained
 from madgpu.db.expressions.row_reader import document_of
 from madgpu.db.runtime.process import greenplum_session, role_id
 from madgpu.db.runtime.session import Session
@@ -23,10 +25,18 @@ _MOST_MODELS = 16
 _RENEWAL_SECONDS = 60
 
 
+def _opened(cache: ModelCache, ticket: str, digest: str) -> OpenModel | OpenPretrained:
+    with cache.open_model(digest) as file:
+        header = json.loads(file.readline())
+    if "pretrained" in header:
+        return OpenPretrained(cache, ticket, digest, header["pretrained"])
+    return OpenModel(cache, ticket, digest)
+
+
 class Expressions:
     def __init__(self) -> None:
         # The open models by role and ticket, with the least recently used first.
-        self._models: dict[tuple[int, str], OpenModel] = {}
+        self._models: dict[tuple[int, str], OpenModel | OpenPretrained] = {}
         self._provided: dict[tuple[int, str], tuple[float, int | None]] = {}
 
     async def provide(
@@ -42,19 +52,20 @@ class Expressions:
             digest = await providing.provide_here(session, ticket)
             if session.process.dispatches:
                 await providing.provide_to_segments(session, ticket, digest)
-            is_new, model = key not in self._provided, (await self._model(session, ticket)).model
+            is_new, model = key not in self._provided, await self._model(session, ticket)
             self._provided[key] = time.monotonic(), greenplum_session()
-            for warning in pairing.activation_warnings(model) if is_new else ():
-                session.warning(warning)
+            if is_new and isinstance(model, OpenModel):
+                for warning in pairing.activation_warnings(model.model):
+                    session.warning(warning)
         return ticket
 
-    async def _model(self, session: Session, ticket: str) -> OpenModel:
+    async def _model(self, session: Session, ticket: str) -> OpenModel | OpenPretrained:
         key = role_id(), ticket
         if (model := self._models.pop(key, None)) is None:
             cache = ModelCache(session.installation.cache_dir)
             permit = cache.permit(permit_name(ticket))
             digest = permit.digest if permit else await providing.provide_here(session, ticket)
-            model = OpenModel(cache, ticket, digest)
+            model = _opened(cache, ticket, digest)
             if len(self._models) == _MOST_MODELS:
                 self._forget(next(iter(self._models)))
         self._models[key] = model
@@ -83,7 +94,10 @@ class Expressions:
         if row is None:
             return None
         try:
-            scored = await model.score(session, memo, row_type, document_of(row), zone or "UTC")
+            if isinstance(model, OpenModel):
+                scored = await model.score(session, memo, row_type, document_of(row), zone or "UTC")
+            else:
+                scored = await model.score(session, row_type, row, wanted, class_name)
         except MadgpuError as error:
             # Someone has emptied the cache. The next statement fills it again.
             if error.sqlstate == NOT_READY:

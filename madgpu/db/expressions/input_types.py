@@ -9,9 +9,9 @@ from madgpu.db.runtime.session import Session
 from madgpu.model.encoders.base import Encoder
 from madgpu.model.encoding import Encoding
 
-# madgpu._row_type returns these for JSON and for a subquery's row. In both cases the types of the
-# columns are unknown.
-OF_JSON, OF_SUBQUERY = "", "record"
+# These stand for the row type of JSON, of a text, and of a subquery's row. In all three cases the
+# types of the columns are unknown.
+OF_JSON, OF_TEXT, OF_SUBQUERY = UNTYPED = "", "text", "record"
 
 
 async def of_row(session: Session, row_type: str) -> dict[str, Column]:

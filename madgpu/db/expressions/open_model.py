@@ -72,7 +72,7 @@ class OpenModel:
         self._columns[row_type], self._changes[row_type] = (columns, True), notices
 
     async def _columns_of(self, session: Session, row_type: str) -> None:
-        if row_type in (input_types.OF_JSON, input_types.OF_SUBQUERY):
+        if row_type in input_types.UNTYPED:
             columns = await input_types.of_training(session, self.model.encoding)
             self._columns[row_type] = columns, False
         else:

@@ -12,6 +12,8 @@ from madgpu.common.sql_names import some_of
 from madgpu.model.encoders.base import Encoder
 
 _LARGEST_REAL, _SMALLEST_REAL = 3.4e38, 1.2e-38
+# What embed_text wants, which only a pretrained embedder of texts can give.
+EMBEDDING = "embedding"
 
 
 class Output(NamedTuple):
@@ -131,6 +133,12 @@ def writer(
     The arguments are checked here, so that wrong ones are refused even for a row that gets no
     prediction.
     """
+    if wanted == EMBEDDING:
+        raise MadgpuError(
+            "the model does not embed texts; import one that does with madgpu import-pretrained, "
+            "or use predict_vector",
+            errors.WRONG_OBJECT,
+        )
     among = list(range(len(labels))) if label is None else [_named(labels, label)]
     if wanted == "vector":
         return lambda outputs: _vector([outputs[n] for n in among])

@@ -12,7 +12,7 @@ from madgpu.common.sql_names import parse_table_name
 from madgpu.db.coordinator.jobs.cluster import Cluster, cluster_for
 from madgpu.db.coordinator.jobs.hosts import ask_hosts
 from madgpu.db.coordinator.store import model_table
-from madgpu.db.coordinator.store.model_table import Stored
+from madgpu.db.coordinator.store.model_table import Stored, StoredPretrained
 from madgpu.db.runtime import catalog
 from madgpu.db.runtime.catalog import Table
 from madgpu.db.runtime.session import Session
@@ -42,7 +42,7 @@ async def refuse(session: Session, name: str) -> NoReturn:
     raise _unseen(table)
 
 
-async def _read(session: Session, ticket: str) -> Stored:
+async def _read(session: Session, ticket: str) -> Stored | StoredPretrained:
     oid = int(ticket.partition("/")[0])
     # This finds the table's current name, which the catalog may not show under this snapshot.
     name = await session.value("SELECT $1::oid::regclass::text", str(oid))
@@ -51,14 +51,19 @@ async def _read(session: Session, ticket: str) -> Stored:
     await model_table.require_model(session, table)
     if await session.value("SELECT madgpu._version($1::oid)", str(oid)) != ticket:
         raise _unseen(table)
-    return await Stored.read(session, table)
+    return await model_table.read_any(session, table)
 
 
-async def _file(stored: Stored) -> AsyncIterator[bytes]:
-    described = stored.model.to_json()
+async def _file(stored: Stored | StoredPretrained) -> AsyncIterator[bytes]:
     # The history is left out, so that equal models share one file and one scorer.
-    yield header_line({key: described[key] for key in ("encoding", "architecture", "compile")})
-    async for piece in stored.state(weights_only=True):
+    described = stored.model.to_json()
+    if isinstance(stored, Stored):
+        yield header_line({key: described[key] for key in ("encoding", "architecture", "compile")})
+        pieces = stored.state(weights_only=True)
+    else:
+        yield header_line({"pretrained": {**described, "tag": None, "created_at": 0}})
+        pieces = stored.state()
+    async for piece in pieces:
         yield piece
 
 

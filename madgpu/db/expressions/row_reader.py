@@ -56,11 +56,16 @@ def _object(pairs: list[tuple[str, Any]]) -> Document:
     return document
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_object, **parsing.EXACT_NUMBERS).decode
+decode = json.JSONDecoder(object_pairs_hook=_object, **parsing.EXACT_NUMBERS).decode
 
 
 def document_of(text: str) -> Document:
-    document = _decode(text)
+    try:
+        document = decode(text)
+    except json.JSONDecodeError as error:
+        raise MadgpuError(
+            f"the input is not valid JSON ({error}); pass a row, or a JSON object", errors.BAD_TEXT
+        ) from None
     if not isinstance(document, dict):
         raise MadgpuError(
             f"the input must be a row or a JSON object, not {_shown(document)}; pass a table's "

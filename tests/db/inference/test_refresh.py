@@ -53,7 +53,7 @@ def test_another_model_or_layer_redoes_all_rows(db, garden, table):
     db.fit("changing", "flowers", "species", epochs=1, warm_start=True)
     assert refresh(db, model="changing") == 150 and is_current(db, "changing")
     assert refresh(db, "embed", replace=True) == 150 and refresh(db, "embed") == 0
-    assert refresh(db, "embed", layer="dense") == 150
+    assert refresh(db, "embed", layer="hidden_1") == 150
 
 
 def test_a_key_of_several_columns_is_always_kept(db, garden):

@@ -21,6 +21,7 @@ from tests.helpers.pictures import as_file, deep_file, insert
 from tests.helpers.tiny_models import WORDS, cosines
 
 PROMPTS = {"query": "query: ", "passage": "passage: "}
+OF_PGVECTOR = "vector_cosine_ops", "::vector"
 RANDOM = np.random.default_rng(0)
 TEXTS = [" ".join(RANDOM.choice(WORDS, n)) for n in RANDOM.integers(1, 30, 40)]
 TEXTS += ["", ' a "quoted", \\ (odd) text\né中 ', " ".join(RANDOM.choice(WORDS, 300))]
@@ -69,6 +70,7 @@ def test_embed_gives_the_librarys_vectors_with_the_document_prompt(db, client, f
     assert not np.allclose(bare, expected, atol=1e-2)
 
 
+@pytest.mark.long
 def test_every_worker_takes_a_share_on_its_own_gpu(parallel, client, folders, configure):
     configure(simulated_gpus=3)
     found = answers(parallel, "embed", "embedder", "notes", device="gpu", **parallel.several())
@@ -102,7 +104,7 @@ def test_a_classifier_predicts_and_is_measured(db, client, folders):
     labels = np.arange(len(TEXTS)) % 2
     found = client.evaluate("sentiment", "notes", metrics=["accuracy", "auc"])
     assert found["rows"] == len(TEXTS)
-    assert found["loss"] == pytest.approx(metrics.log_loss(labels, expected), abs=1e-4)
+    assert found["loss"] == pytest.approx(metrics.log_loss(labels, expected[:, 1]), abs=1e-4)
     assert found["metrics"] == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(labels, expected.argmax(1)),
@@ -113,12 +115,12 @@ def test_a_classifier_predicts_and_is_measured(db, client, folders):
 
 
 def test_reports_match_a_label_in_any_case(db, client, table):
-    rows = "SELECT id, body, (ARRAY['BAD', 'good'])[label + 1] AS mood FROM notes"
+    rows = "SELECT id, body, (ARRAY['BAD', 'good'])[label + 1] AS mood, 5 AS other FROM notes"
     table("moods", f"AS {rows} WHERE body IS NOT NULL", "VIEW")
     cells = client.confusion_matrix("sentiment", "moods", label="mood")
     assert sum(cell["rows"] for cell in cells if cell["actual"] == "Good") == len(TEXTS) // 2
     with pytest.raises(madgpu.MadgpuError, match='the model\'s classes are "Bad", "Good"'):
-        client.evaluate("sentiment", "moods", label="body", column="mood")
+        client.evaluate("sentiment", "moods", label="other", column="body")
 
 
 def test_a_cross_encoder_scores_pairs(db, client, folders, table):
@@ -315,6 +317,12 @@ def test_the_row_functions_agree_with_predict(db, client):
     for row in ("s", "file"):
         call = f"madgpu.predict_class('animals', {row})"
         assert db.column(f"SELECT {call} FROM snaps s ORDER BY id") == expected
+    for text in ("{}", '{"a": "x", "b": "y"}', "{tea", '"tea"'):
+        both = (
+            "madgpu.predict_vector('sentiment', t), madgpu.predict_vector('sentiment', to_json(t))"
+        )
+        plain, quoted = db.run(f"SELECT {both} FROM (SELECT %s::text) AS s(t)", text).fetchone()
+        assert plain == quoted
     (first,) = client.predict("sentiment", {"text": TEXTS[:1]})
     assert client.predict_class("sentiment", TEXTS[0]) == first["prediction"]
 
@@ -334,21 +342,17 @@ def test_a_dump_restores_the_model_and_its_refresh_goes_on(db, client, programs,
         ]
 
 
-def run_the_manual(db, tmp_path, with_pgvector):
-    """Runs the page's SQL for one kind of server, and gives the rows of its search."""
+def run_the_manual(db, tmp_path, *left_out):
+    """Runs the page's SQL blocks that have none of these texts, and gives the search's rows."""
     db.run("CREATE TABLE reviews (id int, review text, score text)")
     scores = ["great" if "good" in text else "other" for text in TEXTS[:40]]
     insert(db, "reviews", [(n, TEXTS[n % 40], scores[n % 40]) for n in range(200)])
-    left_out = "dot(" if with_pgvector else "vector_cosine_ops|::vector"
     printed = {
         each.code: run_example(each, db.dsn, db.connection, tmp_path)
         for each in examples(paths.DOCS / "pretrained.md")
-        if each.language == "sql"
-        and not any(part in each.code for part in left_out.split("|"))
-        and "submit" not in each.code
+        if each.language == "sql" and not any(part in each.code for part in ("submit", *left_out))
     }
     assert db.value("SELECT count(*) FROM review_vectors") == 200
-    assert db.value("SELECT features FROM madgpu.models WHERE model ~ 'liked'") == ["embedding"]
     (search,) = [code for code in printed if "'reranker'" in code]
     return db.rows(search[search.index("WITH") :])
 
@@ -374,7 +378,7 @@ def manual(db, client):
 
 
 def test_the_manual_searches_with_arrays(db, manual, folders, tmp_path):
-    check_the_search(run_the_manual(db, tmp_path, with_pgvector=False), folders)
+    check_the_search(run_the_manual(db, tmp_path, *OF_PGVECTOR, "'liked'"), folders)
 
 
 def test_the_manual_searches_with_pgvector(db, request, tmp_path):
@@ -384,17 +388,20 @@ def test_the_manual_searches_with_pgvector(db, request, tmp_path):
     db.run("CREATE SCHEMA IF NOT EXISTS apart; CREATE EXTENSION IF NOT EXISTS vector SCHEMA apart")
     request.addfinalizer(lambda: db.run("RESET search_path; RESET enable_seqscan"))
     db.run("SET search_path = public, apart; SET enable_seqscan = off")
-    check_the_search(run_the_manual(db, tmp_path, True), request.getfixturevalue("folders"))
+    check_the_search(
+        run_the_manual(db, tmp_path, "dot(", "'liked'"), request.getfixturevalue("folders")
+    )
     nearest = "ORDER BY embedding <=> madgpu.embed_text('minilm', 'tea')::vector LIMIT 1"
     assert "Index Scan" in str(db.column(f"EXPLAIN SELECT id FROM review_vectors {nearest}"))
 
 
 @pytest.mark.long
-def test_the_manuals_nightly_refresh_runs_in_the_background(db, manual, runner, tmp_path):
-    run_the_manual(db, tmp_path, with_pgvector=False)
+def test_the_manual_trains_on_the_vectors_and_submits_a_refresh(db, manual, runner, tmp_path):
+    run_the_manual(db, tmp_path, *OF_PGVECTOR)
+    assert db.value("SELECT features FROM madgpu.models WHERE model ~ 'liked'") == ["embedding"]
     db.run("UPDATE reviews SET review = 'tea' WHERE id < 3")
     page = examples(paths.DOCS / "pretrained.md")
     (statement,) = re.findall(r"submit\(\$\$(.*?)\$\$", "".join(e.code for e in page), re.DOTALL)
     submitted = Submitted(db, statement)
     submitted.wait()
-    assert (submitted["state"], submitted["result"]) == ("succeeded", [{"embed": 3}])
+    assert (submitted["state"], submitted["result"]) == ("done", [{"embed": 3}])
