@@ -52,6 +52,14 @@ def test_the_task_follows_from_the_files(config, task, classes):
         ({}, {"modules": [TRANSFORMER, {"path": "", "type": "own.Pooling"}]}, "not allowed"),
         ({}, {"modules": [TRANSFORMER, {**POOLING, "path": "../other"}]}, "no subfolder"),
         ({}, {"modules": [{**TRANSFORMER, "path": "/models"}]}, "no subfolder"),
+        (
+            {},
+            {
+                "modules": [TRANSFORMER, POOLING],
+                "config_sentence_transformers": {"model_type": "X"},
+            },
+            "that has pooling settings",
+        ),
         ({}, {"modules": [TRANSFORMER]}, "no pooling settings"),
         ({}, {"sentence_bert_config": {"tokenizer_name_or_path": "/other"}}, "tokenizer_name"),
         ({}, {"model.safetensors.index.json": {"weight_map": {"w": "../w.safetensors"}}}, "inside"),

@@ -187,6 +187,9 @@ class Folder:
                 what if "model_type" in config else "it is not for transformers", _SUPPORTED
             )
         is_pooled = any(module == "Pooling" for _, module in self._modules)
+        library_class = self.settings("config_sentence_transformers.json").get("model_type")
+        if is_pooled and library_class not in (None, "SentenceTransformer"):
+            raise refused(f"it is a {shown(library_class)} that has pooling settings", _SUPPORTED)
         classifies = architecture.endswith(_CLASSIFIERS) and not is_pooled
         if not (is_pooled or classifies or (is_encoder and architecture.endswith(_BACKBONES))):
             raise refused(f"it is a {architecture}, without pooling settings", _SUPPORTED)

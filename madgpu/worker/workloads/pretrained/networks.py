@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from madgpu.common.errors import MadgpuError
@@ -21,7 +19,6 @@ from madgpu.model.pretrained import allow_lists
 from madgpu.model.pretrained.description import Pretrained
 from madgpu.model.pretrained.folder import refused
 from madgpu.worker import failures
-from madgpu.worker.workloads.pretrained import pictures
 from madgpu.worker.workloads.pretrained.model_files import ModelFiles
 
 # A row's inputs: a text, a query and a document, or a picture's file.
@@ -46,11 +43,21 @@ def _require_weights(missing: Iterable[str]) -> None:
         )
 
 
-def _loaded(kind: Any, path: str, optional: str = "\0") -> tuple[Any, bool]:
+def _loaded(kind: Any, path: str, optional: str | None, dtype: Any) -> tuple[Any, bool]:
     """Returns the network, and whether it also has the weights whose names contain `optional`."""
-    module, report = kind.from_pretrained(path, output_loading_info=True, **_LOCAL, **_WEIGHTS)
-    _require_weights(name for name in report["missing_keys"] if optional not in name)
-    return module.eval(), not report["missing_keys"]
+    settings = {**_LOCAL, **_WEIGHTS, "dtype": dtype}
+    module, report = kind.from_pretrained(path, output_loading_info=True, **settings)
+    missing = report["missing_keys"]
+    _require_weights(name for name in missing if not (optional and optional in name))
+    return module.eval(), not missing
+
+
+def _check_weights(network: Any, path: str, optional: str | None = None) -> None:
+    """sentence-transformers does not say which weights were missing, so this loads them again.
+
+    In the files' own type the weights are only mapped, which takes little time and memory.
+    """
+    _loaded(type(network), path, optional, "auto")
 
 
 class Network(abc.ABC):
@@ -108,8 +115,8 @@ class TextEmbedder(Network):
             path, device=self.device, model_kwargs=dict(_WEIGHTS), **_LOCAL
         )
         network = self._module.transformers_model
-        # sentence-transformers does not say which weights were missing, and never uses the pooler.
-        _loaded(type(network), root, optional="pooler.")
+        # The library does its own pooling.
+        _check_weights(network, root, optional="pooler.")
         self._use_tokenizer(self._module.tokenizer, network.config)
 
     def _forward(self, items: Sequence[Item], prefix: str) -> Any:
@@ -123,7 +130,7 @@ class PairScorer(Network):
     def load(self, path: str, root: str) -> None:
         self._module = CrossEncoder(path, device=self.device, model_kwargs=dict(_WEIGHTS), **_LOCAL)
         network = self._module.transformers_model
-        _loaded(type(network), root)
+        _check_weights(network, root)
         self._use_tokenizer(self._module.tokenizer, network.config)
 
     def _forward(self, items: Sequence[Item], prefix: str) -> Any:
@@ -138,8 +145,8 @@ class PairScorer(Network):
 class _PlainNetwork(Network):
     """A model that needs transformers alone."""
 
-    def _open(self, kind: Any, root: str, optional: str = "\0") -> None:
-        module, self._is_complete = _loaded(kind, root, optional)
+    def _open(self, kind: Any, root: str, optional: str | None = None) -> None:
+        module, self._is_complete = _loaded(kind, root, optional, torch.float32)
         self._module = module.to(self.device)
         if self.model.reads_pictures:
             self._processor = transformers.AutoImageProcessor.from_pretrained(root, **_LOCAL)
@@ -152,6 +159,8 @@ class _PlainNetwork(Network):
             texts = [text for (text,) in items]
             inputs = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
             return self._module(**inputs.to(self.device))
+        from madgpu.worker.workloads.pretrained import pictures
+
         # Only one picture at a time is in memory at its full size.
         pixels = [
             self._processor(pictures.decoded(file), return_tensors="pt")["pixel_values"].numpy()
@@ -186,8 +195,10 @@ class PictureEmbedder(_PlainNetwork):
 def _example(model: Pretrained) -> Item:
     if not model.reads_pictures:
         return ["a first try"] * len(model.inputs)
-    Image.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "PNG")
-    return [file.getvalue()]
+    # The machine of `make gpu-check` may lack Pillow, and texts do not need it.
+    from madgpu.worker.workloads.pretrained import pictures
+
+    return [pictures.blank_file()]
 
 
 @contextlib.contextmanager

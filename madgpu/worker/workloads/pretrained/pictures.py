@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from madgpu.common import limits
 from madgpu.model.encoders.pictures import OVERSIZED
@@ -33,9 +33,14 @@ def decoded(file: bytes) -> Image.Image:
         elif image.mode in ("I", "F"):
             raise ValueError("its values have 32 bits")
         return image.convert("RGB")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("not a PNG, JPEG, WebP or TIFF file") from None
     except MemoryError:
         raise
     except Exception as error:  # Each format has its own ways to fail.
         raise ValueError(f"a picture that cannot be used: {str(error)[:80]}") from None
+
+
+def blank_file() -> bytes:
+    Image.new("RGB", (64, 64), "grey").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

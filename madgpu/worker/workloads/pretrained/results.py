@@ -90,14 +90,14 @@ class Results:
         if form != "prediction":
             return self._array % values
         if not self._classes:
-            return b"%.9g" % values
+            return b"%.9g" % values[0]
         best = int(numbers.argmax())
         return b"%b,%.9g,%b" % (self._classes[best], values[best], self._array % values)
 
     def _answered(self, window: list[tuple[bytes, list[Any] | None]]) -> Iterator[bytes]:
         found = self._batcher.answers([item for _, item in window if item])
-        finite = np.isfinite(found).all(axis=1)
-        self._unreadable += int((~finite).sum())
+        finite = [np.isfinite(numbers).all() for numbers in found]
+        self._unreadable += finite.count(False)
         answers = (numbers if is_finite else None for numbers, is_finite in zip(found, finite))
         for start, item in window:
             yield start + self._fields(next(answers) if item else None) + b")"
