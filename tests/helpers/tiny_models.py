@@ -101,6 +101,6 @@ def picture_outputs(place, files, kind="AutoModel"):
 
 
 def cosines(found, expected):
-    found, expected = np.array(found, float), np.array(expected, float)
+    found, expected = np.asarray(found, float), np.asarray(expected, float)
     lengths = np.linalg.norm(found, axis=-1) * np.linalg.norm(expected, axis=-1)
     return (found * expected).sum(axis=-1) / lengths
