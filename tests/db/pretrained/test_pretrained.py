@@ -377,6 +377,7 @@ def manual(db, client):
     db.run("DROP TABLE IF EXISTS minilm, reviews, review_vectors, liked, review_chunks CASCADE")
 
 
+@pytest.mark.long
 def test_the_manual_searches_with_arrays(db, manual, folders, tmp_path):
     check_the_search(run_the_manual(db, tmp_path, *OF_PGVECTOR, "'liked'"), folders)
 
