@@ -8,7 +8,7 @@ from typing import Any
 from madgpu.common import limits
 from madgpu.common.columns import Column
 from madgpu.common.errors import MadgpuError
-from madgpu.common.options import Rule, bad_value, boolean, choice, integer, parse_options
+from madgpu.common.options import Rule, boolean, choice, column_names, integer, parse_options
 from madgpu.common.placement_options import PLACEMENT_RULES
 from madgpu.db.coordinator.functions import signature
 from madgpu.db.coordinator.functions.arguments import typed_arguments
@@ -26,19 +26,11 @@ from madgpu.db.runtime.session import Session
 from madgpu.devices.placement.options import Placement
 from madgpu.worker.workloads.function import PROGRAM
 
-
-def _names(key: str, value: Any) -> str | list[str]:
-    is_list = isinstance(value, list) and all(isinstance(each, str) for each in value)
-    if not (value and (is_list or isinstance(value, str))):
-        raise bad_value(key, "a list of one or more columns", value)
-    return list(value) if is_list else str(value)
-
-
 _RULES: dict[str, Rule] = {
     **PLACEMENT_RULES,
     "replace": boolean,
     "append": boolean,
-    "columns": _names,
+    "columns": column_names,
     "batch_rows": integer(1, limits.BATCH_SIZE),
     "distributed": boolean,
     "on_error": choice("fail", "skip"),
@@ -62,13 +54,7 @@ def _columns(source: Source, names: str | list[str] | None) -> list[Column]:
         if not source.columns:
             raise MadgpuError(f"source {source.table.sql} has no columns; choose another table")
         return list(source.columns.values())
-    columns = (
-        source.listed(names, "columns") if isinstance(names, str) else map(source.named, names)
-    )
-    distinct = list(dict.fromkeys(columns))
-    if isinstance(names, list) and len(distinct) < len(names):
-        raise MadgpuError(f"columns lists a column twice: {', '.join(names)}")
-    return distinct
+    return source.chosen(names, "columns")
 
 
 async def apply(

@@ -115,18 +115,11 @@ class RowSql:
         others = [as_utf8(self._values[name]) for name in self.layout.names("codes")]
         others += [marked(self._values[name]) for name in self.layout.names("raw")]
         if keep is not None:
-            kept = f"ROW({', '.join(f's.{quote(name)}' for name in keep)})"
-            others.append(as_utf8(self._literal(kept)))
+            others.append(as_utf8(self.source.literal([f"s.{quote(name)}" for name in keep])))
         return [
             *(f"COALESCE({stored(array)}, {constant(marker)})" for array in arrays),
             *(f"COALESCE({each}, {null})" for each in others),
         ]
-
-    def _literal(self, row: str) -> str:
-        # Greenplum does not pass a call's settings to every process that may scan.
-        if self.source.session.greenplum:
-            return f"pg_catalog.textin(madgpu._exact_literal({row}))"
-        return f"{row}::text"
 
     def _array(self, wire: str) -> str:
         names = self.layout.names(wire)
