@@ -25,6 +25,7 @@ lint: venv
 	"$(VENV)/bin/lint-imports"
 
 bench: venv
+	$(RUN) pip install --quiet -e '.[bench]'
 	$(RUN) benchmarks $(ARGS)
 
 long: venv
