@@ -30,6 +30,8 @@ from madgpu.model.architecture.wiring import (
 
 DEPTH, WIDTH = 3, 128
 FOLDS = 8
+# Validating on all rows makes an epoch a third longer. A larger table has rows to spare instead.
+MOST_ROWS_FOR_FOLDS = 50_000
 # The equations of the members' own gates, and of the layer behind them. In both kernels the first
 # axis is that of the inputs, along which a warm start adds rows.
 OWN_GATES, FIRST_BEHIND_OWN_GATES = "ac,cb->abc", "abc,cbd->abd"
@@ -40,7 +42,7 @@ _GATE_SPEED = 10
 # The noise in a gate's gradient falls with the square root of the number of rows, so this penalty
 # is divided by that root.
 _GATE_PENALTY = 0.04
-# A member's own gates are noisier than shared ones, so they need a higher penalty.
+# On a small table a member's own gates are noisier than shared ones, and need a higher penalty.
 _OWN_GATE_PENALTY = 0.12
 # The penalty on embeddings acts like a prior on each id's effect, so it is divided by the number of
 # rows.
@@ -54,13 +56,13 @@ def _uniform(fan_in: int, gain: float = _GAIN) -> Json:
 
 
 def with_member_count(architecture: Json, members: int) -> Json:
-    """Returns an ensemble with shared gates as it would be with this many members."""
+    """Returns an ensemble whose members have their own gates, as it would be with this many."""
     changed = copy.deepcopy(architecture)
-    configs = {each["name"]: each["config"] for each in changed["config"]["layers"]}
-    configs["members"]["target_shape"][0] = members
-    configs["hidden_1"]["units"] = math.prod(configs["members"]["target_shape"])
-    for config in configs.values():
-        if config.get("equation") == _EACH_MEMBER:
+    for config in (each["config"] for each in changed["config"]["layers"]):
+        equation = config.get("equation")
+        if equation == OWN_GATES:
+            config["kernel_regularizer"]["config"]["l1"] *= config["output_shape"][0] / members
+        if equation in (OWN_GATES, FIRST_BEHIND_OWN_GATES, _EACH_MEMBER):
             config["output_shape"][0] = members
     return changed
 
@@ -77,7 +79,7 @@ class Ensemble:
     regression: bool
     # The number of units in each hidden layer of each member.
     units: int = WIDTH
-    # Whether each member has gates of its own.
+    # Whether each member has gates of its own, as it must to train apart from the others.
     own_gates: bool = False
 
     @classmethod
@@ -122,9 +124,10 @@ class Ensemble:
         first: Json = {"activation": "relu", "kernel_initializer": _uniform(self.columns)}
         speeding = layer("Rescaling", "gated", scale=_GATE_SPEED)
         if self.own_gates:
+            penalty = _OWN_GATE_PENALTY if self.rows < MOST_ROWS_FOR_FOLDS else _GATE_PENALTY
             return [
                 speeding,
-                self._gates(OWN_GATES, [self.members, width], _OWN_GATE_PENALTY / self.members),
+                self._gates(OWN_GATES, [self.members, width], penalty / self.members),
                 self._each_member("hidden_1", self.units, FIRST_BEHIND_OWN_GATES, **first),
             ]
         return [

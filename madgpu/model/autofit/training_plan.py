@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from madgpu.model.architecture.ensemble import DEPTH, FOLDS, WIDTH
+from madgpu.model.architecture.ensemble import DEPTH, FOLDS, MOST_ROWS_FOR_FOLDS, WIDTH
 from madgpu.model.architecture.wiring import Branch
 
 PEAK_RATE = 2e-3
@@ -38,8 +38,6 @@ _ROWS_FOR_A_GPU = 4_000_000
 _FEWEST_ROWS_EACH, _ROWS_FOR_A_CPU, _MOST_ROWS_FOR_A_CPU = 256, 32_768, 1_000_000
 _USUAL_CPUS, _MOST_WORKERS = 4, 8
 _BINNED_INPUTS, _MOST_BINS = 2048, 16
-# Validating on all rows makes an epoch a third longer. A larger table has rows to spare instead.
-_MOST_ROWS_FOR_FOLDS = 50_000
 
 
 def held_out_share(rows: int) -> float:
@@ -60,7 +58,7 @@ def suits_folds(rows: int, features: int, values: int) -> bool:
     `values` is the size of a row before its numbers get their bins.
     """
     inputs = values + min(_MOST_BINS * features, _BINNED_INPUTS)
-    return rows < _MOST_ROWS_FOR_FOLDS and _affords_all_members(rows, _weights(inputs, 1))
+    return rows < MOST_ROWS_FOR_FOLDS and _affords_all_members(rows, _weights(inputs, 1))
 
 
 def bins_for(numbers: int) -> int:

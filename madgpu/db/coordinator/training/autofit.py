@@ -213,8 +213,12 @@ class AutoPreparation(Preparation):
         self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
         width = sum(math.prod(e.shape or []) for e in encoding.features if not e.is_decoded)
         width += sum(each.width for each in own)
+        are_apart = self.settled.settle("own gates", folds or workers > 1)
+        if not are_apart:
+            # A job that began on one worker may resume on several.
+            self.options["strategy"] = "hop"
         self.design.assembler.ensemble = Ensemble(
-            chosen.members, rows, width, all(self.design.assembler.regressions), own_gates=folds
+            chosen.members, rows, width, all(self.design.assembler.regressions), own_gates=are_apart
         )
         self.design.assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)

@@ -201,6 +201,10 @@ class Learner:
             member_states.take(self.network, network, members)
         shard, batch_size = self._shards[request.dataset], request.batch_size
         round_seed = [request.seed, request.epoch, request.shard]
+        if members:
+            # If groups met a row in quick succession, a shared embedding would still remember its
+            # label, and the later groups would learn to trust that.
+            round_seed.append(members[0])
         order = np.arange(len(shard.positions), dtype=np.uint32)
         if request.shuffle:
             np.random.default_rng(round_seed).shuffle(order)
