@@ -71,6 +71,7 @@ def test_a_fit_has_the_same_weights_after_each_kind_of_fault(db, waves, start_ru
     assert states[-4:] == ["failed", "failed", "cancelled", "done"]
 
 
+@pytest.mark.long
 def test_autofit_keeps_what_it_chose(db, waves, runner):
     job = Submitted(db, statement("autofit", "auto_resumed", waves, "up", **ONE_GPU))
     has_saved(db, job, 1)

@@ -97,6 +97,7 @@ def test_leases_reach_across_databases(db, configure, hold_gpus, scratch_databas
         eventually(lambda: set(other.column("SELECT load FROM madgpu.gpus")) == {0})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_models_cross_backends(db, connect, backends, iris, iris_model, backend):
     if backend not in backends:

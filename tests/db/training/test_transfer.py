@@ -241,6 +241,7 @@ def stored_embeddings(db, table):
     return [row[0] for row in rows]
 
 
+@pytest.mark.long
 def test_embeddings_equal_those_of_keras(parallel, table, iris, nested, backends):
     db, base, x = parallel, nested.get_layer("base"), flowers(parallel, iris)
     for backend in backends:

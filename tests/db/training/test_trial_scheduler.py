@@ -98,3 +98,12 @@ def test_hopping_trials_visit_each_shard_once_an_epoch_and_keep_them_busy(seed):
         visits = [run.slot for run in runs if run.trial == trial]
         assert all(sorted(visits[start : start + 4]) == [0, 1, 2, 3] for start in (0, 4, 8))
     assert max(run.end for run in runs) <= 1.1 * sum(map(sum, steps)) / 4
+
+
+def test_the_last_trials_keep_a_gpu_each_unless_another_job_waits():
+    scheduler, numbers = Scheduler({0: "a", 1: "a", 2: "b", 3: "b"}, 4), iter(range(4))
+    scheduler.assign(lambda: next(numbers, None))
+    for slot in (2, 3):
+        scheduler.finish(slot, [])
+    assert scheduler.spare(2, frees_whole_gpus=True) == [2, 3]
+    assert scheduler.spare(2, frees_whole_gpus=False) == [3]

@@ -181,8 +181,9 @@ class Search:
         done only for a job that waits.
         """
         group, shared = self._group, self._context.shared
-        spare = scheduler.spare(self._count - self._finished)
-        if not spare or not (shared or self._shards.awaited_workers()):
+        is_awaited = bool(self._shards.awaited_workers())
+        spare = scheduler.spare(self._count - self._finished, frees_whole_gpus=is_awaited)
+        if not spare or not (shared or is_awaited):
             return
         staying = [w for w, each in sorted(group.workers.items()) if each.gpu and w not in spare]
         for trial in self.trials:

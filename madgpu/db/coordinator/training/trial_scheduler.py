@@ -53,12 +53,18 @@ class Scheduler:
             started.append(self._start(trial_or_none, free))
         return started
 
-    def spare(self, trials_left: int) -> list[int]:
-        """Returns the idle GPU slots that the remaining trials are too few to keep busy."""
+    def spare(self, trials_left: int, frees_whole_gpus: bool) -> list[int]:
+        """Returns the idle GPU slots that the remaining trials are too few to keep busy.
+
+        Unless whole GPUs are to be freed, the slots that stay are spread over the GPUs.
+        """
         busy = Counter(self._devices[slot] for slot in self.running)
         on_gpus = [slot for slot, gpu in self._devices.items() if gpu]
-        # The slots of an idle GPU come last, so that whole GPUs are freed.
         on_gpus.sort(key=lambda slot: (slot not in self.running, -busy[self._devices[slot]], slot))
+        if not frees_whole_gpus:
+            gpus = [self._devices[slot] for slot in on_gpus]
+            ranks = {slot: gpus[:n].count(gpus[n]) for n, slot in enumerate(on_gpus)}
+            on_gpus.sort(key=ranks.__getitem__)
         needed = max(1, min(trials_left, self._max_active))
         return [slot for slot in on_gpus[needed:] if slot not in self.running]
 

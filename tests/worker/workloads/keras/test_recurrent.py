@@ -5,6 +5,7 @@ import pytest
 from tests.helpers.processes import BACKENDS_WITH_LONG_JAX, run_on
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS_WITH_LONG_JAX)
 def test_cudnn_runs_only_without_a_mask(backend):
     code = """
