@@ -215,10 +215,18 @@ def test_several_workers_train_different_members_at_once(parallel):
     # On Greenplum, a smaller table goes to fewer segments.
     count = 100_000 if db.greenplum else 1600
     db.run(f"CREATE TEMP TABLE shared {rows(columns, count)}")
-    options = {"validation_split": 0.1, "max_seconds": 20, **db.several()}
-    fitted = db.autofit("at_once", "shared", "y", **options)
+    fitted = db.autofit("at_once", "shared", "y", validation_split=0.1, **db.several())
     db.run("DROP TABLE shared")
     assert db.said("3 workers train different members at once")
     assert fitted["val_metrics"]["accuracy"] > 0.93
     used = [each["rows"] for each in db.call("devices_used", "at_once")]
     assert all(used) and sum(used) == fitted["rows"] == pytest.approx(0.9 * count, rel=0.01)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{}, {"validation_split": 0.1, "workers": 2}])
+def test_every_backend_trains_on_folds_and_in_groups(postgresql, table, backends, options):
+    table("crossed", rows("r(1) AS a, r(2) AS b, (r(1) > 500) = (r(2) > 300) AS y", 600))
+    for backend in backends:
+        fitted = postgresql.autofit("by_backend", "crossed", "y", backend=backend, **options)
+        assert fitted["val_metrics"]["accuracy"] > 0.9

@@ -110,12 +110,12 @@ class AutoPreparation(Preparation):
         if not cluster.session.greenplum:
             # On PostgreSQL, the user has chosen the number of workers.
             cpus = training_plan.possible_workers(rows)
+        self.useful_workers = UsefulWorkers(gpus, cpus)
         # Members would share the branches for ids, pictures and texts, and so learn from each
         # other's folds.
-        self._takes_folds = not (
-            self._has_share or decodes or assembler.branches_for(self.encoding)
-        ) and training_plan.suits_folds(rows, len(self.encoding.features), inputs)
-        self.useful_workers = UsefulWorkers(gpus, cpus)
+        shares_layers = decodes or assembler.branches_for(self.encoding)
+        is_small = training_plan.suits_folds(rows, len(self.encoding.features), inputs)
+        self._takes_folds = is_small and not (self._has_share or shares_layers)
         if any(self.design.assembler.regressions):
             for each in self.encoding.features:
                 each.suit_regression()
@@ -162,7 +162,7 @@ class AutoPreparation(Preparation):
 
     @property
     def trains_on_folds(self) -> bool:
-        return self._takes_folds and self._holdout is not None
+        return any("folds" in rule for rule in self._holdouts().values())
 
     @property
     def stopping_rows(self) -> int:
@@ -198,12 +198,15 @@ class AutoPreparation(Preparation):
         inputs, workers = width_after(encoding.input_size, own), sum(map(bool, self.rows.values()))
         folds = self.trains_on_folds
         chosen = TrainingPlan.of(rows, inputs, outputs, own, folds)
-        if folds:
-            # Such a table is too small to gain from a second worker.
-            self.options["strategy"] = "hop"
-        else:
+        # A job may resume on more or fewer workers, but must keep its network.
+        is_divided = self.settled.settle(
+            "members divided", not folds and max(workers, self.useful_workers.on_gpus) > 1
+        )
+        if is_divided:
             members = self.settled.settle("members", workers * math.ceil(chosen.members / workers))
             chosen = replace(chosen, members=members)
+        else:
+            self.options["strategy"] = "hop"
         if self.first_pass:
             done = self.first_pass["kept"]["epoch"] / self.first_pass["planned"]
             chosen = chosen.as_far_as(done)
@@ -213,12 +216,12 @@ class AutoPreparation(Preparation):
         self.epochs, self.batch_size = chosen.epochs, chosen.batch_size
         width = sum(math.prod(e.shape or []) for e in encoding.features if not e.is_decoded)
         width += sum(each.width for each in own)
-        are_apart = self.settled.settle("own gates", folds or workers > 1)
-        if not are_apart:
-            # A job that began on one worker may resume on several.
-            self.options["strategy"] = "hop"
         self.design.assembler.ensemble = Ensemble(
-            chosen.members, rows, width, all(self.design.assembler.regressions), own_gates=are_apart
+            chosen.members,
+            rows,
+            width,
+            all(self.design.assembler.regressions),
+            own_gates=folds or is_divided,
         )
         self.design.assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)
@@ -253,7 +256,7 @@ class AutoPreparation(Preparation):
         if self._holdout:
             for text in validation_choice.explain(self._holdout, self._groups):
                 self._say(text)
-        how = "take turns" if self.trains_on_folds else "train different members at once"
+        how = "take turns" if "strategy" in self.options else "train different members at once"
         several = f"; {workers} workers {how}" if workers > 1 else ""
         self._say(f"network: {self.plan.describe()}{several}")
 
