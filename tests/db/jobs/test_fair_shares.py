@@ -73,10 +73,22 @@ def test_a_background_job_yields_and_resumes(db, iris, configure, new_role, runn
     assert job["attempts"] == 1 and job.said("yields its GPUs")
 
 
-def test_a_search_gives_back_what_it_no_longer_needs(postgresql, iris, configure, new_role):
+def test_a_search_gives_back_what_it_no_longer_needs(postgresql, iris, table, configure, new_role):
     configure(simulated_gpus=2)
     db, own, space = postgresql, new_role(), {"batch_size": [1, 150]}
-    search = own.later("tune", "shrinking", iris, "species", space, epochs=60, device="gpu")
+    # With this many rows, the trial with batches of one ends seconds after the other.
+    table("many_flowers", f"AS SELECT f.* FROM {iris} f, generate_series(1, 6)")
+    db.run("GRANT SELECT ON many_flowers TO PUBLIC")
+    search = own.later(
+        "tune",
+        "shrinking",
+        "many_flowers",
+        "species",
+        space,
+        features="sl, sw, pl, pw",
+        epochs=60,
+        device="gpu",
+    )
     assert len(job_of(db, own, "running")["gpu_uuids"]) == 2
     eventually(lambda: len(job_of(db, own, "running")["gpu_uuids"]) == 1)
     assert db.value("SELECT sum(load) FROM madgpu.gpus") == 1
