@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from madgpu.devices.placement.admission import Demand
 from madgpu.devices.placement.cluster import Host, Segment
 from madgpu.devices.placement.options import Placement
-from madgpu.devices.placement.planner import Assignment, eligible_gpus, plan
+from madgpu.devices.placement.planner import Assignment, eligible_gpus, plan, spread_over_hosts
 
 
 class UsefulWorkers(NamedTuple):
@@ -33,7 +32,7 @@ class FewWorkers(Demand):
         return cls(segments, replace(placement, max_gpus=min(most, useful.on_gpus)), (), useful)
 
     def plan(self, hosts: Mapping[str, Host]) -> list[Assignment]:
-        placement, chosen = self.placement, self._spread_over_hosts()[: self.useful.on_cpus]
+        placement, chosen = self.placement, spread_over_hosts(self.segments)[: self.useful.on_cpus]
         has_gpus = any(eligible_gpus(hosts[each.hostname], placement) for each in self.segments)
         if has_gpus and placement.gpu_limit != 0:
             placement = replace(placement, device="gpu")
@@ -43,12 +42,3 @@ class FewWorkers(Demand):
             chosen = [each.segment for each in on_gpus[: self.useful.on_gpus]]
         others = {each.content for each in self.segments} - {each.content for each in chosen}
         return plan(self.segments, hosts, placement, others)
-
-    def _spread_over_hosts(self) -> list[Segment]:
-        """Returns the first segment of each host, then the second of each, and so on."""
-        seen: Counter[str] = Counter()
-        ranks = {}
-        for segment in self.segments:
-            ranks[segment.content] = seen[segment.hostname]
-            seen[segment.hostname] += 1
-        return sorted(self.segments, key=lambda segment: ranks[segment.content])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -115,6 +116,18 @@ def eligible_gpus(host: Host, placement: Placement) -> list[Gpu]:
     return [gpu for gpu in host.gpus if not gpu_memory.obstacle(gpu, placement.gpu_fraction)]
 
 
+def _local_ranks(segments: Sequence[Segment]) -> dict[int, int]:
+    """Numbers each host's segments from 0, and returns those numbers by content id."""
+    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return {each.content: next(counters[each.hostname]) for each in segments}
+
+
+def spread_over_hosts(segments: Sequence[Segment]) -> list[Segment]:
+    """Returns the first segment of each host, then the second of each, and so on."""
+    ranks = _local_ranks(segments)
+    return sorted(segments, key=lambda segment: ranks[segment.content])
+
+
 def plan(
     segments: Sequence[Segment],
     hosts: Mapping[str, Host],
@@ -127,12 +140,8 @@ def plan(
     """
     idle = frozenset(idle)
     segments = sorted(segments, key=lambda segment: segment.content)
-    segment_counts: Counter[str] = Counter()
-    ranks = {}
-    for segment in segments:
-        ranks[segment.content] = segment_counts[segment.hostname]
-        segment_counts[segment.hostname] += 1
-    order = sorted((s for s in segments if s.content not in idle), key=lambda s: ranks[s.content])
+    ranks, segment_counts = _local_ranks(segments), Counter(each.hostname for each in segments)
+    order = [each for each in spread_over_hosts(segments) if each.content not in idle]
     allotment = _allot(order, hosts, placement)
     picks = allotment.picks
     without_gpu = {s.hostname for s in order if s.content not in picks}
