@@ -22,6 +22,10 @@ from madgpu.model.encoders.base import Array, Encoder, Statistic, Wire
 WHOLE, CUT, MISSING, UNREADABLE = 0.0, 1.0, math.nan, math.inf
 
 
+class Unreadable(ValueError):
+    """A value cannot be decoded. The message describes it, such as "an array of 3 axes"."""
+
+
 class FirstLayers(NamedTuple):
     """How the first layers of the user's network take one feature."""
 

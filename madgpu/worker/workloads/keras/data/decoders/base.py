@@ -14,10 +14,6 @@ from madgpu.worker.workloads.keras.messages.datasets import Adapt
 Own = TypeVar("Own", bound=raw.Raw)
 
 
-class Unreadable(Exception):
-    """A value cannot be decoded. The message describes it, such as "an array of 3 axes"."""
-
-
 class Decoder(abc.ABC, Generic[Own]):
     # Whether the decoder's library releases the GIL, so that threads can decode in parallel.
     is_parallel: ClassVar[bool] = False
@@ -47,7 +43,7 @@ class Decoder(abc.ABC, Generic[Own]):
         self._blank(slots[1:])
         try:
             slots[0] = raw.MISSING if field == NULL_TEXT else self._decode(field, slots[1:])
-        except Unreadable as error:
+        except raw.Unreadable as error:
             slots[0] = raw.UNREADABLE
             return str(error)
         return None

@@ -2,52 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import re
 import sys
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 
-from madgpu.common import limits
 from madgpu.model.encoders.base import Array
-from madgpu.model.encoders.pictures import OVERSIZED
-from madgpu.worker.workloads.keras.data.decoders.base import Unreadable
+from madgpu.worker.picture_opener import opened
 
-# Only these formats are allowed, because some of Pillow's other readers start programs.
-FIRST_FORMATS = ("PNG", "JPEG", "WebP")
-FORMATS = (*FIRST_FORMATS, "TIFF")
-_TOO_MANY_PIXELS = f"a picture of over {limits.PICTURE_PIXELS // 10**6} megapixels"
 # Pillow's names for the 16-bit layouts in which it keeps only each value's upper byte.
 _DEEP_COLOURS = re.compile(r"(RGB[AX]?|LA);16([BLN])")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-
-
-@contextlib.contextmanager
-def opened(field: bytes, formats: Sequence[str] = FORMATS) -> Iterator[Image.Image]:
-    """Opens a picture, reading only its header. Errors in the block become `Unreadable`."""
-    if field == OVERSIZED:
-        raise Unreadable(f"a file of over {limits.PICTURE_BYTES // 2**20} MB")
-    try:
-        with Image.open(io.BytesIO(field), formats=[name.upper() for name in formats]) as image:
-            if image.width * image.height > limits.PICTURE_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except UnidentifiedImageError:
-        if "TIFF" in formats and field.startswith((b"II*\0", b"MM\0*")):
-            raise Unreadable(
-                "a TIFF file that is damaged, or has 64 bits, floats in colour or over 4 bands"
-            ) from None
-        raise Unreadable(f"no {', '.join(formats[:-1])} or {formats[-1]} file") from None
-    except Image.DecompressionBombError:
-        raise Unreadable(_TOO_MANY_PIXELS) from None
-    except MemoryError:
-        raise
-    except Exception as error:  # Each format has its own ways to fail.
-        raise Unreadable(f"a damaged picture ({str(error)[:80]})") from None
 
 
 def _layout(tile: Any) -> str:

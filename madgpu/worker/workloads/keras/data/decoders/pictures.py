@@ -15,8 +15,9 @@ from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders import raw
 from madgpu.model.encoders.base import Array
 from madgpu.model.encoders.pictures import MODES, WHITE, Pictures, sides_of
+from madgpu.worker.picture_opener import FIRST_FORMATS, opened
 from madgpu.worker.workloads.keras.data.decoders import backgrounds, levels, picture_files
-from madgpu.worker.workloads.keras.data.decoders.base import Decoder, Unreadable
+from madgpu.worker.workloads.keras.data.decoders.base import Decoder
 from madgpu.worker.workloads.keras.data.shard import Rows
 from madgpu.worker.workloads.keras.messages.datasets import Adapt
 
@@ -30,7 +31,7 @@ _SMALL_SCALE = 128
 
 def _of_readable(read: Callable[[bytes], Found], sample: Sequence[bytes]) -> Iterator[Found]:
     for field in sample:
-        with contextlib.suppress(Unreadable):
+        with contextlib.suppress(raw.Unreadable):
             yield read(field)
 
 
@@ -39,7 +40,7 @@ def _shape(encoder: Pictures, sample: Sequence[bytes], request: Adapt) -> list[i
     for field in sample:
         try:
             outlines.append(picture_files.outline(field))
-        except Unreadable as error:
+        except raw.Unreadable as error:
             fault = str(error)
     if not outlines:
         raise MadgpuError(
@@ -84,7 +85,7 @@ class PictureDecoder(Decoder[Pictures]):
 
     def _deep_levels(self, sample: Sequence[bytes]) -> dict[str, list[float]]:
         def read(field: bytes) -> tuple[Array, Array | None] | None:
-            with picture_files.opened(field) as image:
+            with opened(field) as image:
                 return picture_files.deep_values(image, field)
 
         found = defaultdict(list)
@@ -95,13 +96,13 @@ class PictureDecoder(Decoder[Pictures]):
         return {depth: own for depth, own in ends.items() if own}
 
     def _hidden_shares(self, field: bytes) -> list[float] | None:
-        with picture_files.opened(field) as image:
+        with opened(field) as image:
             if self._mode == "RGBA" or not image.has_transparency_data:
                 return None
             return backgrounds.hidden_shares(self._loaded(image, field)[0], self._mode)
 
     def _eight_bits(self, field: bytes) -> Image.Image | None:
-        with picture_files.opened(field) as image:
+        with opened(field) as image:
             loaded, is_deep = self._loaded(image, field)
             return None if is_deep else self._in_mode(loaded)
 
@@ -134,7 +135,7 @@ class PictureDecoder(Decoder[Pictures]):
     def _sized(self, field: bytes) -> Image.Image:
         if (ends := self.encoder.levels) is None:
             return self._sized_without_levels(field)
-        with picture_files.opened(field) as image:
+        with opened(field) as image:
             loaded, is_deep = self._loaded(image, field)
             shown = self._in_mode(loaded)
             if "8-bit" in ends and not is_deep:
@@ -144,7 +145,7 @@ class PictureDecoder(Decoder[Pictures]):
 
     def _sized_without_levels(self, field: bytes) -> Image.Image:
         """Decodes as releases before `levels` did, because their models were trained that way."""
-        with picture_files.opened(field, picture_files.FIRST_FORMATS) as image:
+        with opened(field, FIRST_FORMATS) as image:
             shown = picture_files.upright(image, 2 * max(self._size))
             if shown.mode.startswith("I"):
                 shown = Image.fromarray((np.asarray(shown) >> 8).astype(np.uint8))
@@ -174,7 +175,7 @@ class PictureDecoder(Decoder[Pictures]):
     def _cause_of_sameness(self, sample: Sequence[bytes]) -> str:
         def differ_in(mode: str) -> bool:
             def read(field: bytes) -> bytes:
-                with picture_files.opened(field) as image:
+                with opened(field) as image:
                     shown = self._loaded(image, field)[0]
                     return backgrounds.flattened(shown, mode, self.encoder.background).tobytes()
 

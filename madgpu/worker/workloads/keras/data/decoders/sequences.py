@@ -15,7 +15,7 @@ from madgpu.common.errors import BAD_DATA, MadgpuError
 from madgpu.model.encoders import raw
 from madgpu.model.encoders.base import LARGEST
 from madgpu.model.encoders.sequences import Sequences
-from madgpu.worker.workloads.keras.data.decoders.base import Decoder, Unreadable
+from madgpu.worker.workloads.keras.data.decoders.base import Decoder
 from madgpu.worker.workloads.keras.data.shard import Rows
 from madgpu.worker.workloads.keras.messages.datasets import Adapt
 
@@ -31,7 +31,7 @@ def _steps(field: bytes) -> NDArray[np.float64]:
     """Returns an array with a row for each step. A missing value is NaN."""
     (axes,) = struct.unpack_from(">i", field)
     if axes > 2:
-        raise Unreadable(f"an array of {axes} axes")
+        raise raw.Unreadable(f"an array of {axes} axes")
     shape = struct.unpack_from(f">{2 * axes}i", field, 12)[::2]
     values = np.frombuffer(field, _ELEMENT, offset=12 + 8 * axes)["value"]
     return np.where(np.abs(values) < LARGEST, values, np.nan).reshape(-1, math.prod(shape[1:]))
@@ -42,7 +42,7 @@ class SequenceDecoder(Decoder[Sequences]):
     def adapt(cls, encoder: Sequences, sample: Sequence[bytes], request: Adapt) -> None:
         arrays = []
         for field in sample:
-            with contextlib.suppress(Unreadable):
+            with contextlib.suppress(raw.Unreadable):
                 arrays.append(_steps(field))
         if not (arrays := [each for each in arrays if np.isfinite(each).any()]):
             raise MadgpuError(
@@ -69,7 +69,7 @@ class SequenceDecoder(Decoder[Sequences]):
         encoder, given = self.encoder, _steps(field)
         width = encoder.size // encoder.steps
         if len(given) and given.shape[1] != width:
-            raise Unreadable(f"an array with {given.shape[1]} values a step instead of {width}")
+            raise raw.Unreadable(f"an array with {given.shape[1]} values a step instead of {width}")
         if not len(given):
             return raw.WHOLE
         steps = (given[-encoder.steps :] - (encoder.mean or 0.0)) / (encoder.divisor or 1.0)
