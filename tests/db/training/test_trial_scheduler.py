@@ -107,3 +107,4 @@ def test_the_last_trials_keep_a_gpu_each_unless_another_job_waits():
         scheduler.finish(slot, [])
     assert scheduler.spare(2, frees_whole_gpus=True) == [2, 3]
     assert scheduler.spare(2, frees_whole_gpus=False) == [3]
+    assert scheduler.has_too_many_gpu_slots(3) and not scheduler.has_too_many_gpu_slots(4)

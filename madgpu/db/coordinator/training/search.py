@@ -180,9 +180,12 @@ class Search:
         A worker that has a shard of its own must hand that over first. That takes time, so it is
         done only for a job that waits.
         """
-        group, shared = self._group, self._context.shared
+        group, shared, left = self._group, self._context.shared, self._count - self._finished
+        # This spares most polls from reading the queue, which takes a lock.
+        if not scheduler.has_too_many_gpu_slots(left):
+            return
         is_awaited = bool(self._shards.awaited_workers())
-        spare = scheduler.spare(self._count - self._finished, frees_whole_gpus=is_awaited)
+        spare = scheduler.spare(left, frees_whole_gpus=is_awaited)
         if not spare or not (shared or is_awaited):
             return
         staying = [w for w, each in sorted(group.workers.items()) if each.gpu and w not in spare]

@@ -53,6 +53,12 @@ class Scheduler:
             started.append(self._start(trial_or_none, free))
         return started
 
+    def _needed(self, trials_left: int) -> int:
+        return max(1, min(trials_left, self._max_active))
+
+    def has_too_many_gpu_slots(self, trials_left: int) -> bool:
+        return sum(map(bool, self._devices.values())) > self._needed(trials_left)
+
     def spare(self, trials_left: int, frees_whole_gpus: bool) -> list[int]:
         """Returns the idle GPU slots that the remaining trials are too few to keep busy.
 
@@ -65,8 +71,7 @@ class Scheduler:
             gpus = [self._devices[slot] for slot in on_gpus]
             ranks = {slot: gpus[:n].count(gpus[n]) for n, slot in enumerate(on_gpus)}
             on_gpus.sort(key=ranks.__getitem__)
-        needed = max(1, min(trials_left, self._max_active))
-        return [slot for slot in on_gpus[needed:] if slot not in self.running]
+        return [slot for slot in on_gpus[self._needed(trials_left) :] if slot not in self.running]
 
     def retire(self, slots: Collection[int], able: Callable[[int], Collection[int]]) -> None:
         """Removes idle slots. `able` gives the slots on which a trial's next step can now run."""
