@@ -262,7 +262,7 @@ class Training(Trainee):
             group.session.notice(
                 f"no epoch after epoch {epoch} was better, so its weights are kept"
             )
-        trained, seconds = self.strategy.trained, self.strategy.seconds
+        trained, seconds = self.strategy.rows_in_an_epoch, self.strategy.seconds
         self.model.devices = [
             {**device, "rows": trained.get(worker, 0), "seconds": seconds[worker]}
             for worker, device in group.devices.items()

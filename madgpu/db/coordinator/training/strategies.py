@@ -35,12 +35,19 @@ class Strategy(abc.ABC):
         self._rows = {worker: count for worker, count in sorted(rows.items()) if count}
         # The model's newest state, if the workers have not yet received it.
         self._pending_weights = state
-        # For each worker, the rows that it trained on in the last epoch, and its total time.
-        self.trained: dict[int, int] = {}
+        # For each worker, the rows that it trained on in the last epoch and in the one before, and
+        # its total time.
+        self._trained: dict[int, int] = {}
+        self._trained_before: dict[int, int] = {}
         self.seconds: dict[int, float] = defaultdict(float)
         # The last epoch's time spent waiting for workers to compute, and that epoch's tallies.
         self.epoch_work = 0.0
         self.tallies: list[Tally] = []
+
+    @property
+    def rows_in_an_epoch(self) -> dict[int, int]:
+        """Each worker's rows in the last epoch, or in the one before if the last was cut short."""
+        return max(self._trained, self._trained_before, key=lambda rows: sum(rows.values()))
 
     def _take_pending_weights(self) -> Payload:
         pending, self._pending_weights = self._pending_weights, None
@@ -49,19 +56,20 @@ class Strategy(abc.ABC):
     async def train(self, request: Train) -> None:
         """Trains for one round, which is an epoch or a part of one."""
         if not request.part:
-            self.trained, self.epoch_work, self.tallies = defaultdict(int), 0.0, []
+            self._trained_before = self._trained
+            self._trained, self.epoch_work, self.tallies = defaultdict(int), 0.0, []
         finished = await self._round(request)
         self.epoch_work += self._waited([reply.seconds for _, reply in finished])
         for worker, reply in finished:
-            self.trained[worker] += reply.rows
+            self._trained[worker] += reply.rows
             self.tallies.append(self._tally_of(worker, reply))
 
     def progress(self) -> Json:
-        by_worker = {"trained": list(self.trained.items()), "seconds": list(self.seconds.items())}
+        by_worker = {"trained": list(self._trained.items()), "seconds": list(self.seconds.items())}
         return {**by_worker, "tallies": self.tallies}
 
     async def resume(self, progress: Json, state: Payload, remembered: Payload) -> None:
-        self.trained, self.tallies = defaultdict(int, progress["trained"]), progress["tallies"]
+        self._trained, self.tallies = defaultdict(int, progress["trained"]), progress["tallies"]
         self.seconds.update(progress["seconds"])
         if remembered:
             self._pending_weights = remembered
@@ -273,7 +281,7 @@ class MemberHopping(Averaging):
             *others, last = visits
             counted.append((last, replies[last]))
             for worker in others:
-                self._tally_of(worker, replies[worker])
+                self.seconds[worker] += replies[worker].seconds
         return counted
 
     def _waited(self, seconds: list[float]) -> float:
