@@ -138,7 +138,7 @@ class RowLoader:
         self._report(group, list(counts.values()))
         return counts
 
-    async def hand_over(
+    async def take_over(
         self, group: WorkerGroup, dataset: str, readers: Sequence[int], workers: Sequence[int]
     ) -> bool:
         """Gives each worker the rows that its segment's reader has taken in, and ends the readers.

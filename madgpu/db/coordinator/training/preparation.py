@@ -216,7 +216,7 @@ class Preparation:
         readers, self._readers = self._readers, []
         if not readers:
             await self._adapt(group, workers[0])
-        if not (readers and await self.training.hand_over(group, "train", readers, workers)):
+        if not (readers and await self.training.take_over(group, "train", readers, workers)):
             await self._scan(group, workers)
         if self._by:
             self._holdout = self.settled.settle("holdout", await self._hold_out(group, self._by))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from madgpu.worker.workloads.keras.framework import state
 from madgpu.worker.workloads.keras.framework.network import Network
 from madgpu.worker.workloads.keras.messages.training import Members
@@ -25,9 +27,8 @@ def _places(whole: Network, part: Network, members: Members) -> Iterator[Any]:
 def take(whole: Network, part: Network, members: Members) -> None:
     data = bytearray()
     for variable, place in zip(whole.variables, _places(whole, part, members)):
-        values = state.read([variable])
-        ((_, view),) = state.views([variable], values)
-        data += values if place is None else view[place].tobytes()
+        values = np.asarray(variable.numpy(), state.dtype_of(variable))
+        data += (values if place is None else values[place]).tobytes()
     part.load(data)
 
 

@@ -14,12 +14,12 @@ from madgpu.protocol import Header
 from madgpu.worker.workloads.keras.framework import private
 
 
-def _dtype(variable: Any) -> np.dtype[Any]:
+def dtype_of(variable: Any) -> np.dtype[Any]:
     return np.dtype("<f4" if "float" in variable.dtype else "<i8")
 
 
 def size_of(variables: Sequence[Any]) -> int:
-    return sum(math.prod(variable.shape) * _dtype(variable).itemsize for variable in variables)
+    return sum(math.prod(variable.shape) * dtype_of(variable).itemsize for variable in variables)
 
 
 def views(
@@ -27,7 +27,7 @@ def views(
 ) -> Iterator[tuple[Any, NDArray[Any]]]:
     offset = 0
     for variable in variables:
-        view = np.frombuffer(data, _dtype(variable), math.prod(variable.shape), offset)
+        view = np.frombuffer(data, dtype_of(variable), math.prod(variable.shape), offset)
         yield variable, view.reshape(tuple(variable.shape))
         offset += view.nbytes
 
@@ -55,7 +55,7 @@ def merge_layout(model: Any, variables: Sequence[Any]) -> Header:
     for variable in variables:
         slots = size_of([variable]) // 4
         first_slot[id(variable)] = slot
-        if _dtype(variable).kind != "f":
+        if dtype_of(variable).kind != "f":
             exact.append([slot, slots])
         slot += slots
     moments = [
