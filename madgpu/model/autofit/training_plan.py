@@ -25,6 +25,10 @@ SLACK_ON_FOLDS = 0.02
 _BUDGET = 6e11
 _FEWEST_EPOCHS, _USUAL_EPOCHS, _MOST_EPOCHS = 8, 40, 200
 _FEWEST_STEPS = 640
+# On a small table, a numeric label with little noise is still being learnt when the usual schedule
+# ends. So a regression on folds multiplies the peak rate and the fewest steps by this factor. If
+# the label is noisy, the folds choose an early epoch anyway.
+_FOR_REGRESSION_ON_FOLDS = 2
 _LEAST_SHARE_AGAIN = 0.2
 # A network with branches gets smaller batches and fewer epochs. A picture's activations take far
 # more memory than those of a row of numbers, and each picture has more to teach.
@@ -88,6 +92,7 @@ class TrainingPlan:
     epochs: int
     # The number of rounds in each epoch. The learning rate is set anew for each round.
     rounds: int
+    peak_rate: float
 
     @classmethod
     def of(
@@ -97,6 +102,7 @@ class TrainingPlan:
         outputs: int,
         branches: Sequence[Branch] = (),
         folds: bool = False,
+        regression: bool = False,
     ) -> TrainingPlan:
         """`branches` are the network's branches for pictures, texts and sequences."""
         weights = _weights(inputs, outputs)
@@ -109,10 +115,12 @@ class TrainingPlan:
         if branches:
             batch_size, usual = min(batch_size, _BRANCHES_BATCH), _BRANCHES_EPOCHS
         steps = math.ceil(rows / batch_size)
-        wanted = min(_MOST_EPOCHS, max(usual, _FEWEST_STEPS // steps))
+        factor = _FOR_REGRESSION_ON_FOLDS if folds and regression else 1
+        wanted = min(_MOST_EPOCHS, max(usual, factor * _FEWEST_STEPS // steps))
         products = members * weights + sum(each.products for each in branches)
         epochs = max(_FEWEST_EPOCHS, min(wanted, int(_BUDGET / (rows * products))))
-        return cls(members, batch_size, epochs, math.ceil(steps / _STEPS_IN_A_ROUND))
+        rounds = math.ceil(steps / _STEPS_IN_A_ROUND)
+        return cls(members, batch_size, epochs, rounds, factor * PEAK_RATE)
 
     @property
     def patience(self) -> int:
@@ -136,5 +144,5 @@ class TrainingPlan:
         )
 
 
-def learning_rate(progress: float) -> float:
-    return PEAK_RATE * (1 + math.cos(math.pi * progress)) / 2
+def learning_rate(progress: float, peak: float = PEAK_RATE) -> float:
+    return peak * (1 + math.cos(math.pi * progress)) / 2

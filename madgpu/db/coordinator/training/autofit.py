@@ -196,8 +196,8 @@ class AutoPreparation(Preparation):
             if not isinstance(each, (Lookup, Trend))
         ]
         inputs, workers = width_after(encoding.input_size, own), sum(map(bool, self.rows.values()))
-        folds = self.trains_on_folds
-        chosen = TrainingPlan.of(rows, inputs, outputs, own, folds)
+        folds, regression = self.trains_on_folds, all(self.design.assembler.regressions)
+        chosen = TrainingPlan.of(rows, inputs, outputs, own, folds, regression)
         # A job may resume on more or fewer workers, but must keep its network.
         is_divided = self.settled.settle(
             "members divided", not folds and max(workers, self.useful_workers.on_gpus) > 1
@@ -217,11 +217,7 @@ class AutoPreparation(Preparation):
         width = sum(math.prod(e.shape or []) for e in encoding.features if not e.is_decoded)
         width += sum(each.width for each in own)
         self.design.assembler.ensemble = Ensemble(
-            chosen.members,
-            rows,
-            width,
-            all(self.design.assembler.regressions),
-            own_gates=folds or is_divided,
+            chosen.members, rows, width, regression, own_gates=folds or is_divided
         )
         self.design.assembler.shares = self._found.shares(encoding, self.class_weights)
         group.job.update(epochs=self.epochs)
@@ -322,7 +318,8 @@ class AutoTraining(Training):
             if part and self._has_trained and self._time_used() >= 1:
                 return
             progress = max((epoch - 1 + part / chosen.rounds) / chosen.epochs, self._time_used())
-            yield replace(request, part=part, learning_rate=training_plan.learning_rate(progress))
+            rate = training_plan.learning_rate(progress, chosen.peak_rate)
+            yield replace(request, part=part, learning_rate=rate)
             self._since = self._since or time.monotonic()
 
     def _validation(self) -> Evaluate:
