@@ -1,6 +1,7 @@
 """How a strategy counts an epoch's rows."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -21,3 +22,12 @@ def test_an_epoch_that_is_cut_short_counts_only_if_it_is_the_first(rounds, count
     for done in range(rounds):
         asyncio.run(strategy.train(Train(done // 3 + 1, 0, 32, part=done % 3, parts=3)))
     assert strategy.rows_in_an_epoch == {0: 10 * counted, 1: 20 * counted}
+
+
+def test_a_resumed_job_still_knows_the_rows_of_a_whole_epoch():
+    first, resumed = (WithoutWorkers(None, {0: 30, 1: 60}, None, None) for _ in range(2))
+    for done in range(4):
+        asyncio.run(first.train(Train(done // 3 + 1, 0, 32, part=done % 3, parts=3)))
+    asyncio.run(resumed.resume(json.loads(json.dumps(first.progress())), None, None))
+    asyncio.run(resumed.train(Train(2, 0, 32, part=1, parts=3)))
+    assert resumed.rows_in_an_epoch == {0: 30, 1: 60}

@@ -65,11 +65,16 @@ class Strategy(abc.ABC):
             self.tallies.append(self._tally_of(worker, reply))
 
     def progress(self) -> Json:
-        by_worker = {"trained": list(self._trained.items()), "seconds": list(self.seconds.items())}
-        return {**by_worker, "tallies": self.tallies}
+        return {
+            "trained": list(self._trained.items()),
+            "trained_before": list(self._trained_before.items()),
+            "seconds": list(self.seconds.items()),
+            "tallies": self.tallies,
+        }
 
     async def resume(self, progress: Json, state: Payload, remembered: Payload) -> None:
         self._trained, self.tallies = defaultdict(int, progress["trained"]), progress["tallies"]
+        self._trained_before = dict(progress["trained_before"])
         self.seconds.update(progress["seconds"])
         if remembered:
             self._pending_weights = remembered
