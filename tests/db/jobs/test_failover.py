@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from tests.helpers.background import Submitted, statement
+from tests.helpers.checkpoints import has_saved, resumed_after, saved
 from tests.helpers.database import eventually
 
 ON_HOST = shlex.split(os.environ.get("MADGPU_TEST_ON_HOST", ""))
@@ -115,20 +116,19 @@ def test_a_short_outage_costs_nothing(db, training):
 
 
 def test_a_background_fit_finishes_on_the_promoted_mirror(greenplum, iris, configure, runner):
-    db, epochs = greenplum, 300
+    db, epochs = greenplum, 500
     configure(simulated_gpus=len(db.call("device_map")))
     job = Submitted(db, statement("fit", "promoted", iris, "species", epochs=epochs, device="gpu"))
-    job.reaches(epochs // 3)
-    last, reached = db.call("device_map")[-1], job["epoch"]
+    has_saved(db, job, 100)
+    last, before = db.call("device_map")[-1], saved(db, job)["loop"]["history"]
     try:
         stop_primary(db, last)
         eventually(db.recovered, 300)
         assert job.finishes()[0]["rows"] == 150 and job["attempts"] > 1
         history = db.call("history", "promoted")
         assert [row["epoch"] for row in history] == list(range(1, epochs + 1))
-        resumed = int(job.said("resuming")[0].split()[-1])
-        print(f"stopped after epoch {reached}, resumed after {resumed}")
-        assert resumed > reached / 2
+        assert resumed_after(job) >= len(before) >= 100
+        assert [row["loss"] for row in history[: len(before)]] == [row["loss"] for row in before]
         assert db.call("devices_used", "promoted")[-1]["hostname"] != last["hostname"]
     finally:
         subprocess.run(RECOVER, shell=True, check=True)

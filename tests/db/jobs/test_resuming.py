@@ -1,18 +1,14 @@
 """A background job goes on from its checkpoint."""
 
-import re
 import signal
 
 import pytest
 
 from tests.helpers.background import Submitted, statement
+from tests.helpers.checkpoints import has_saved, on_checkpoints, resumed_after, saved
 from tests.helpers.database import eventually
 
 ONE_GPU = {"device": "gpu", "max_gpus": 1}
-CHECKPOINTS = """
-import glob, time
-found = glob.glob(installation().cache_dir + '/madgpu-*/checkpoints/*-{}-*/manifest.json')
-"""
 
 
 @pytest.fixture(scope="module")
@@ -27,24 +23,6 @@ def waves(shared_db):
 @pytest.fixture(autouse=True)
 def gpus(configure):
     configure(simulated_gpus=2)
-
-
-def on_checkpoints(db, job, code):
-    return db.probe_coordinator(CHECKPOINTS.format(job.id) + code)
-
-
-def saved(db, job):
-    found = on_checkpoints(db, job, "result = [json.load(open(p))['progress'] for p in found]")
-    return found[0] if found else None
-
-
-def has_saved(db, job, epochs):
-    eventually(lambda: (p := saved(db, job)) and len(p["loop"]["history"]) >= epochs)
-
-
-def resumed_after(job):
-    (notice,) = job.said("resuming")
-    return int(re.search(r"\d+", notice)[0])
 
 
 def figures(db, model):
