@@ -28,6 +28,7 @@ def _scoring_processes() -> list[Path]:
 
 
 def _prepare(connection: Connection) -> None:
+    connection.execute("DROP TABLE IF EXISTS scored")
     workloads.load(connection, "scored", workloads.tabular(_ROWS)[0], scalar_columns=True)
     connection.execute("ALTER TABLE scored ADD id serial; CREATE INDEX ON scored (id)")
     connection.execute("ANALYZE scored")
