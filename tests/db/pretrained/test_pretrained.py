@@ -70,6 +70,17 @@ def test_embed_gives_the_librarys_vectors_with_the_document_prompt(db, client, f
     assert not np.allclose(bare, expected, atol=1e-2)
 
 
+def test_an_embedder_cuts_its_vectors_and_skips_its_dropout(db, client, folders, tmp_path):
+    library = tiny_models.libraries()[2]
+    model = library.SentenceTransformer(str(folders["embedder"]), device="cpu", truncate_dim=5)
+    model.append(library.sentence_transformer.modules.Dropout(0.5))
+    model.save(str(tmp_path), create_model_card=False)
+    client.import_pretrained("shortened", tmp_path)
+    found = answers(db, "embed", "shortened", "notes")[:-1]
+    assert np.shape(found) == (len(TEXTS), 5)
+    assert np.allclose(found, tiny_models.vectors(tmp_path, TEXTS, "passage: "), atol=1e-5)
+
+
 @pytest.mark.long
 def test_every_worker_takes_a_share_on_its_own_gpu(parallel, client, folders, configure):
     configure(simulated_gpus=3)

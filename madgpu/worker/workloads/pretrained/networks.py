@@ -13,6 +13,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.util import batch_to_device
 
 from madgpu.common.errors import MadgpuError
 from madgpu.model.pretrained import allow_lists
@@ -113,17 +114,18 @@ class TextEmbedder(Network):
     def load(self, path: str, root: str) -> None:
         self._module = SentenceTransformer(
             path, device=self.device, model_kwargs=dict(_WEIGHTS), **_LOCAL
-        )
+        ).eval()
         network = self._module.transformers_model
         # The library does its own pooling.
         _check_weights(network, root, optional="pooler.")
         self._use_tokenizer(self._module.tokenizer, network.config)
 
     def _forward(self, items: Sequence[Item], prefix: str) -> Any:
-        texts = [text for (text,) in items]
-        return self._module.encode(
-            texts, prompt=prefix, batch_size=len(texts), convert_to_tensor=True
-        )
+        # These are the steps of the library's `encode` for one batch. That method also visits every
+        # layer on each call, which adds a sixth to the time of a short text.
+        inputs = self._module.preprocess([text for (text,) in items], prompt=prefix)
+        outputs = self._module(batch_to_device(inputs, self.device))
+        return outputs["sentence_embedding"][:, : self._module.truncate_dim]
 
 
 class PairScorer(Network):
